@@ -1,0 +1,1 @@
+"""What every op shares: registration, argument checks, backend choice and launching."""

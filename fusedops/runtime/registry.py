@@ -1,0 +1,139 @@
+"""The one way to register an op under `torch.ops.fusedops`."""
+
+import contextlib
+import functools
+import os
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime.backends import runs_kernels
+from fusedops.runtime.launch import offline_compiler
+from fusedops.runtime.precision import is_autocasting
+
+_LIBRARY = torch.library.Library("fusedops", "DEF")
+_is_trusted = ContextVar("fusedops_trusted_arguments", default=False)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """An autograd formula, in the form that `torch.library.register_autograd` takes."""
+
+    save: Callable[..., None]
+    backward: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Op:
+    """The parts of an op. Each callable takes the schema's arguments, in order.
+
+    `kernel` names the launcher as "module:function". It is imported on first use, so that the
+    package imports quickly, and at all where there is no Triton. `check` sees only metadata;
+    `check_values` reads index tensors, so on a GPU it runs only under FUSEDOPS_CHECK=1. An op
+    without a `gradient` refuses inputs that need one. Outputs are fresh, contiguous tensors.
+    """
+
+    schema: str
+    reference: Callable[..., Any]
+    kernel: str
+    fake: Callable[..., Any]
+    check: Callable[..., None] | None = None
+    check_values: Callable[..., None] | None = None
+    gradient: Gradient | None = None
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.schema.partition("(")[0]
+
+    @functools.cached_property
+    def launcher(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.kernel)
+
+
+OPS: dict[str, Op] = {}
+
+
+def register(op: Op) -> Callable[..., Any]:
+    """Define `op` for every device, and return its overload."""
+    _LIBRARY.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(torch.ops.fusedops, op.name).default
+    parameters = overload._schema.arguments
+    names = [parameter.name for parameter in parameters]
+    mutated = [index for index, parameter in enumerate(parameters) if parameter.is_write]
+
+    def run(*args: Any) -> Any:
+        if not _is_trusted.get():
+            _check(op, names, args)
+            if op.check_values and (args[0].is_cpu or _checks_everything()):
+                op.check_values(*args)
+        result = _run_on_backend(op, args[0].device, args)
+        for index in mutated:
+            # A kernel writes behind autograd's back.
+            torch.autograd.graph.increment_version(args[index])
+        return result
+
+    def run_without_data(*args: Any) -> Any:
+        _check(op, names, args)
+        if args[0].is_meta and offline_compiler() is not None:
+            return op.launcher(*args)
+        return op.fake(*args)
+
+    _LIBRARY.impl(op.name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, run_without_data, lib=_LIBRARY)
+    if op.gradient is not None:
+        torch.library.register_autograd(
+            overload, op.gradient.backward, setup_context=op.gradient.save, lib=_LIBRARY
+        )
+    OPS[op.name] = op
+    return overload
+
+
+@contextlib.contextmanager
+def trusted_arguments() -> Iterator[None]:
+    """Skip the checks, for a caller that builds its own arguments and has passed them before."""
+    token = _is_trusted.set(not _checks_everything())
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
+
+
+def _checks_everything() -> bool:
+    return os.environ.get("FUSEDOPS_CHECK") == "1"
+
+
+def gradient_refusal(op_name: str, argument: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{op_name.lstrip('_')} has no gradient for {argument}, which requires one: "
+        "detach it, or call under torch.no_grad()"
+    )
+
+
+def _check(op: Op, names: Sequence[str], args: Sequence[Any]) -> None:
+    if not isinstance(args[0], Tensor):
+        raise TypeError(f"{names[0]} is {args[0]!r}, expected a tensor")
+    device = args[0].device
+    would_cut_gradients = op.gradient is None and torch.is_grad_enabled()
+    for name, arg in zip(names, args, strict=True):
+        if isinstance(arg, Tensor):
+            if arg.device != device:
+                raise ValueError(f"{name} is on {arg.device}, expected {names[0]}'s {device}")
+            if would_cut_gradients and arg.requires_grad:
+                raise gradient_refusal(op.name, name)
+    if op.check is not None:
+        op.check(*args)
+
+
+def _run_on_backend(op: Op, device: torch.device, args: Sequence[Any]) -> Any:
+    if runs_kernels(device):
+        return op.launcher(*args)
+    if is_autocasting(device):
+        # The public function has cast the operands; the reference's sums must stay in fp32.
+        with torch.autocast(device.type, enabled=False):
+            return op.reference(*args)
+    return op.reference(*args)

@@ -1,0 +1,111 @@
+"""One suite for both machines: kernels are interpreted on a CPU and compiled on a GPU."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fusedops
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not HAS_TRITON:
+    collect_ignore_glob = ["devtools/*", "runtime/test_interpreter_*", "bench/*"]
+
+# Seeded, so that a failure repeats. The fixtures hold no state between examples.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--offline", action="store_true", help="skip the tests that download models")
+    parser.addoption(
+        "--compile-for",
+        metavar="ARCH",
+        help="also compile every interpreted launch for this GPU",
+    )
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+        if "hub" in item.keywords and config.getoption("--offline"):
+            item.add_marker(pytest.mark.skip(reason="needs the Hub"))
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    monkeypatch.delenv("FUSEDOPS_BACKEND", raising=False)
+    monkeypatch.delenv("FUSEDOPS_CHECK", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels(request, monkeypatch):
+    """The Triton backend, with NaN or the largest integer in every fresh allocation."""
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if arch := request.config.getoption("--compile-for"):
+        _compile_each_launch(arch, monkeypatch)
+    with fusedops.backend("triton"):
+        _poison_allocations(monkeypatch)
+        yield
+
+
+@pytest.fixture(params=["triton", "reference"])
+def backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("kernels")
+    with fusedops.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Values in index tensors are checked on a GPU too."""
+    monkeypatch.setenv("FUSEDOPS_CHECK", "1")
+
+
+def _poison_allocations(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *size, **options):
+        tensor = new_empty(self, *size, **options)
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            return tensor
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
+        )
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def _compile_each_launch(arch, monkeypatch):
+    from fusedops.devtools.offline import Compiler
+    from fusedops.runtime import interpreter
+    from fusedops.runtime.devices import KNOWN_DEVICES
+
+    interpret = interpreter.interpret
+
+    def compile_and_interpret(*args, **options):
+        Compiler(KNOWN_DEVICES[arch]).compile(*args, **options)
+        interpret(*args, **options)
+
+    monkeypatch.setattr(interpreter, "interpret", compile_and_interpret)

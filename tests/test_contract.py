@@ -1,0 +1,228 @@
+"""What every op promises, checked for each one that is registered."""
+
+import functools
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fusedops as fo
+from fusedops.attention.ops import norm_rope_append
+from fusedops.runtime.registry import OPS
+from tests.support import DEVICE, as_tuple, ints, randn
+
+
+@dataclass
+class Example:
+    function: object
+    make_args: object  # from a number of tokens
+    differentiable: tuple = ()  # the arguments that take gradients
+    is_product: bool = False
+
+    def args(self, tokens=5, grad=False):
+        args = self.make_args(tokens)
+        for index in self.differentiable if grad else ():
+            args[index].requires_grad_()
+        return args
+
+
+def caches():
+    return randn(9, 4, 2, 16), randn(9, 4, 2, 16)
+
+
+def tokens_of(count):
+    return ints(range(count))
+
+
+def append(k, v, k_cache, v_cache, slots):
+    fo.append_kv(k, v, k_cache, v_cache, slots)
+    return k_cache + 0, v_cache + 0
+
+
+def paged_args(t):
+    table = ints([[0, 1, 2, 3], [7, 6, 5, 4]])
+    return randn(t, 4, 16), *caches(), table, ints([0, 1, t]), ints([3, t + 2])
+
+
+def moe_args(t):
+    ids = ints([[i % 3, (i + 1) % 3] for i in range(t)]).view(t, 2)
+    return randn(t, 32), randn(3, 32, 32, std=0.2), randn(3, 32, 16, std=0.2), randn(t, 2), ids
+
+
+EXAMPLES = {
+    "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
+    "add_rms_norm": Example(
+        fo.add_rms_norm, lambda t: (randn(t, 32), randn(t, 32), randn(32)), (0, 1, 2)
+    ),
+    "swiglu": Example(fo.swiglu, lambda t: (randn(t, 32), randn(t, 32)), (0, 1)),
+    "rope": Example(
+        fo.rope,
+        lambda t: (randn(t, 4, 16), randn(t, 2, 16), tokens_of(t), randn(20, 8), randn(20, 8)),
+        (0, 1),
+    ),
+    "append_kv": Example(
+        append, lambda t: (randn(t, 2, 16), randn(t, 2, 16), *caches(), tokens_of(t))
+    ),
+    "norm_rope_append": Example(
+        norm_rope_append,
+        lambda t: (
+            *(randn(t, heads, 16) for heads in (4, 2, 2)),
+            *caches(),
+            *(tokens_of(t), tokens_of(t), randn(20, 8), randn(20, 8)),
+        ),
+    ),
+    "paged_attention": Example(
+        functools.partial(fo.paged_attention, causal=True), paged_args, is_product=True
+    ),
+    "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),)),
+    "grouped_gemm": Example(
+        fo.grouped_gemm, lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])), is_product=True
+    ),
+    "fused_moe": Example(fo.fused_moe, moe_args, is_product=True),
+    "w4a4_linear": Example(
+        fo.w4a4_linear,
+        lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
+        is_product=True,
+    ),
+}
+every_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
+
+
+def clone(args):
+    return pytree.tree_map(lambda x: x.detach().clone().requires_grad_(x.requires_grad), args)
+
+
+def outputs_and_gradients(function, args):
+    args = clone(args)
+    outputs = as_tuple(function(*args))
+    leaves = [arg for arg in pytree.tree_leaves(args) if arg.requires_grad]
+    if not leaves:
+        return outputs
+    ends = [out for out in outputs if out.requires_grad]
+    return *outputs, *torch.autograd.grad(ends, leaves, [out.detach() for out in ends])
+
+
+class RecordedCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusedops":
+            self.calls.append((op, pytree.tree_map_only(torch.Tensor, torch.clone, args)))
+        return op(*args, **(kwargs or {}))
+
+
+def recorded_calls(example):
+    args = example.args(grad=True)
+    with RecordedCalls() as mode:
+        outputs_and_gradients(example.function, args)
+    return mode.calls
+
+
+def test_every_registered_op_has_an_example():
+    called = {op._opname for example in EXAMPLES.values() for op, _ in recorded_calls(example)}
+    assert called == set(OPS)
+
+
+@every_example
+def test_schemas_and_fakes_tell_the_truth(example, backend):
+    for op, args in recorded_calls(example):
+        args = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@every_example
+def test_compiles_whole_and_once_for_every_length(example):
+    torch.compiler.reset()
+    compiled = torch.compile(example.function, fullgraph=True, dynamic=True)
+    for tokens, stance in ((5, "default"), (11, "fail_on_recompile")):
+        args = example.args(tokens, grad=True)
+        with torch.compiler.set_stance(stance):
+            result = outputs_and_gradients(compiled, args)
+        torch.testing.assert_close(result, outputs_and_gradients(example.function, args))
+
+
+@every_example
+def test_exports(example):
+    class Module(torch.nn.Module):
+        def forward(self, args):
+            return example.function(*args)
+
+    args = example.args()
+    program = torch.export.export(Module(), (clone(args),))
+    assert "torch.ops.fusedops." in program.graph_module.code
+    torch.testing.assert_close(program.module()(clone(args)), example.function(*clone(args)))
+
+
+@every_example
+def test_meta_tensors_give_shapes(example):
+    args = example.args()
+    on_meta = example.function(*pytree.tree_map(lambda x: x.to("meta"), args))
+    for fake, real in zip(as_tuple(on_meta), as_tuple(example.function(*args)), strict=True):
+        assert (fake.shape, fake.dtype, fake.is_meta) == (real.shape, real.dtype, True)
+
+
+@every_example
+def test_autocast_narrows_products_alone(example, backend):
+    args = example.args()
+    expected = as_tuple(example.function(*clone(args)))[0]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result = as_tuple(example.function(*args))[0]
+    if example.is_product:
+        assert result.dtype == torch.bfloat16
+        assert torch.cosine_similarity(result.flatten().float(), expected.flatten(), dim=0) > 0.99
+    else:
+        assert torch.equal(result, expected)
+
+
+@every_example
+def test_repeats_to_the_bit_and_under_checkpointing(example, backend):
+    args = example.args(grad=True)
+    recomputing = functools.partial(checkpoint, example.function, use_reentrant=False)
+    first, second = (outputs_and_gradients(f, args) for f in (example.function, recomputing))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@every_example
+def test_no_gradient_is_lost_silently(example):
+    for index, arg in enumerate(example.args()):
+        is_float = isinstance(arg, torch.Tensor) and arg.is_floating_point()
+        if is_float and index not in example.differentiable:
+            args = example.args()
+            args[index].requires_grad_()
+            with pytest.raises(NotImplementedError, match="has no gradient for"):
+                example.function(*args)
+            with torch.no_grad():
+                example.function(*args)
+
+
+def test_a_second_derivative_is_refused():
+    x, weight = EXAMPLES["rms_norm"].args(grad=True)
+    with pytest.raises(NotImplementedError, match="has no gradient for"):
+        torch.autograd.grad(fo.rms_norm(x, weight).sum(), x, create_graph=True)
+
+
+@every_example
+def test_a_tensor_on_another_device_is_named(example):
+    *others, last = example.args()
+    if others:
+        with pytest.raises(ValueError, match="is on meta, expected"):
+            example.function(*others, last.to("meta"))
+
+
+@pytest.mark.gpu
+@every_example
+def test_graph_replay_sees_new_inputs(example):
+    args = example.args()
+    example.function(*args)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = example.function(*args)
+    fresh = example.args()
+    pytree.tree_map(torch.Tensor.copy_, args, fresh)
+    graph.replay()
+    torch.testing.assert_close(result, example.function(*fresh), rtol=0, atol=0)
