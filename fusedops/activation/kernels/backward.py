@@ -1,0 +1,52 @@
+"""SwiGLU's backward, which recomputes the activation instead of saving it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.activation.configs import activation_config
+from fusedops.activation.kernels.gating import elementwise_tile
+from fusedops.activation.reference import gate_and_up
+from fusedops.runtime.launch import as_matrix, launch
+from fusedops.runtime.tiles import load_rows
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def swiglu_backward_kernel(
+    grad_y: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    grad_both: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
+    grads = load_rows(grad_y, rows, columns, mask)
+    gates = load_rows(gate, rows, columns, mask)
+    ups = load_rows(up, rows, columns, mask)
+    sigmoid = tl.sigmoid(gates)
+    grad_gate = grad_both + rows[:, None] * (2 * WIDTH) + columns[None, :]
+    tl.store(grad_gate, grads * ups * sigmoid * (1.0 + gates * (1.0 - sigmoid)), mask)
+    tl.store(grad_gate + WIDTH, grads * (gates * sigmoid), mask)
+
+
+def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
+    gate, up = gate_and_up(gate, up)
+    num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
+    grad_both = gate.new_empty(*gate.shape[:-1], 2 * width)
+    config = activation_config(width)
+    launch(
+        swiglu_backward_kernel,
+        config.grid(num_rows, width),
+        as_matrix(grad_y),
+        as_matrix(gate),
+        as_matrix(up),
+        grad_both,
+        num_rows,
+        WIDTH=width,
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_COLUMNS=config.block_columns,
+    )
+    return grad_both

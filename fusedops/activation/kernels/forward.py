@@ -1,0 +1,46 @@
+"""SwiGLU's forward."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.activation.configs import activation_config
+from fusedops.activation.kernels.gating import elementwise_tile, silu
+from fusedops.activation.reference import gate_and_up
+from fusedops.runtime.launch import as_matrix, launch
+from fusedops.runtime.tiles import load_rows
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def swiglu_kernel(
+    gate: tl.tuple,
+    up: tl.tuple,
+    y: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
+    gates = load_rows(gate, rows, columns, mask)
+    ups = load_rows(up, rows, columns, mask)
+    tl.store(y + rows[:, None] * WIDTH + columns[None, :], silu(gates) * ups, mask)
+
+
+def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
+    gate, up = gate_and_up(gate, up)
+    y = gate.new_empty(gate.shape)
+    num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
+    config = activation_config(width)
+    launch(
+        swiglu_kernel,
+        config.grid(num_rows, width),
+        as_matrix(gate),
+        as_matrix(up),
+        y,
+        num_rows,
+        WIDTH=width,
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_COLUMNS=config.block_columns,
+    )
+    return y

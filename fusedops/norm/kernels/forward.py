@@ -1,0 +1,77 @@
+"""RMSNorm with an optional residual add: every value is read once and written once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.norm.configs import norm_config
+from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import load_rows, load_vector
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def rms_norm_kernel(
+    x: tl.tuple,
+    residual: tl.tuple | None,
+    weight: tl.tuple,
+    y: tl.tensor,
+    new_residual: tl.tensor,
+    num_rows: tl.tensor,
+    eps: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_HIDDEN: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    columns = tl.arange(0, BLOCK_HIDDEN)
+    mask = (rows < num_rows)[:, None] & (columns < HIDDEN)[None, :]
+    offsets = rows[:, None] * HIDDEN + columns[None, :]
+
+    # All loads go out before the first use, so that their latencies overlap.
+    gain = load_vector(weight, columns[None, :], columns[None, :] < HIDDEN)
+    values = load_rows(x, rows, columns, mask)
+    if residual is not None:
+        total = values + load_rows(residual, rows, columns, mask)
+        total = total.to(new_residual.dtype.element_ty)
+        tl.store(new_residual + offsets, total, mask)
+        # Normalise the rounded sum, which is all that backward sees.
+        values = total.to(tl.float32)
+    tl.store(y + offsets, values * inverse_rms(values * values, eps, HIDDEN) * gain, mask)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _normalise(x, None, weight, eps, None)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    new_residual = residual.new_empty(x.shape)
+    return _normalise(x, residual, weight, eps, new_residual), new_residual
+
+
+def _normalise(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, new_residual: Tensor | None
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    if y.numel() == 0:
+        return y
+    hidden = x.shape[-1]
+    num_rows = x.numel() // hidden
+    config = norm_config(hidden)
+    launch(
+        rms_norm_kernel,
+        (ceil_div(num_rows, config.block_rows),),
+        as_matrix(x),
+        None if residual is None else as_matrix(residual),
+        strided(weight),
+        y,
+        new_residual,
+        num_rows,
+        eps,
+        HIDDEN=hidden,
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_HIDDEN=config.block_hidden,
+        num_warps=config.num_warps,
+    )
+    return y

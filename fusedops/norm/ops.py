@@ -1,0 +1,121 @@
+"""RMSNorm, alone and after a residual add."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.norm import reference
+from fusedops.runtime.checks import (
+    FLOATS,
+    check_dtype,
+    check_not_scalar,
+    check_range,
+    check_same_shape,
+    check_shape,
+)
+from fusedops.runtime.registry import Gradient, Op, register
+
+# A program holds whole rows in registers.
+MAX_HIDDEN = 65536
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """``x / sqrt(mean(x ** 2) + eps) * weight`` over the last dimension, summed in fp32.
+
+    Args:
+        x: [..., H], with H up to 65,536.
+        weight: [H], in ``x``'s dtype or fp32.
+
+    Returns:
+        [..., H], in ``x``'s dtype.
+    """
+    return _rms_norm(x, weight, eps)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """``new_residual = x + residual`` and its RMSNorm, in one pass. No input is changed.
+
+    Args:
+        x: [..., H], with H up to 65,536.
+        residual: [..., H], in ``x``'s dtype or fp32.
+        weight: [H], in ``x``'s dtype or fp32.
+
+    Returns:
+        ``y`` in ``x``'s dtype, and ``new_residual`` in ``residual``'s.
+    """
+    return _add_rms_norm(x, residual, weight, eps)
+
+
+def _check(x: Tensor, weight: Tensor, eps: float) -> None:
+    check_not_scalar("x", x)
+    check_dtype("x", x, FLOATS)
+    check_range("x's last dimension", x.shape[-1], 0, MAX_HIDDEN)
+    check_shape("weight", weight, H=x.shape[-1])
+    check_dtype("weight", weight, (x.dtype, torch.float32))
+    check_range("eps", eps, 0)
+
+
+def _check_add(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    _check(x, weight, eps)
+    check_same_shape("residual", residual, "x", x)
+    check_dtype("residual", residual, (x.dtype, torch.float32))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, grad_weight = _rms_norm_backward(grad_y, None, *ctx.saved_tensors, ctx.eps)
+    return grad_x, grad_weight, None
+
+
+def _save_add(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, _, weight, ctx.eps = inputs
+    ctx.x_dtype = x.dtype
+    ctx.save_for_backward(output[1], weight)
+
+
+def _backward_add(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
+    grad_sum, grad_weight = _rms_norm_backward(grad_y, grad_residual, *ctx.saved_tensors, ctx.eps)
+    return grad_sum.to(ctx.x_dtype), grad_sum, grad_weight, None
+
+
+_rms_norm = register(
+    Op(
+        "rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
+        reference=reference.rms_norm,
+        kernel="fusedops.norm.kernels.forward:rms_norm",
+        fake=lambda x, weight, eps: x.new_empty(x.shape),
+        check=_check,
+        gradient=Gradient(_save, _backward),
+    )
+)
+
+_add_rms_norm = register(
+    Op(
+        "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
+        reference=reference.add_rms_norm,
+        kernel="fusedops.norm.kernels.forward:add_rms_norm",
+        fake=lambda x, residual, weight, eps: (x.new_empty(x.shape), residual.new_empty(x.shape)),
+        check=_check_add,
+        gradient=Gradient(_save_add, _backward_add),
+    )
+)
+
+_rms_norm_backward = register(
+    Op(
+        "_rms_norm_backward(Tensor grad_y, Tensor? grad_residual, Tensor x, Tensor weight,"
+        " float eps) -> (Tensor, Tensor)",
+        reference=reference.rms_norm_backward,
+        kernel="fusedops.norm.kernels.backward:rms_norm_backward",
+        fake=lambda grad_y, grad_residual, x, weight, eps: (
+            x.new_empty(x.shape),
+            weight.new_empty(weight.shape),
+        ),
+    )
+)
