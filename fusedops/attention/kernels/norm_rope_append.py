@@ -1,0 +1,119 @@
+"""Everything between the QKV projection and attention, in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.attention.configs import heads_per_program, streaming_warps
+from fusedops.attention.kernels.heads import (
+    copy_to_cache,
+    head_pointers,
+    load_angles,
+    per_head,
+    rotate,
+    token_heads,
+    write_cache,
+)
+from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.runtime.launch import as_matrix, launch, strided, strided_or_none
+from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import load_index, load_vector
+
+
+@triton.jit
+def norm_and_rotate(
+    source: tl.tensor, mask: tl.tensor, weight: tl.tuple | None, eps: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr,
+) -> tl.tuple:
+    pairs = tl.arange(0, cos.shape[1])[None, :]
+    first = tl.load(source + pairs, mask, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF + pairs, mask, other=0.0).to(tl.float32)
+    if weight is not None:
+        scale = inverse_rms(first * first + second * second, eps, 2 * HALF)
+        first = first * scale * load_vector(weight, pairs, pairs < HALF)
+        second = second * scale * load_vector(weight, HALF + pairs, pairs < HALF)
+    return rotate(first, second, cos, sin)
+
+
+@triton.jit(do_not_specialize=["num_pages", "max_position"])
+def norm_rope_append_kernel(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, q_out: tl.tensor,
+    k_cache: tl.tuple, v_cache: tl.tuple, slots: tl.tuple,
+    k_scale: tl.tuple | None, v_scale: tl.tuple | None, num_pages: tl.tensor,
+    positions: tl.tuple, cos: tl.tuple, sin: tl.tuple, max_position: tl.tensor,
+    q_weight: tl.tuple | None, k_weight: tl.tuple | None, eps: tl.tensor,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    cosines, sines = load_angles(positions, cos, sin, max_position, token, HALF)
+    pairs = tl.arange(0, cosines.shape[1])
+    Q_BLOCKS: tl.constexpr = (Q_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+
+    if tl.program_id(1) < Q_BLOCKS:
+        mask = (heads < Q_HEADS)[:, None] & (pairs < HALF)[None, :]
+        source = head_pointers(q, token, heads)
+        first, second = norm_and_rotate(source, mask, q_weight, eps, cosines, sines, HALF)
+        target = q_out + (token * Q_HEADS + heads[:, None]) * (2 * HALF) + pairs[None, :]
+        tl.store(target, first, mask)
+        tl.store(target + HALF, second, mask)
+    else:
+        heads -= Q_BLOCKS * BLOCK_HEADS
+        slot = load_index(slots, token)
+        mask = (heads < KV_HEADS)[:, None] & (pairs < HALF)[None, :]
+        source = head_pointers(k, token, heads)
+        first, second = norm_and_rotate(source, mask, k_weight, eps, cosines, sines, HALF)
+        copy_to_cache(
+            v, v_cache, v_scale, token, slot, num_pages, heads, KV_HEADS, VALUE_DIM, PAGE_SIZE
+        )
+        write_cache(
+            k_cache, k_scale, slot, num_pages, heads, pairs, first, mask, KV_HEADS, PAGE_SIZE
+        )
+        write_cache(
+            k_cache,
+            k_scale,
+            slot,
+            num_pages,
+            heads,
+            HALF + pairs,
+            second,
+            mask,
+            KV_HEADS,
+            PAGE_SIZE,
+        )
+
+
+def norm_rope_append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    q: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+) -> Tensor:
+    q_out = q.new_empty(q.shape)
+    num_tokens, q_heads, head_dim = q.shape
+    num_pages, page_size, kv_heads, value_dim = v_cache.shape
+    block_heads = heads_per_program(max(q_heads, kv_heads), 2 * head_dim)
+    launch(
+        norm_rope_append_kernel,
+        (num_tokens, ceil_div(q_heads, block_heads) + ceil_div(kv_heads, block_heads)),
+        token_heads(q), token_heads(k), token_heads(v), q_out,
+        strided(k_cache), strided(v_cache), strided(slots),
+        per_head(k_scale), per_head(v_scale), num_pages,
+        strided(positions), as_matrix(cos), as_matrix(sin), cos.shape[0],
+        strided_or_none(q_weight), strided_or_none(k_weight), eps,
+        Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2, VALUE_DIM=value_dim,
+        PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
+        num_warps=streaming_warps(block_heads * head_dim // 2),
+    )
+    return q_out
