@@ -1,0 +1,1 @@
+"""Routing, the grouped GEMM and the fused expert layer."""

@@ -1,0 +1,127 @@
+"""Scores, group limits and top-k in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.runtime.launch import as_matrix, launch, strided_or_none
+from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
+from fusedops.runtime.tiles import load_rows, load_vector
+
+_OUT_OF_THE_RUNNING = tl.constexpr(float("-inf"))
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@triton.jit
+def nan_last(merit: tl.tensor) -> tl.tensor:
+    return tl.where(merit > _LOWEST, merit, _LOWEST)
+
+
+@triton.jit
+def best_of(merit: tl.tensor) -> tl.tuple:
+    """Each row's best merit and its lowest column, as columns."""
+    columns = tl.arange(0, merit.shape[1])[None, :]
+    best = tl.max(merit, axis=1, keep_dims=True)
+    return best, tl.min(tl.where(merit == best, columns, merit.shape[1]), axis=1, keep_dims=True)
+
+
+@triton.jit
+def softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    logits = tl.where(mask, logits, float("-inf"))
+    powers = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
+    return powers / tl.sum(powers, axis=1, keep_dims=True)
+
+
+@triton.jit
+def in_best_groups(
+    biased: tl.tensor, GROUP_SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    experts = tl.arange(0, biased.shape[1])[None, :]
+    groups = experts // GROUP_SIZE
+    # Each expert stands for its group here, so the best column names the best group.
+    group_merit = tl.full(biased.shape, _OUT_OF_THE_RUNNING, tl.float32)
+    for group in range(GROUPS):
+        members = tl.where(groups == group, nan_last(biased), _OUT_OF_THE_RUNNING)
+        total, best = best_of(members)
+        if GROUP_SIZE > 1:
+            others = tl.where(experts == best, _OUT_OF_THE_RUNNING, members)
+            total += tl.max(others, axis=1, keep_dims=True)
+        group_merit = tl.where(groups == group, nan_last(total), group_merit)
+    is_kept = tl.zeros(biased.shape, tl.int1)
+    for _ in range(TOP_GROUPS):
+        is_kept |= (
+            groups == best_of(tl.where(is_kept, _OUT_OF_THE_RUNNING, group_merit))[1] // GROUP_SIZE
+        )
+    return is_kept
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def route_kernel(
+    logits: tl.tuple, bias: tl.tuple | None, weights: tl.tensor, ids: tl.tensor,
+    num_tokens: tl.tensor, scale: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    columns = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    experts = columns[None, :]
+    is_token = (tokens < num_tokens)[:, None]
+    values = load_rows(logits, tokens, columns, is_token & (experts < EXPERTS))
+    if SIGMOID:
+        scores = tl.sigmoid(values)
+    else:
+        scores = softmax(values, experts < EXPERTS)
+
+    # Logits rank as their scores do, and don't saturate into false ties.
+    merit, biased = values, scores
+    if bias is not None:
+        biased += load_vector(bias, experts, experts < EXPERTS)
+        merit = biased
+    merit = tl.where(experts < EXPERTS, nan_last(merit), _OUT_OF_THE_RUNNING)
+    if TOP_GROUPS < GROUPS:
+        is_kept = in_best_groups(biased, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+        merit = tl.where(is_kept, merit, _OUT_OF_THE_RUNNING)
+
+    # Each chosen expert notes its rank, and stores its own weight there afterwards.
+    ranks = tl.full(merit.shape, TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        is_best = experts == best_of(merit)[1]
+        ranks = tl.where(is_best, rank, ranks)
+        merit = tl.where(is_best, _OUT_OF_THE_RUNNING, merit)
+    is_chosen = ranks < TOP_K
+
+    if RENORMALIZE:
+        # From logarithms, so that scores which all underflow still share the weight.
+        if SIGMOID:
+            values = tl.where(values > 0.0, 0.0, values) - tl.log(1.0 + tl.exp(-tl.abs(values)))
+        scores = softmax(values, is_chosen)
+    slots = tokens[:, None] * TOP_K + ranks
+    tl.store(weights + slots, scores * scale, is_token & is_chosen)
+    tl.store(ids + slots, tl.broadcast_to(experts, ranks.shape), is_token & is_chosen)
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: Tensor | None,
+    num_groups: int,
+    top_groups: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    num_tokens, num_experts = logits.shape
+    weights = logits.new_empty(num_tokens, top_k, dtype=torch.float32)
+    ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
+    # One warp a program: its chain of reductions then needs no barrier.
+    block_tokens = clamp(256 // next_power_of_2(num_experts), 1, 32)
+    launch(
+        route_kernel,
+        (ceil_div(num_tokens, block_tokens),),
+        as_matrix(logits), strided_or_none(bias), weights, ids, num_tokens, scale,
+        EXPERTS=num_experts, TOP_K=top_k, SIGMOID=scoring == "sigmoid", RENORMALIZE=renormalize,
+        GROUPS=num_groups, TOP_GROUPS=top_groups, BLOCK_TOKENS=block_tokens,
+        num_warps=1,
+    )
+    return weights, ids
