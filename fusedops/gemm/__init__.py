@@ -1,0 +1,1 @@
+"""The 4-bit format, its quantizers and the W4A4 GEMM."""
