@@ -1,0 +1,1 @@
+"""Tools for kernel authors that need no GPU."""

@@ -1,0 +1,72 @@
+"""Seeded inputs for the ops, on any device. On the meta device they hold no data."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.devtools.shapes import ModelShape
+from fusedops.runtime.sizes import ceil_div
+
+
+class PagedBatch(NamedTuple):
+    """`paged_attention`'s positional arguments."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    cu_seqlens_q: Tensor
+    seqlens_k: Tensor
+
+
+class Inputs:
+    def __init__(
+        self, device: torch.device | str, dtype: torch.dtype = torch.bfloat16, seed: int = 0
+    ) -> None:
+        self.device, self.dtype = torch.device(device), dtype
+        self._host_rng = torch.Generator().manual_seed(seed)
+        on_gpu = self.device.type == "cuda"
+        self._rng = torch.Generator(self.device).manual_seed(seed) if on_gpu else self._host_rng
+
+    def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        return tensor if tensor.is_meta else tensor.normal_(std=std, generator=self._rng)
+
+    def weight(self, *shape: int) -> Tensor:
+        """Scaled so that a product keeps the size of its input."""
+        return self.normal(*shape, std=shape[-1] ** -0.5)
+
+    def indices(self, values: Sequence[int] | Tensor) -> Tensor:
+        return torch.as_tensor(values).to(self.device, torch.int32)
+
+    def boundaries(self, lengths: Sequence[int]) -> Tensor:
+        return self.indices([0, *accumulate(lengths)])
+
+    def rope_tables(self, num_positions: int, head_dim: int) -> tuple[Tensor, Tensor]:
+        angles = self.normal(num_positions, head_dim // 2, dtype=torch.float32)
+        return angles.cos(), angles.sin()
+
+    def routing(self, num_tokens: int, model: ModelShape) -> tuple[Tensor, Tensor]:
+        """Weights and ids, with every expert equally likely."""
+        logits = torch.randn(num_tokens, model.num_experts, generator=self._host_rng)
+        best, ids = logits.topk(model.top_k)
+        return best.softmax(-1).to(self.device), self.indices(ids)
+
+    def paged_batch(
+        self, model: ModelShape, q_lengths: Sequence[int], k_lengths: Sequence[int], page_size: int
+    ) -> PagedBatch:
+        """Pages are scattered, as they are in a cache that has been in use."""
+        counts = [ceil_div(length, page_size) for length in k_lengths]
+        pages = torch.randperm(sum(counts), generator=self._host_rng).split(counts)
+        cache_shape = (sum(counts), page_size, model.kv_heads, model.head_dim)
+        return PagedBatch(
+            self.normal(sum(q_lengths), model.q_heads, model.head_dim),
+            self.normal(*cache_shape),
+            self.normal(*cache_shape),
+            self.indices(torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)),
+            self.boundaries(q_lengths),
+            self.indices(k_lengths),
+        )

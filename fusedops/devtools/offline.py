@@ -1,0 +1,67 @@
+"""Compiles whatever ops would launch, for a named GPU, on a machine that has none."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from fusedops.devtools.binary import Binary
+from fusedops.runtime.checks import check_choice
+from fusedops.runtime.devices import KNOWN_DEVICES, DeviceFacts
+from fusedops.runtime.launch import send_meta_launches_to
+
+
+@contextlib.contextmanager
+def compile_for(arch: str) -> Iterator[list[Binary]]:
+    """Inside the block, ops on meta tensors compile their kernels into the list, and run nothing.
+
+    Each binary is the one that the same call would launch on that GPU.
+    """
+    check_choice("arch", arch, KNOWN_DEVICES)
+    compiler = Compiler(KNOWN_DEVICES[arch])
+    with send_meta_launches_to(compiler):
+        yield compiler.binaries
+
+
+class Compiler:
+    def __init__(self, facts: DeviceFacts) -> None:
+        self.facts = facts
+        self.binaries: list[Binary] = []
+
+    def compile(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        # Through the private field, since reading `driver.active` raises without a GPU.
+        previous = driver._active
+        driver.set_active(_StandInDriver(self.facts))
+        try:
+            compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        finally:
+            driver.set_active(previous)
+        binary = Binary(self.facts, compiled)
+        # Triton checks this only when it loads the binary.
+        if binary.shared_bytes > self.facts.shared_bytes:
+            raise ValueError(
+                f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, "
+                f"and {self.facts.arch} has {self.facts.shared_bytes}"
+            )
+        self.binaries.append(binary)
+
+
+class _StandInDriver:
+    """The little that Triton asks of a driver before it loads a binary."""
+
+    def __init__(self, facts: DeviceFacts) -> None:
+        self.facts = facts
+
+    def get_current_target(self) -> GPUTarget:
+        if self.facts.is_nvidia:
+            return GPUTarget("cuda", int(self.facts.arch.removeprefix("sm_")), 32)
+        return GPUTarget("hip", self.facts.arch, 64)
+
+    def get_current_device(self) -> str:
+        # Triton keys each kernel's cache by this, so it must differ from any real device's.
+        return f"offline {self.facts.arch}"
+
+    def get_current_stream(self, device: str) -> int:
+        return 0

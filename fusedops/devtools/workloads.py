@@ -1,0 +1,161 @@
+"""One call of each op in each of its shape classes, at a model's shapes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.activation.ops import swiglu
+from fusedops.attention.ops import append_kv, norm_rope_append, paged_attention, rope
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.shapes import TINY, ModelShape
+from fusedops.gemm.ops import quantize_activation, quantize_weight, w4a4_linear
+from fusedops.moe.ops import fused_moe, grouped_gemm, route
+from fusedops.norm.ops import add_rms_norm, rms_norm
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str  # the public function
+    model: ModelShape
+    case: str
+    prepare: Callable[[Inputs], Call]
+    has_large_tiles: bool = False  # its products should use wgmma
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}/{self.model.name}/{self.case}"
+
+
+def workloads(model: ModelShape) -> list[Workload]:
+    feed_forward = _experts if model.num_experts else _dense
+    return [*_streaming(model), *_attention(model), *feed_forward(model), *_quantized(model)]
+
+
+def with_backward(function: Callable[..., Any], *leaves: Tensor) -> Call:
+    """Forward and backward. The outputs stand in for their own gradients."""
+    leaves = tuple(leaf.requires_grad_() for leaf in leaves)
+
+    def call() -> tuple[Tensor, ...]:
+        result = function(*leaves)
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [tensor for tensor in results if tensor.requires_grad]
+        grads = torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs])
+        return *(output.detach() for output in outputs), *grads
+
+    return call
+
+
+def _scaled(model: ModelShape, size: int) -> int:
+    return min(size, 24) if model is TINY else size
+
+
+def _streaming(model: ModelShape) -> Iterator[Workload]:
+    tokens, hidden, head_dim = _scaled(model, 4096), model.hidden, model.head_dim
+
+    def norm(make: Inputs) -> Call:
+        return with_backward(rms_norm, make.normal(tokens, hidden), make.normal(hidden))
+
+    def add_norm(make: Inputs) -> Call:
+        x, residual = make.normal(tokens, hidden), make.normal(tokens, hidden)
+        return with_backward(add_rms_norm, x, residual, make.normal(hidden))
+
+    def heads(make: Inputs) -> tuple[Tensor, ...]:
+        counts = [model.q_heads, model.kv_heads, model.kv_heads]
+        return make.normal(tokens, sum(counts), head_dim).split(counts, dim=1)
+
+    def caches(make: Inputs) -> tuple[Tensor, ...]:
+        return make.normal(2, tokens, 16, model.kv_heads, head_dim).unbind()
+
+    def rotation(make: Inputs) -> Call:
+        cos, sin = make.rope_tables(tokens, head_dim)
+        rotate = partial(rope, positions=make.indices(range(tokens)), cos=cos, sin=sin)
+        return with_backward(rotate, *(part.detach() for part in heads(make)[:2]))
+
+    def append(make: Inputs) -> Call:
+        tensors = (*heads(make)[1:], *caches(make), make.indices(range(tokens)))
+        return partial(append_kv, *tensors)
+
+    def fused_append(make: Inputs) -> Call:
+        index, weight = (
+            make.indices(range(tokens)),
+            make.normal(head_dim) if model.qk_norm else None,
+        )
+        tensors = (*heads(make), *caches(make), index, index, *make.rope_tables(tokens, head_dim))
+        return partial(norm_rope_append, *tensors, q_weight=weight, k_weight=weight)
+
+    yield Workload("rms_norm", model, "train", norm)
+    yield Workload("add_rms_norm", model, "train", add_norm)
+    yield Workload("rope", model, "train", rotation)
+    yield Workload("append_kv", model, "prefill", append)
+    yield Workload("append_kv", model, "with-norm-and-rope", fused_append)
+
+
+def _attention(model: ModelShape) -> Iterator[Workload]:
+    def paged(batch: int, len_q: int, len_k: int, page_size: int, make: Inputs) -> Call:
+        batch = min(batch, 2) if model is TINY else batch
+        lengths = [_scaled(model, len_q)] * batch, [_scaled(model, len_k)] * batch
+        return partial(paged_attention, *make.paged_batch(model, *lengths, page_size), causal=True)
+
+    for case, sizes in {
+        "decode": (128, 1, 2048, 16),
+        "decode-split": (1, 1, 32768, 16),
+        "short-chunks": (64, 8, 2048, 16),
+        "prefill": (1, 4096, 4096, 16),
+        "prefill-pages-of-128": (1, 4096, 4096, 128),
+    }.items():
+        yield Workload("paged_attention", model, case, partial(paged, *sizes), sizes[1] > 1)
+
+
+def _dense(model: ModelShape) -> Iterator[Workload]:
+    def activation(make: Inputs) -> Call:
+        return with_backward(swiglu, make.normal(_scaled(model, 4096), 2 * model.intermediate))
+
+    yield Workload("swiglu", model, "train", activation)
+
+
+def _experts(model: ModelShape) -> Iterator[Workload]:
+    count, hidden, width = model.num_experts, model.hidden, model.intermediate
+
+    def routing(make: Inputs) -> Call:
+        return partial(route, make.normal(_scaled(model, 4096), count), model.top_k)
+
+    def product(make: Inputs) -> Call:
+        rows = _scaled(model, 512)
+        offsets = make.boundaries([rows] * count)[1:].clone()
+        x, w = make.normal(rows * count, hidden), make.weight(count, width, hidden)
+        return partial(grouped_gemm, x, w, offsets)
+
+    def layer(rows: int, make: Inputs) -> Call:
+        tokens = _scaled(model, rows * count // model.top_k)
+        weights = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
+        return partial(
+            fused_moe, make.normal(tokens, hidden), *weights, *make.routing(tokens, model)
+        )
+
+    yield Workload("route", model, "prefill", routing)
+    yield Workload("grouped_gemm", model, "prefill", product, True)
+    for rows in (1, 16, 32, 512):
+        yield Workload("fused_moe", model, f"{rows}-rows-an-expert", partial(layer, rows), True)
+
+
+def _quantized(model: ModelShape) -> Iterator[Workload]:
+    attention_out = (model.hidden, model.q_heads * model.head_dim)
+    down = attention_out if model.num_experts else (model.hidden, model.intermediate)
+
+    def quantizer(make: Inputs) -> Call:
+        weight = quantize_weight(make.weight(1, down[1]))
+        return partial(quantize_activation, make.normal(_scaled(model, 4096), down[1]), weight)
+
+    def linear(tokens: int, make: Inputs) -> Call:
+        x = make.normal(_scaled(model, tokens), down[1])
+        return partial(w4a4_linear, x, quantize_weight(make.weight(*down)))
+
+    yield Workload("quantize_activation", model, "prefill", quantizer)
+    for tokens in (1, 32, 64, 256, 4096):
+        yield Workload("w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens), True)
