@@ -1,0 +1,45 @@
+"""Fused Triton kernels for language models.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from fusedops.activation.ops import swiglu
+from fusedops.attention.ops import append_kv, paged_attention, rope
+from fusedops.engine.llm import LLM
+from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from fusedops.engine.params import SamplingParams
+from fusedops.gemm.ops import (
+    Int4Weight,
+    QuantizedActivation,
+    quantize_activation,
+    quantize_weight,
+    w4a4_linear,
+)
+from fusedops.moe.ops import fused_moe, grouped_gemm, route
+from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.backends import backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Int4Weight",
+    "Logprob",
+    "QuantizedActivation",
+    "RequestOutput",
+    "SamplingParams",
+    "add_rms_norm",
+    "append_kv",
+    "backend",
+    "fused_moe",
+    "grouped_gemm",
+    "paged_attention",
+    "quantize_activation",
+    "quantize_weight",
+    "rms_norm",
+    "rope",
+    "route",
+    "swiglu",
+    "w4a4_linear",
+]

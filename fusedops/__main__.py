@@ -1,0 +1,3 @@
+from fusedops.cli.app import main
+
+main()

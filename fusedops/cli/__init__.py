@@ -1,0 +1,1 @@
+"""The `fusedops` command."""

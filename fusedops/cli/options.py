@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from fusedops.engine.placement import choose_device
+
+Model = Annotated[str, typer.Option(help="A Hub name, or a folder of safetensors.")]
+Backend = Annotated[
+    Literal["auto", "triton", "reference"] | None,
+    typer.Option(
+        help="On CPU, triton runs the kernels in a slow interpreter.", show_default="auto"
+    ),
+]
+Quantization = Annotated[
+    Literal["w4a4", "w4a8"] | None, typer.Option(help="Round the weights to 4 bits as they load.")
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        help="auto, bfloat16, float16 or float32.", show_default="auto on a GPU, float32 on CPU"
+    ),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+def default_dtype(device: str) -> str:
+    """In 16 bits the backends round near-ties apart. On CPU they should print the same text."""
+    return "float32" if choose_device(device).type == "cpu" else "auto"

@@ -1,0 +1,1 @@
+"""A small inference engine that composes the ops."""

@@ -1,0 +1,67 @@
+"""A model's weights, fused as the ops want them, and the blocks that apply them."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedops.activation.ops import swiglu
+from fusedops.engine.config import ExpertConfig
+from fusedops.engine.linear import Linear
+from fusedops.moe.ops import fused_moe, route
+
+
+@dataclass
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(swiglu(self.gate_up(x)))
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.gate_up.bytes_per_token + self.down.bytes_per_token
+
+
+@dataclass
+class Experts:
+    config: ExpertConfig
+    router: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = F.linear(x, self.router)
+        weights, ids = route(logits, self.config.top_k, renormalize=self.config.renormalize)
+        return fused_moe(x, self.gate_up, self.down, weights, ids)
+
+    @property
+    def bytes_per_token(self) -> int:
+        one_expert = (self.gate_up.nbytes + self.down.nbytes) // self.config.num_experts
+        return self.router.nbytes + self.config.top_k * one_expert
+
+
+@dataclass
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    mlp: Mlp | Experts
+
+
+@dataclass
+class Weights:
+    embedding: Tensor
+    layers: list[Layer]
+    final_norm: Tensor
+    head: Linear
+
+    @property
+    def bytes_per_token(self) -> int:
+        """The matrices that decoding one token reads."""
+        blocks = (block for layer in self.layers for block in (layer.qkv, layer.out, layer.mlp))
+        return self.head.bytes_per_token + sum(block.bytes_per_token for block in blocks)

@@ -1,0 +1,153 @@
+"""`LLM`, the engine's public face."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusedops.engine.cache import allocate_cache, default_num_pages
+from fusedops.engine.core import Engine
+from fusedops.engine.model import Decoder
+from fusedops.engine.outputs import RequestOutput
+from fusedops.engine.pages import PagePool
+from fusedops.engine.params import SamplingParams
+from fusedops.engine.placement import auto_dtype, choose_device, parse_dtype
+from fusedops.engine.prompts import Prompt, make_request
+from fusedops.engine.scheduler import Scheduler
+from fusedops.runtime.checks import check_choice, check_range
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+_ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
+
+
+class LLM:
+    """Generates text from a llama, mistral, qwen2, qwen3, mixtral, qwen3_moe or granitemoe model.
+
+    Args:
+        model: a Hub name, or a folder with config.json and safetensors weights. Without a
+            tokenizer it works on token ids.
+        dtype: ``"bfloat16"``, ``"float16"``, ``"float32"``, or ``"auto"``: the checkpoint's on a
+            GPU, and the fastest on CPU.
+        device: ``"auto"`` takes a GPU if there is one.
+        quantization: ``"w4a4"`` or ``"w4a8"`` rounds the weights to 4 bits as they load.
+        max_model_len: the most tokens in a prompt and its completion; the model's by default.
+        page_size: tokens in a page of the cache.
+        num_pages: the cache's size; by default what fits in memory.
+        max_num_seqs: the most sequences in a step.
+        max_num_batched_tokens: the most tokens in a step. Longer prompts go in chunks.
+        seed: for requests that have none of their own.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        quantization: str | None = None,
+        max_model_len: int | None = None,
+        page_size: int = 16,
+        num_pages: int | None = None,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int = 8192,
+        seed: int = 0,
+    ) -> None:
+        check_choice("quantization", quantization, _ACT_BITS)
+        _check_sizes(
+            max_model_len=max_model_len,
+            page_size=page_size,
+            num_pages=num_pages,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+        )
+        device, chosen_dtype = choose_device(device), parse_dtype(dtype)
+
+        # Imported here, so that `import fusedops` needs and loads no model library.
+        from fusedops.engine.loading import checkpoint, settings, source, tokenizer, weights
+
+        files = source.ModelSource(model)
+        transformers_config = settings.read_transformers_config(files.folder)
+        config = settings.model_config(transformers_config, files.folder)
+        max_model_len = max_model_len or config.max_positions
+        check_range("max_model_len", max_model_len, 1, config.max_positions)
+        if quantization and config.experts:
+            warnings.warn(f"{quantization} leaves the experts unquantized", stacklevel=2)
+        text_codec = tokenizer.load_tokenizer(files.folder, transformers_config)
+        loader = weights.WeightLoader(
+            checkpoint.Checkpoint(files.fetch_weights()),
+            config,
+            chosen_dtype or auto_dtype(config.dtype, device),
+            device,
+            _ACT_BITS[quantization],
+        )
+        decoder = Decoder(config, loader.load(), max_model_len)
+
+        num_pages = num_pages or default_num_pages(
+            decoder, page_size, max_model_len, max_num_seqs, max_num_batched_tokens
+        )
+        cache = allocate_cache(decoder, num_pages, page_size)
+        scheduler = Scheduler(PagePool(num_pages, page_size), max_num_seqs, max_num_batched_tokens)
+        self._engine = Engine(decoder, cache, scheduler, text_codec, max_model_len, seed)
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Continue every prompt, batched, and return the results in order.
+
+        Args:
+            prompts: one string, or a list whose items are strings or lists of token ids.
+            sampling_params: one for all, or one for each prompt.
+        """
+        requests = self._start(prompts, sampling_params)
+        for _ in self._steps():
+            pass
+        return requests
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them, through the model's chat template."""
+        tokenizer = self._engine.tokenizer
+        if tokenizer is None or not tokenizer.chat_template:
+            raise ValueError("the model has no chat template: use generate")
+        if isinstance(messages, str) or not messages:
+            raise ValueError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
+        conversations = [messages] if isinstance(messages[0], Mapping) else messages
+        prompts = [
+            tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False)
+            for each in conversations
+        ]
+        return self.generate(prompts, sampling_params)
+
+    def _start(self, prompts: str | Sequence[Prompt], params: Params) -> list[RequestOutput]:
+        """Queue the requests, or none of them if any is bad."""
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise ValueError(f"{len(params)} sampling_params came for {len(prompts)} prompts")
+        requests = [
+            make_request(self._engine, str(index), prompt, params[index])
+            for index, prompt in enumerate(prompts)
+        ]
+        for request, each in zip(requests, params, strict=True):
+            self._engine.add(request, each)
+        return requests
+
+    def _steps(self) -> Iterator[None]:
+        try:
+            while self._engine.has_work:
+                self._engine.step()
+                yield
+        finally:
+            self._engine.abort_all()
+
+
+def _check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"{name} is {size!r}, expected an integer of at least 1")

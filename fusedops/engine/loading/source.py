@@ -1,0 +1,83 @@
+"""Finds a model's files, in a folder or on the Hub."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+# Never a pickle, and never code.
+_SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = "model*.safetensors"
+
+
+class ModelSource:
+    """Weights are fetched apart from settings, so that an unusable model is refused early."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(model)
+        self.folder = Path(self.name).expanduser()
+        self._is_on_hub = not self.folder.is_dir()
+        if self.folder.is_file():
+            raise NotADirectoryError(f"model {self.name} is a file, expected the folder it is in")
+        if self._is_on_hub:
+            self.folder = self._download(_SETTINGS_FILES)
+
+    def fetch_weights(self) -> Path:
+        if self._is_on_hub:
+            # The snapshot's folder is named after its commit.
+            return self._download([WEIGHT_FILES], revision=self.folder.name)
+        return self.folder
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns
+                )
+            )
+        except GatedRepoError as error:
+            raise PermissionError(
+                f"model {self.name} is gated: accept its terms on the Hub, and run `hf auth login`"
+            ) from error
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise FileNotFoundError(
+                f"model {self.name} not found: it is neither a folder nor a Hub model open to you"
+            ) from error
+        except (LocalEntryNotFoundError, OSError) as error:
+            raise FileNotFoundError(
+                f"model {self.name} not found: it is not a folder, and the Hub did not supply it "
+                f"({one_line(error.__cause__ or error)})"
+            ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    with blame(f"{path} is not valid JSON"):
+        settings = json.loads(path.read_bytes())
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} holds a {type(settings).__name__}, expected a JSON object")
+    return settings
+
+
+@contextlib.contextmanager
+def blame(cause: str) -> Iterator[None]:
+    """Turn whatever a library raises on a bad file into one line that names the file."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{cause}: {one_line(error)}") from error
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

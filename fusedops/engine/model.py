@@ -1,0 +1,76 @@
+"""The one decoder that serves every supported family."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from fusedops.attention.ops import norm_rope_append, paged_attention
+from fusedops.engine.batch import Batch
+from fusedops.engine.config import ModelConfig
+from fusedops.engine.layers import Layer, Weights
+from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.registry import trusted_arguments
+
+KvCache = list[tuple[Tensor, Tensor]]
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, max_positions: int) -> None:
+        self.config = config
+        self.weights = weights
+        self.dtype, self.device = weights.embedding.dtype, weights.embedding.device
+        angles = torch.outer(torch.arange(max_positions).float(), config.rope_frequencies)
+        self.cos = (angles.cos() * config.rope_scale).to(self.device)
+        self.sin = (angles.sin() * config.rope_scale).to(self.device)
+        self._has_run = False
+
+    def __call__(self, batch: Batch, cache: KvCache) -> Tensor:
+        """Append the batch's keys to the cache, and return the logits of `batch.logit_rows`."""
+        # One checked step shows that the ops accept this model's shapes.
+        with trusted_arguments() if self._has_run else contextlib.nullcontext():
+            logits = self._forward(batch, cache)
+        self._has_run = True
+        return logits
+
+    def _forward(self, batch: Batch, cache: KvCache) -> Tensor:
+        config, weights, eps = self.config, self.weights, self.config.norm_eps
+        residual = _scaled(weights.embedding[batch.token_ids], config.embedding_scale)
+        x = rms_norm(residual, weights.layers[0].attention_norm, eps)
+        # Each block's output is added to the residual by the norm that follows it.
+        next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
+        layers = zip(weights.layers, cache, config.windows, next_norms, strict=True)
+        for layer, layer_cache, window, next_norm in layers:
+            x = self._attention(x, layer, batch, layer_cache, window)
+            x, residual = add_rms_norm(
+                _scaled(x, config.residual_scale), residual, layer.mlp_norm, eps
+            )
+            x = layer.mlp(x)
+            x, residual = add_rms_norm(_scaled(x, config.residual_scale), residual, next_norm, eps)
+        return _scaled(weights.head(x.index_select(0, batch.logit_rows)), 1 / config.logits_divisor)
+
+    def _attention(
+        self,
+        x: Tensor,
+        layer: Layer,
+        batch: Batch,
+        cache: tuple[Tensor, Tensor],
+        window: int | None,
+    ) -> Tensor:
+        config = self.config
+        heads = layer.qkv(x).unflatten(1, (-1, config.head_dim))
+        q, k, v = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
+        q = norm_rope_append(
+            q, k, v, *cache, batch.slots, batch.positions, self.cos, self.sin,
+            q_weight=layer.q_norm, k_weight=layer.k_norm, eps=config.norm_eps,
+        )  # fmt: skip
+        out = paged_attention(
+            q, *cache, batch.page_table, batch.cu_seqlens_q, batch.seqlens_k,
+            causal=True, scale=config.attention_scale,
+            window=None if window is None else (window - 1, 0),
+        )  # fmt: skip
+        return layer.out(out.flatten(1))
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

@@ -1,0 +1,79 @@
+"""How a request is sampled, and when it stops."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """vLLM's sampling parameters, with its defaults and meanings. A bad value raises when set.
+
+    Attributes:
+        n: completions for each prompt.
+        temperature: 0 is greedy.
+        top_p: keep the fewest likeliest tokens whose probabilities reach this.
+        top_k: keep this many likeliest tokens; 0 or -1 keeps all.
+        min_p: drop tokens less likely than this share of the likeliest.
+        seed: gives the same draws whatever else is in the batch.
+        max_tokens: for each completion; None goes on to the model's length.
+        stop: strings that end a completion. They are left out of its text.
+        stop_token_ids: tokens that end a completion, besides the model's end tokens.
+        ignore_eos: go on past the model's end tokens.
+        logprobs: report this many likeliest tokens at each step, and the chosen one; -1 for all.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _RULES:
+            expected, accepts = _RULES[name]
+            if not accepts(value):
+                raise ValueError(f"{name} is {value!r}, expected {expected}")
+        object.__setattr__(self, name, value)
+
+
+def stop_strings(params: SamplingParams) -> Sequence[str]:
+    return [params.stop] if isinstance(params.stop, str) else params.stop or ()
+
+
+def _is_int(value: Any, low: float = -math.inf) -> bool:
+    return isinstance(value, Integral) and int(value) >= low
+
+
+def _is_number(value: Any, high: float) -> bool:
+    return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= high
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_list_of(value: Any, accepts: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(accepts, value))
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "n": ("an integer of at least 1", lambda v: _is_int(v, 1)),
+    "temperature": ("a finite number of at least 0", lambda v: _is_number(v, math.inf)),
+    "top_p": ("a number above 0 and at most 1", lambda v: _is_number(v, 1) and v > 0),
+    "top_k": ("an integer of at least -1", lambda v: _is_int(v, -1)),
+    "min_p": ("a number from 0 to 1", lambda v: _is_number(v, 1)),
+    "seed": ("an integer or None", lambda v: v is None or _is_int(v)),
+    "max_tokens": ("an integer of at least 1, or None", lambda v: v is None or _is_int(v, 1)),
+    "stop": ("non-empty strings", lambda v: v is None or _is_text(v) or _is_list_of(v, _is_text)),
+    "stop_token_ids": ("a list of token ids", lambda v: v is None or _is_list_of(v, _is_int)),
+    "logprobs": ("an integer of at least -1, or None", lambda v: v is None or _is_int(v, -1)),
+}

@@ -1,0 +1,57 @@
+"""Checks a prompt and turns it into a request, before any work is done."""
+
+import operator
+from collections.abc import Sequence
+
+from fusedops.engine.core import Engine
+from fusedops.engine.outputs import RequestOutput
+from fusedops.engine.params import SamplingParams
+
+Prompt = str | Sequence[int]
+
+
+def make_request(
+    engine: Engine, request_id: str, prompt: Prompt, params: SamplingParams
+) -> RequestOutput:
+    name = f"request {request_id}"
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"{name} has {type(params).__name__} parameters, expected SamplingParams")
+    if params.stop and engine.tokenizer is None:
+        raise ValueError(f"{name} has stop strings, and the model has no tokenizer")
+    tokens = _encode(engine, name, prompt) if isinstance(prompt, str) else _token_ids(name, prompt)
+    if not tokens:
+        raise ValueError(f"{name} has an empty prompt")
+    if len(tokens) >= engine.max_model_len:
+        raise ValueError(
+            f"{name} has {len(tokens)} prompt tokens, which leaves no room for more within "
+            f"max_model_len={engine.max_model_len}"
+        )
+    if len(tokens) > engine.cache_tokens:
+        raise ValueError(
+            f"{name} has {len(tokens)} prompt tokens, and the cache holds {engine.cache_tokens}: "
+            "raise num_pages"
+        )
+    vocab_size = engine.model.config.vocab_size
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"{name} has token id {token}, expected 0 to {vocab_size - 1}")
+    return RequestOutput(request_id, prompt if isinstance(prompt, str) else None, tokens, [])
+
+
+def _encode(engine: Engine, name: str, text: str) -> list[int]:
+    if engine.tokenizer is None:
+        raise ValueError(f"{name} is text, and the model has no tokenizer: pass token ids")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
+    return engine.tokenizer.encode(text, verbose=False) if text else []
+
+
+def _token_ids(name: str, prompt: Sequence[int]) -> list[int]:
+    try:
+        if isinstance(prompt, bytes):
+            raise TypeError("bytes are not text")
+        return [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise TypeError(f"{name} is neither a string nor a list of token ids: {error}") from None

@@ -1,0 +1,132 @@
+import pytest
+import torch
+
+from fusedops import LLM, SamplingParams
+from fusedops.engine import core
+from tests.engine.tiny import (
+    add_byte_tokenizer,
+    edit_json,
+    greedy,
+    random_prompts,
+    save_tiny,
+    tokens_of,
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_tiny(tmp_path)
+    return tmp_path
+
+
+def all_pages_are_free(llm):
+    pool = llm._engine.scheduler.pool
+    return pool.num_free == pool.num_pages
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"max_num_batched_tokens": 5}, {"max_num_seqs": 2}, {"num_pages": 9}],
+    ids=["together", "chunked", "queued", "preempted"],
+)
+def test_a_batch_gives_each_prompt_its_own_tokens(folder, limits):
+    prompts, params = random_prompts(4, 23, 1, 8, 5), [greedy(n) for n in (9, 3, 12, 7, 1)]
+    alone = LLM(folder)
+    expected = [
+        tokens_of(alone.generate([p], each))[0] for p, each in zip(prompts, params, strict=True)
+    ]
+    llm = LLM(folder, page_size=4, **limits)
+    results = llm.generate(prompts, params)
+    assert tokens_of(results) == expected
+    assert [result.prompt_token_ids for result in results] == prompts
+    assert all_pages_are_free(llm)
+
+
+@pytest.mark.parametrize(("limit", "count"), [({"max_model_len": 10}, 4), ({"num_pages": 3}, 7)])
+def test_outgrowing_a_limit_finishes_with_length(folder, limit, count):
+    for result in LLM(folder, page_size=4, **limit).generate(random_prompts(6, 6), greedy(None)):
+        assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (
+            count,
+            "length",
+        )
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_end_tokens(folder, file, as_list):
+    prompts = random_prompts(5)
+    (tokens,) = tokens_of(LLM(folder).generate(prompts, greedy(8)))
+    until_end = tokens[: tokens.index(tokens[3]) + 1]
+    assert tokens_of(LLM(folder).generate(prompts, greedy(8, stop_token_ids=[tokens[3]]))) == [
+        until_end
+    ]
+    edit_json(folder / file, eos_token_id=[tokens[3]] if as_list else tokens[3])
+    llm = LLM(folder)
+    output = llm.generate(prompts, greedy(8))[0].outputs[0]
+    assert (output.token_ids, output.finish_reason) == (until_end, "stop")
+    assert tokens_of(llm.generate(prompts, greedy(8, ignore_eos=True))) == [tokens]
+
+
+def test_a_seed_gives_the_same_draws_in_any_batch(folder):
+    llm, prompts, seeded = LLM(folder), random_prompts(5, 9), SamplingParams(seed=3, n=2)
+    alone = llm.generate(prompts[:1], seeded)[0].outputs
+    assert alone == llm.generate(prompts[::-1], [SamplingParams(), seeded])[1].outputs
+    assert [output.index for output in alone] == [0, 1]
+    assert alone[0].token_ids != alone[1].token_ids
+
+
+def test_text_stop_strings_and_chat(tmp_path):
+    save_tiny(tmp_path, vocab_size=257)
+    tokenizer, llm = add_byte_tokenizer(tmp_path), LLM(tmp_path)
+    (result,) = llm.generate("héllo", greedy(30))
+    text = result.outputs[0].text
+    assert (result.prompt, result.prompt_token_ids) == ("héllo", tokenizer.encode("héllo"))
+    assert text == tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
+
+    stop = next(symbol for symbol in text[5:] if symbol.isascii())
+    output = llm.generate("héllo", greedy(30, stop=[stop]))[0].outputs[0]
+    assert (output.text, output.finish_reason) == (text.partition(stop)[0], "stop")
+
+    (answer,) = llm.chat([{"role": "user", "content": "hi"}], greedy(1))
+    assert tokenizer.decode(answer.prompt_token_ids) == "user: hi</s>bot:"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "error", "message"),
+    [
+        ([], ValueError, "request 1 has an empty prompt"),
+        ([1, 96], ValueError, "request 1 has token id 96, expected 0 to 95"),
+        ([-1], ValueError, "request 1 has token id -1"),
+        ([1] * 128, ValueError, "request 1 has 128 prompt tokens.*max_model_len=128"),
+        ([1] * 33, ValueError, "request 1 has 33 prompt tokens, and the cache holds 32"),
+        ("text", ValueError, "request 1 is text, and the model has no tokenizer"),
+        ([1.5], TypeError, "request 1 is neither"),
+        (7, TypeError, "request 1 is neither"),
+    ],
+)
+def test_a_bad_prompt_is_named_before_any_work(folder, prompt, error, message):
+    llm = LLM(folder, num_pages=2)
+    with pytest.raises(error, match=message):
+        llm.generate([[1, 2], prompt])
+    assert not llm._engine.has_work
+
+
+def test_the_engine_survives_an_interrupt(folder, monkeypatch):
+    llm, prompts = LLM(folder), random_prompts(20, 3)
+    expected = tokens_of(llm.generate(prompts, greedy(4)))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(core, "sample", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(prompts)
+    assert all_pages_are_free(llm)
+    assert tokens_of(llm.generate(prompts, greedy(4))) == expected
+
+
+def test_a_model_loaded_in_inference_mode_runs_outside_it(folder):
+    with torch.inference_mode():
+        llm = LLM(folder)
+    assert len(tokens_of(llm.generate([[1]], greedy(2)))[0]) == 2

@@ -1,0 +1,111 @@
+"""Tiny random models, written by transformers and run by it as the judge."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from fusedops import LLM, SamplingParams
+
+VOCAB = 96
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 5, "head_dim": 24},
+    "qwen2": {
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+        "tie_word_embeddings": True,
+    },
+    "qwen3": {"head_dim": 32},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "mlp_only_layers": [0],
+    },
+    "granitemoe": {
+        "num_local_experts": 4,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2.0,
+    },
+}
+
+
+def save_tiny(folder, family="llama", save_options=None, **overrides):
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 128,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family] | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
+    for name, parameter in model.named_parameters():
+        parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
+    model.save_pretrained(folder, **save_options or {})
+    return model
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+
+
+def random_prompts(*lengths):
+    return [torch.randint(VOCAB, (length,)).tolist() for length in lengths]
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def assert_same_logits(folder, model, lengths=(19, 1), steps=3, **options):
+    """Compares every log-probability of each step, prefill and decode."""
+    prompts = random_prompts(*lengths)
+    results = LLM(folder, dtype="float32", **options).generate(prompts, greedy(steps, logprobs=-1))
+    for prompt, result in zip(prompts, results, strict=True):
+        output = result.outputs[0]
+        logits = model(torch.tensor([prompt + output.token_ids[:-1]])).logits[0, -steps:]
+        ours = [[step[token].logprob for token in range(VOCAB)] for step in output.logprobs]
+        torch.testing.assert_close(torch.tensor(ours), logits.log_softmax(-1), rtol=0, atol=1e-4)
+
+
+def edit_json(path, **changes):
+    """A change to None removes the key."""
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(
+        json.dumps({k: v for k, v in settings.items() if changes.get(k, 0) is not None})
+    )
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file(
+        {k: v.clone() for k, v in tensors.items() if v is not None}, folder / "model.safetensors"
+    )
+
+
+def add_byte_tokenizer(folder):
+    """One token a byte, and token 256 to end the text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    vocab = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocab, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}bot:"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
