@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fusedops
+from fusedops.runtime.tuning import forget_choices
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_TRITON:
@@ -51,7 +52,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _repeatable(monkeypatch):
+def _repeatable(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDOPS_TABLE", str(tmp_path / "table.json"))
+    forget_choices()
+    # Several workers share one GPU.
+    monkeypatch.setattr("fusedops.engine.cache._GPU_SHARE", 0.15)
     monkeypatch.delenv("FUSEDOPS_BACKEND", raising=False)
     monkeypatch.delenv("FUSEDOPS_CHECK", raising=False)
     torch.manual_seed(0)

@@ -10,6 +10,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+every_fp8 = pytest.mark.parametrize(
+    "fp8",
+    [torch.float8_e5m2]
+    + [torch.float8_e4m3fn] * (DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)),
+    ids=lambda dtype: str(dtype)[6:],
+)
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 

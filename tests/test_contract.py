@@ -200,6 +200,25 @@ def test_no_gradient_is_lost_silently(example):
                 example.function(*args)
 
 
+def test_forward_mode_is_refused():
+    x, weight = EXAMPLES["rms_norm"].args()
+    with pytest.raises(NotImplementedError, match="rms_norm has no forward-mode derivative"):
+        torch.func.jvp(lambda x: fo.rms_norm(x, weight), (x,), (x,))
+
+
+@pytest.mark.parametrize(
+    ("weight", "eps", "message"),
+    [
+        (None, 0.1, "weight is None, expected a tensor"),
+        ([1.0], 0.1, "weight is of type list, expected a tensor"),
+        (torch.ones(1), None, "eps is of type NoneType, expected a number"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(weight, eps, message):
+    with pytest.raises(TypeError, match=message):
+        fo.rms_norm(torch.ones(1), weight, eps)
+
+
 def test_a_second_derivative_is_refused():
     x, weight = EXAMPLES["rms_norm"].args(grad=True)
     with pytest.raises(NotImplementedError, match="has no gradient for"):

@@ -1,6 +1,7 @@
 """Argument checks that the attention ops share."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -78,8 +79,9 @@ def key_reach(causal: bool, window: Sequence[int] | None) -> tuple[int, int]:
     """How far left and right of its position a query sees, -1 meaning without bound."""
     if window is None:
         window = (-1, -1)
-    if not isinstance(window, tuple | list) or len(window) != 2 or min(window) < -1:
-        raise ValueError(f"window is {window!r}, expected (left, right), each at least -1")
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if not is_pair or not all(isinstance(reach, Integral) and reach >= -1 for reach in window):
+        raise ValueError(f"window is {window!r}, expected (left, right), integers of at least -1")
     left, right = (-1 if reach >= _LONGEST_WINDOW else reach for reach in window)
     return left, 0 if causal else right
 

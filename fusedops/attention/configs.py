@@ -1,10 +1,11 @@
 """Tile sizes for attention, RoPE and cache writes."""
 
-import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
+from fusedops.runtime.tuning import Tunable
 
 MAX_SPLITS = 128
 # Below this, a split's partial result and its merge cost more than the split saves.
@@ -30,25 +31,51 @@ def padded_head_dim(head_dim: int) -> int:
     return max(16, next_power_of_2(head_dim))
 
 
-@functools.cache
-def attention_config(
-    rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+def _fitted(
+    tile: tuple[int, int, int, int],
+    head_dim: int,
+    value_dim: int,
+    itemsize: int,
+    facts: DeviceFacts,
 ) -> AttentionConfig:
-    head_dim, value_dim = padded_head_dim(head_dim), padded_head_dim(value_dim)
-    wide_heads = max(head_dim, value_dim) > 128
-    if itemsize == 4:
-        # True fp32 runs on CUDA cores, with both operands in registers.
-        rows, keys, warps, stages = min(rows, 32), 16 if wide_heads else 32, 8, 2
-    elif rows == 128 and (facts.has_wgmma or not wide_heads):
-        # 128 keys a tile would spill.
-        keys, warps, stages = 32 if wide_heads else 64, 8, 3
-    else:
-        rows, keys, warps, stages = min(rows, 64), 32 if wide_heads else 64, 4, 3
+    rows, keys, warps, stages = tile
     stage_bytes = keys * (head_dim + value_dim) * itemsize
     query_bytes = rows * head_dim * itemsize
     return AttentionConfig(
         rows, keys, warps, facts.stages_that_fit(stage_bytes, stages, query_bytes)
     )
+
+
+def _rule(
+    rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
+    wide_heads = max(head_dim, value_dim) > 128
+    keys = 32 if wide_heads else 64  # 128 would spill
+    if itemsize == 4:
+        # True fp32 runs on CUDA cores, with both operands in registers.
+        tile = (min(rows, 32), 32 if max(head_dim, value_dim) <= 64 else 16, 8, 2)
+    elif rows == 128 and (facts.has_wgmma or not wide_heads):
+        tile = (rows, keys, 8, 3)
+    else:
+        tile = (min(rows, 64), keys, 4, 3)
+    return _fitted(tile, head_dim, value_dim, itemsize, facts)
+
+
+def _alternatives(
+    rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> Iterator[AttentionConfig]:
+    tiles = {
+        16: [(16, 64, 4, 4), (16, 128, 4, 3), (16, 32, 2, 4), (16, 64, 2, 3)],
+        64: [(64, 64, 4, 2), (64, 128, 4, 2), (32, 64, 4, 3)],
+        128: [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 4), (64, 64, 4, 3), (64, 64, 4, 2)],
+    }
+    if itemsize == 2 and max(head_dim, value_dim) <= 128:
+        for tile in tiles[rows]:
+            yield _fitted(tile, head_dim, value_dim, itemsize, facts)
+
+
+# Head sizes come padded.
+attention_config = Tunable("attention", _rule, _alternatives)
 
 
 def num_splits(

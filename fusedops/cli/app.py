@@ -3,12 +3,17 @@
 import os
 import sys
 
+import torch
 import typer
 
 from fusedops.cli.generate import generate
+from fusedops.cli.info import info
+from fusedops.cli.inspect import inspect
+from fusedops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
+for command in (generate, inspect, tune, info):
+    app.command()(command)
 
 
 @app.callback()
@@ -23,4 +28,10 @@ def main() -> None:
         app(prog_name="fusedops")
     except (ValueError, OSError, ImportError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except torch.OutOfMemoryError:
+        print(
+            "error: the GPU is out of memory: try a smaller model or --quantization",
+            file=sys.stderr,
+        )
         sys.exit(1)

@@ -35,9 +35,10 @@ def generate(
     dtype = dtype or options.default_dtype(device)
     with backends.backend(backend or backends.current_backend()):
         llm = LLM(model, dtype=dtype, device=device, quantization=quantization, max_num_seqs=1)
-        output = llm._start(prompt, params)[0].outputs[0]
+        steps = llm._stream(prompt, params)
+        output = next(steps)[0].outputs[0]
         times, printed = [time.perf_counter()], 0
-        for _ in llm._steps():
+        for _ in steps:
             if output.token_ids:
                 times.append(time.perf_counter())
             print(output.text[printed:], end="", flush=True)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from fusedops.devtools.workloads import FAMILIES
 from fusedops.engine.placement import choose_device
 
 Model = Annotated[str, typer.Option(help="A Hub name, or a folder of safetensors.")]
@@ -28,3 +29,17 @@ Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 def default_dtype(device: str) -> str:
     """In 16 bits the backends round near-ties apart. On CPU they should print the same text."""
     return "float32" if choose_device(device).type == "cpu" else "auto"
+
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        help="llama-3-8b, llama-3-70b, qwen3-30b-a3b or mixtral-8x7b; may be repeated.",
+        show_default="llama-3-8b and qwen3-30b-a3b",
+    ),
+]
+Families = Annotated[
+    list[str] | None,
+    typer.Option("--family", help=f"{', '.join(FAMILIES)}; may be repeated.", show_default="all"),
+]

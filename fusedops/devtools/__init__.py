@@ -1,1 +1,1 @@
-"""Tools for kernel authors that need no GPU."""
+"""Offline compilation and inspection, and the tuner."""

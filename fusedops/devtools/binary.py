@@ -11,17 +11,22 @@ from typing import Any
 
 import triton
 
-from fusedops.runtime.devices import DeviceFacts
+from fusedops.runtime.devices import KIB, DeviceFacts
+from fusedops.runtime.sizes import ceil_div
 
 _SASS_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _AMDGCN_LINE = re.compile(r"^\t((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", re.MULTILINE)
 _WGMMA = ("HGMMA", "IGMMA", "QGMMA")
+TENSOR_CORE = (*_WGMMA, "HMMA", "IMMA", "QMMA", "OMMA", "UTCHMMA", "UTCIMMA", "UTCQMMA", "v_mfma")
+GLOBAL_LOADS = ("LDG.", "LDGSTS", "UTMALDG", "global_load", "buffer_load")
 
 
 @dataclass(frozen=True)
 class Binary:
     facts: DeviceFacts
     compiled: Any  # Triton's CompiledKernel
+    programs: int  # in the launch's grid
+    tile_rows: int | None  # how many tokens, or query rows, a program takes
 
     @property
     def name(self) -> str:
@@ -51,9 +56,51 @@ class Binary:
             return Counter(_AMDGCN_LINE.findall(self.assembly))
         return Counter(opcode for _, opcode, _ in _SASS_LINE.findall(self.assembly))
 
+    @functools.cached_property
+    def main_loop(self) -> Counter[str]:
+        """The opcodes of the innermost loop with the most tensor-core work, the shortest if several
+        tie; without tensor cores, of the longest. Empty if the code is unrolled, and on AMD.
+        """
+        lines = [(int(at, 16), op, rest) for at, op, rest in _SASS_LINE.findall(self.assembly)]
+        jumps = [
+            (int(target[1], 16), address)
+            for address, opcode, operands in lines
+            if opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)\s*$", operands))
+        ]
+        spans = [(start, end) for start, end in jumps if start < end]
+        loops = [Counter(op for at, op, _ in lines if start <= at <= end) for start, end in spans]
+        if self.count(TENSOR_CORE):
+            inner = [
+                (span, loop)
+                for span, loop in zip(spans, loops, strict=True)
+                if _count(loop, TENSOR_CORE)
+            ]
+            loops = [
+                loop
+                for (start, end), loop in inner
+                if not any(start <= a and b < end for (a, b), _ in inner)
+            ]
+            return min(loops, key=lambda c: (-_count(c, TENSOR_CORE), c.total()), default=Counter())
+        return max(loops, key=Counter.total, default=Counter())
+
+    @property
+    def programs_per_sm(self) -> int | None:
+        """How many fit at once, by registers, shared memory and warps. NVIDIA only."""
+        if not self.facts.is_nvidia:
+            return None
+        warps = self.compiled.metadata.num_warps
+        # Registers go out eight a thread at a time, and each program reserves 1 KiB.
+        by_registers = 65536 // (8 * ceil_div(self.registers, 8) * 32 * warps)
+        by_shared = (self.facts.shared_bytes + KIB) // (self.shared_bytes + KIB)
+        most_warps, most_programs = (48, 24) if self.facts.arch in ("sm_89", "sm_120") else (64, 32)
+        return min(by_registers, by_shared, most_warps // warps, most_programs)
+
+    def count(self, prefixes: tuple[str, ...]) -> int:
+        return _count(self.instructions, prefixes)
+
     @property
     def uses_wgmma(self) -> bool:
-        return any(opcode.startswith(_WGMMA) for opcode in self.instructions)
+        return self.count(_WGMMA) > 0
 
     @property
     def bulk_load_share(self) -> float:
@@ -89,6 +136,10 @@ class Binary:
             return subprocess.check_output(
                 command, text=True, env=environment, stderr=subprocess.PIPE
             )
+
+
+def _count(opcodes: Counter[str], prefixes: tuple[str, ...]) -> int:
+    return sum(count for opcode, count in opcodes.items() if opcode.startswith(prefixes))
 
 
 def _access_bytes(modifiers: list[str]) -> int:

@@ -1,6 +1,7 @@
 """Compiles whatever ops would launch, for a named GPU, on a machine that has none."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +15,15 @@ from fusedops.runtime.launch import send_meta_launches_to
 
 
 @contextlib.contextmanager
-def compile_for(arch: str) -> Iterator[list[Binary]]:
+def compile_for(arch: str | DeviceFacts) -> Iterator[list[Binary]]:
     """Inside the block, ops on meta tensors compile their kernels into the list, and run nothing.
 
     Each binary is the one that the same call would launch on that GPU.
     """
-    check_choice("arch", arch, KNOWN_DEVICES)
-    compiler = Compiler(KNOWN_DEVICES[arch])
+    if isinstance(arch, str):
+        check_choice("arch", arch, KNOWN_DEVICES)
+        arch = KNOWN_DEVICES[arch]
+    compiler = Compiler(arch)
     with send_meta_launches_to(compiler):
         yield compiler.binaries
 
@@ -38,7 +41,7 @@ class Compiler:
             compiled = kernel.run(*args, grid=grid, warmup=True, **options)
         finally:
             driver.set_active(previous)
-        binary = Binary(self.facts, compiled)
+        binary = Binary(self.facts, compiled, math.prod(grid), _tile_rows(args, options))
         # Triton checks this only when it loads the binary.
         if binary.shared_bytes > self.facts.shared_bytes:
             raise ValueError(
@@ -46,6 +49,13 @@ class Compiler:
                 f"and {self.facts.arch} has {self.facts.shared_bytes}"
             )
         self.binaries.append(binary)
+
+
+def _tile_rows(args: tuple[Any, ...], options: dict[str, Any]) -> int | None:
+    for spec in args:
+        if hasattr(spec, "BLOCK_ROWS"):
+            return spec.BLOCK_ROWS.value
+    return options.get("BLOCK_ROWS") or options.get("BLOCK_TOKENS")
 
 
 class _StandInDriver:

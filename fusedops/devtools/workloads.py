@@ -1,6 +1,6 @@
 """One call of each op in each of its shape classes, at a model's shapes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,12 +11,22 @@ from torch import Tensor
 from fusedops.activation.ops import swiglu
 from fusedops.attention.ops import append_kv, norm_rope_append, paged_attention, rope
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.shapes import TINY, ModelShape
+from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, TINY, ModelShape
 from fusedops.gemm.ops import quantize_activation, quantize_weight, w4a4_linear
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.checks import check_choice
 
 Call = Callable[[], Any]
+
+# In order of importance.
+FAMILIES = {
+    "attention": ("paged_attention", "rope", "append_kv"),
+    "moe": ("route", "grouped_gemm", "fused_moe"),
+    "gemm": ("quantize_activation", "w4a4_linear"),
+    "norm": ("rms_norm", "add_rms_norm"),
+    "activation": ("swiglu",),
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,11 @@ class Workload:
     model: ModelShape
     case: str
     prepare: Callable[[Inputs], Call]
-    has_large_tiles: bool = False  # its products should use wgmma
+    rows: int = 4096  # that tiles must cover: the tokens, a sequence's query rows, or an expert's
+
+    @property
+    def family(self) -> str:
+        return next(family for family, ops in FAMILIES.items() if self.op in ops)
 
     @property
     def name(self) -> str:
@@ -33,8 +47,20 @@ class Workload:
 
 
 def workloads(model: ModelShape) -> list[Workload]:
-    feed_forward = _experts if model.num_experts else _dense
-    return [*_streaming(model), *_attention(model), *feed_forward(model), *_quantized(model)]
+    groups = [_attention, *[_experts] * bool(model.num_experts), _quantized, _streaming]
+    return [workload for group in groups for workload in group(model)]
+
+
+def select_workloads(
+    shapes: Sequence[str] | None, families: Sequence[str] | None
+) -> list[Workload]:
+    for shape in shapes or ():
+        check_choice("shape", shape, MODELS)
+    for family in families or ():
+        check_choice("family", family, FAMILIES)
+    models = [MODELS[shape] for shape in shapes] if shapes else [LLAMA_3_8B, QWEN3_30B_A3B]
+    every = (workload for model in models for workload in workloads(model))
+    return [workload for workload in every if workload.family in (families or FAMILIES)]
 
 
 def with_backward(function: Callable[..., Any], *leaves: Tensor) -> Call:
@@ -65,6 +91,9 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         x, residual = make.normal(tokens, hidden), make.normal(tokens, hidden)
         return with_backward(add_rms_norm, x, residual, make.normal(hidden))
 
+    def activation(make: Inputs) -> Call:
+        return with_backward(swiglu, make.normal(tokens, 2 * model.intermediate))
+
     def heads(make: Inputs) -> tuple[Tensor, ...]:
         counts = [model.q_heads, model.kv_heads, model.kv_heads]
         return make.normal(tokens, sum(counts), head_dim).split(counts, dim=1)
@@ -91,6 +120,7 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
 
     yield Workload("rms_norm", model, "train", norm)
     yield Workload("add_rms_norm", model, "train", add_norm)
+    yield Workload("swiglu", model, "train", activation)
     yield Workload("rope", model, "train", rotation)
     yield Workload("append_kv", model, "prefill", append)
     yield Workload("append_kv", model, "with-norm-and-rope", fused_append)
@@ -109,14 +139,8 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
         "prefill": (1, 4096, 4096, 16),
         "prefill-pages-of-128": (1, 4096, 4096, 128),
     }.items():
-        yield Workload("paged_attention", model, case, partial(paged, *sizes), sizes[1] > 1)
-
-
-def _dense(model: ModelShape) -> Iterator[Workload]:
-    def activation(make: Inputs) -> Call:
-        return with_backward(swiglu, make.normal(_scaled(model, 4096), 2 * model.intermediate))
-
-    yield Workload("swiglu", model, "train", activation)
+        rows = sizes[1] * model.q_heads // model.kv_heads
+        yield Workload("paged_attention", model, case, partial(paged, *sizes), rows)
 
 
 def _experts(model: ModelShape) -> Iterator[Workload]:
@@ -139,9 +163,9 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         )
 
     yield Workload("route", model, "prefill", routing)
-    yield Workload("grouped_gemm", model, "prefill", product, True)
+    yield Workload("grouped_gemm", model, "prefill", product, 512)
     for rows in (1, 16, 32, 512):
-        yield Workload("fused_moe", model, f"{rows}-rows-an-expert", partial(layer, rows), True)
+        yield Workload("fused_moe", model, f"{rows}-rows-an-expert", partial(layer, rows), rows)
 
 
 def _quantized(model: ModelShape) -> Iterator[Workload]:
@@ -158,4 +182,4 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
 
     yield Workload("quantize_activation", model, "prefill", quantizer)
     for tokens in (1, 32, 64, 256, 4096):
-        yield Workload("w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens), True)
+        yield Workload("w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens), tokens)

@@ -74,7 +74,8 @@ class Engine:
     def step(self) -> None:
         chunks = self.scheduler.schedule()
         batch = make_batch(chunks, self.scheduler.pool.page_size, self.model.device)
-        logits = self.model(batch, self.cache)
+        with torch.autocast(self.model.device.type, enabled=False):
+            logits = self.model(batch, self.cache)
         ready = [chunk.sequence for chunk in chunks if chunk.is_last]
         for chunk in chunks:
             chunk.sequence.num_computed = chunk.end

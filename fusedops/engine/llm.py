@@ -1,8 +1,10 @@
 """`LLM`, the engine's public face."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -14,12 +16,12 @@ from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.pages import PagePool
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.placement import auto_dtype, choose_device, parse_dtype
-from fusedops.engine.prompts import Prompt, make_request
+from fusedops.engine.prompts import Conversation, Prompt, as_conversations, make_request
 from fusedops.engine.scheduler import Scheduler
 from fusedops.runtime.checks import check_choice, check_range
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Conversation = Sequence[Mapping[str, Any]]
+Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 
 _ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
 
@@ -57,13 +59,12 @@ class LLM:
         seed: int = 0,
     ) -> None:
         check_choice("quantization", quantization, _ACT_BITS)
-        _check_sizes(
-            max_model_len=max_model_len,
-            page_size=page_size,
-            num_pages=num_pages,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-        )
+        page_size, max_num_seqs = _size("page_size", page_size), _size("max_num_seqs", max_num_seqs)
+        max_num_batched_tokens = _size("max_num_batched_tokens", max_num_batched_tokens)
+        if max_model_len is not None:
+            max_model_len = _size("max_model_len", max_model_len)
+        if num_pages is not None:
+            num_pages = _size("num_pages", num_pages)
         device, chosen_dtype = choose_device(device), parse_dtype(dtype)
 
         # Imported here, so that `import fusedops` needs and loads no model library.
@@ -92,19 +93,16 @@ class LLM:
         cache = allocate_cache(decoder, num_pages, page_size)
         scheduler = Scheduler(PagePool(num_pages, page_size), max_num_seqs, max_num_batched_tokens)
         self._engine = Engine(decoder, cache, scheduler, text_codec, max_model_len, seed)
+        self._one_caller_at_a_time = threading.Lock()
 
-    def generate(
-        self, prompts: str | Sequence[Prompt], sampling_params: Params = None
-    ) -> list[RequestOutput]:
+    def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
         """Continue every prompt, batched, and return the results in order.
 
         Args:
             prompts: one string, or a list whose items are strings or lists of token ids.
             sampling_params: one for all, or one for each prompt.
         """
-        requests = self._start(prompts, sampling_params)
-        for _ in self._steps():
-            pass
+        *_, requests = self._stream(prompts, sampling_params)
         return requests
 
     def chat(
@@ -114,40 +112,36 @@ class LLM:
         tokenizer = self._engine.tokenizer
         if tokenizer is None or not tokenizer.chat_template:
             raise ValueError("the model has no chat template: use generate")
-        if isinstance(messages, str) or not messages:
-            raise ValueError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
-        conversations = [messages] if isinstance(messages[0], Mapping) else messages
         prompts = [
             tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False)
-            for each in conversations
+            for each in as_conversations(messages)
         ]
         return self.generate(prompts, sampling_params)
 
-    def _start(self, prompts: str | Sequence[Prompt], params: Params) -> list[RequestOutput]:
-        """Queue the requests, or none of them if any is bad."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    def _stream(self, prompts: Prompts, params: Params) -> Iterator[list[RequestOutput]]:
+        """Yields the same results before the first step and after each, as they fill in."""
+        each_prompt = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(prompts)
-        if len(params) != len(prompts):
-            raise ValueError(f"{len(params)} sampling_params came for {len(prompts)} prompts")
-        requests = [
-            make_request(self._engine, str(index), prompt, params[index])
-            for index, prompt in enumerate(prompts)
-        ]
-        for request, each in zip(requests, params, strict=True):
-            self._engine.add(request, each)
-        return requests
+            params = [params or SamplingParams()] * len(each_prompt)
+        if len(params) != len(each_prompt):
+            raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
+        with self._one_caller_at_a_time:
+            requests = [
+                make_request(self._engine, str(index), prompt, params[index])
+                for index, prompt in enumerate(each_prompt)
+            ]
+            try:
+                for request, each in zip(requests, params, strict=True):
+                    self._engine.add(request, each)
+                yield requests
+                while self._engine.has_work:
+                    self._engine.step()
+                    yield requests
+            finally:
+                self._engine.abort_all()
 
-    def _steps(self) -> Iterator[None]:
-        try:
-            while self._engine.has_work:
-                self._engine.step()
-                yield
-        finally:
-            self._engine.abort_all()
 
-
-def _check_sizes(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and (not isinstance(size, int) or size < 1):
-            raise ValueError(f"{name} is {size!r}, expected an integer of at least 1")
+def _size(name: str, size: Any) -> int:
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise ValueError(f"{name} is {size!r}, expected an integer of at least 1")
+    return int(size)

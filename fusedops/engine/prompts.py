@@ -1,13 +1,27 @@
 """Checks a prompt and turns it into a request, before any work is done."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fusedops.engine.core import Engine
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def as_conversations(messages: Any) -> Sequence[Conversation]:
+    def is_conversation(value: Any) -> bool:
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        return is_list and all(isinstance(each, Mapping) and "role" in each for each in value)
+
+    if is_conversation(messages):
+        return [messages]
+    if isinstance(messages, list | tuple) and messages and all(map(is_conversation, messages)):
+        return messages
+    raise ValueError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
 
 
 def make_request(
@@ -18,6 +32,10 @@ def make_request(
         raise TypeError(f"{name} has {type(params).__name__} parameters, expected SamplingParams")
     if params.stop and engine.tokenizer is None:
         raise ValueError(f"{name} has stop strings, and the model has no tokenizer")
+    if isinstance(prompt, Mapping):
+        if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+            raise ValueError(f"{name} has keys {list(prompt)}, expected prompt or prompt_token_ids")
+        (prompt,) = prompt.values()
     tokens = _encode(engine, name, prompt) if isinstance(prompt, str) else _token_ids(name, prompt)
     if not tokens:
         raise ValueError(f"{name} has an empty prompt")
@@ -48,7 +66,7 @@ def _encode(engine: Engine, name: str, text: str) -> list[int]:
     return engine.tokenizer.encode(text, verbose=False) if text else []
 
 
-def _token_ids(name: str, prompt: Sequence[int]) -> list[int]:
+def _token_ids(name: str, prompt: Any) -> list[int]:
     try:
         if isinstance(prompt, bytes):
             raise TypeError("bytes are not text")

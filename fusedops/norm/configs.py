@@ -1,21 +1,36 @@
 """Tile sizes for RMSNorm."""
 
-import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import clamp, next_power_of_2
+from fusedops.runtime.tuning import Tunable
 
 
 @dataclass(frozen=True)
 class NormConfig:
     block_rows: int
-    block_hidden: int
     num_warps: int
 
 
-@functools.cache
-def norm_config(hidden: int) -> NormConfig:
-    """Whole rows, stacked when they are short, with two 128-bit loads of 16-bit values a thread."""
+def _whole_rows(hidden: int, tile: int, values_per_thread: int) -> NormConfig:
+    """Short rows are stacked to make up the tile."""
     block_hidden = next_power_of_2(hidden)
-    block_rows = clamp(2048 // block_hidden, 1, 128)
-    return NormConfig(block_rows, block_hidden, clamp(block_rows * block_hidden // 512, 1, 16))
+    block_rows = clamp(tile // block_hidden, 1, 128)
+    return NormConfig(
+        block_rows, clamp(block_rows * block_hidden // (32 * values_per_thread), 1, 16)
+    )
+
+
+def _rule(hidden: int, facts: DeviceFacts) -> NormConfig:
+    # Two 128-bit loads of 16-bit values a thread.
+    return _whole_rows(hidden, 2048, 16)
+
+
+def _alternatives(hidden: int, facts: DeviceFacts) -> Iterator[NormConfig]:
+    for tile, values_per_thread in ((2048, 8), (2048, 32), (8192, 16)):
+        yield _whole_rows(hidden, tile, values_per_thread)
+
+
+norm_config = Tunable("norm", _rule, _alternatives)

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,25 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+_PYTHON_TYPES: dict[str, tuple[Any, str]] = {
+    "Tensor": (Tensor, "a tensor"),
+    "float": (Real | torch.SymFloat, "a number"),
+    "int": (Integral | torch.SymInt, "an integer"),
+    "bool": (Integral, "True or False"),
+    "str": (str, "a string"),
+}
+
+
+def check_types(types: Mapping[str, str], args: Sequence[Any]) -> None:
+    """`types` holds each parameter's type, as an op's schema prints it."""
+    for (name, kind), arg in zip(types.items(), args, strict=True):
+        required = kind.removeprefix("Optional[").rstrip("]")
+        if required in _PYTHON_TYPES and not (arg is None and required != kind):
+            accepted, noun = _PYTHON_TYPES[required]
+            if not isinstance(arg, accepted) and not isinstance(arg, torch.dtype):
+                raise TypeError(
+                    f"{name} is of type {type(arg).__name__}, expected {noun}"
+                ) from None
 
 
 def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> None:

@@ -1,16 +1,15 @@
 """What the rules for tile sizes need to know about a GPU."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 KIB = 1024
 
 
-@dataclass(frozen=True)
-class DeviceFacts:
+class DeviceFacts(NamedTuple):
+    name: str
     arch: str
     num_sms: int
     shared_bytes: int  # the most that one program may use
@@ -24,6 +23,12 @@ class DeviceFacts:
         """Whether tensor cores read tiles from shared memory, leaving registers for larger sums."""
         return self.arch == "sm_90"
 
+    def check_supports(self, name: str, dtype: torch.dtype) -> None:
+        if dtype == torch.float8_e4m3fn and self.is_nvidia and int(self.arch[3:]) < 89:
+            raise TypeError(
+                f"{name} has dtype {dtype}, which {self.arch} can't convert: use torch.float8_e5m2"
+            )
+
     def stages_that_fit(self, stage_bytes: int, wanted: int, reserved_bytes: int = 0) -> int:
         """The deepest pipeline, up to `wanted`, whose buffers fit in shared memory."""
         if not self.is_nvidia:
@@ -35,14 +40,22 @@ class DeviceFacts:
 KNOWN_DEVICES = {
     facts.arch: facts
     for facts in (
-        DeviceFacts("sm_80", 108, 163 * KIB),  # A100
-        DeviceFacts("sm_89", 128, 99 * KIB),  # RTX 4090
-        DeviceFacts("sm_90", 132, 227 * KIB),  # H100 SXM
-        DeviceFacts("sm_100", 148, 227 * KIB),  # B200
-        DeviceFacts("sm_120", 170, 99 * KIB),  # RTX 5090
-        DeviceFacts("gfx942", 304, 64 * KIB),  # MI300X
+        DeviceFacts("NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 * KIB),
+        DeviceFacts("NVIDIA GeForce RTX 4090", "sm_89", 128, 99 * KIB),
+        DeviceFacts("NVIDIA H100 80GB HBM3", "sm_90", 132, 227 * KIB),
+        DeviceFacts("NVIDIA B200", "sm_100", 148, 227 * KIB),
+        DeviceFacts("NVIDIA GeForce RTX 5090", "sm_120", 170, 99 * KIB),
+        DeviceFacts("AMD Instinct MI300X", "gfx942", 304, 64 * KIB),
     )
 }
+# It proves the tiles that the rules choose for an H100.
+INTERPRETER = KNOWN_DEVICES["sm_90"]._replace(name="interpreter")
+
+
+def facts_of(device: torch.device) -> DeviceFacts:
+    if device.type != "cuda":
+        return INTERPRETER
+    return query_gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
@@ -52,4 +65,4 @@ def query_gpu(index: int) -> DeviceFacts:
         arch, shared_bytes = gpu.gcnArchName.partition(":")[0], gpu.shared_memory_per_block
     else:
         arch, shared_bytes = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
-    return DeviceFacts(arch, gpu.multi_processor_count, shared_bytes)
+    return DeviceFacts(gpu.name, arch, gpu.multi_processor_count, shared_bytes)

@@ -7,10 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fusedops.runtime.devices import KNOWN_DEVICES, DeviceFacts, query_gpu
-
-# As `maxnreg`, for up to 8 warps. Left to itself, ptxas may spill to fit one more program an SM.
-ALL_REGISTERS = 255
+from fusedops.runtime.devices import INTERPRETER, DeviceFacts, query_gpu
 
 
 class OfflineCompiler(Protocol):
@@ -37,12 +34,12 @@ def send_meta_launches_to(compiler: OfflineCompiler) -> Iterator[None]:
 
 
 def device_facts(tensor: Tensor) -> DeviceFacts:
-    """The GPU to choose tiles for. The interpreter proves the tiles that an H100 would run."""
+    """The GPU to choose tiles for."""
     if tensor.is_cuda:
         return query_gpu(tensor.get_device())
     if tensor.is_meta and _offline_compiler is not None:
         return _offline_compiler.facts
-    return KNOWN_DEVICES["sm_90"]
+    return INTERPRETER
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -64,6 +61,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         from fusedops.runtime.interpreter import interpret
 
         interpret(kernel, grid, *args, **options)
+
+
+def product_options(config: Any) -> dict[str, int]:
+    """Launch options for a pipelined product of up to 8 warps, from its config."""
+    # Left to itself, ptxas may spill in order to fit one more program on an SM.
+    return {"num_warps": config.num_warps, "num_stages": config.num_stages, "maxnreg": 255}
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:

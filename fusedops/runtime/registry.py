@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedops.runtime.backends import runs_kernels
+from fusedops.runtime.checks import check_types
 from fusedops.runtime.launch import offline_compiler
 from fusedops.runtime.precision import is_autocasting
 
@@ -59,16 +61,16 @@ OPS: dict[str, Op] = {}
 
 
 def register(op: Op) -> Callable[..., Any]:
-    """Define `op` for every device, and return its overload."""
+    """Define `op` for every device, and return the function that calls it."""
     _LIBRARY.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.fusedops, op.name).default
     parameters = overload._schema.arguments
-    names = [parameter.name for parameter in parameters]
+    types = {parameter.name: str(parameter.type) for parameter in parameters}
     mutated = [index for index, parameter in enumerate(parameters) if parameter.is_write]
 
     def run(*args: Any) -> Any:
         if not _is_trusted.get():
-            _check(op, names, args)
+            _check(op, types, args)
             if op.check_values and (args[0].is_cpu or _checks_everything()):
                 op.check_values(*args)
         result = _run_on_backend(op, args[0].device, args)
@@ -78,10 +80,20 @@ def register(op: Op) -> Callable[..., Any]:
         return result
 
     def run_without_data(*args: Any) -> Any:
-        _check(op, names, args)
+        _check(op, types, args)
         if args[0].is_meta and offline_compiler() is not None:
             return op.launcher(*args)
         return op.fake(*args)
+
+    def call(*args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(f"{op.name.lstrip('_')} has no forward-mode derivative")
+        try:
+            return overload(*args)
+        except RuntimeError:
+            # The dispatcher's own account of a wrong type is five lines about a private schema.
+            check_types(types, args)
+            raise
 
     _LIBRARY.impl(op.name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, run_without_data, lib=_LIBRARY)
@@ -90,7 +102,7 @@ def register(op: Op) -> Callable[..., Any]:
             overload, op.gradient.backward, setup_context=op.gradient.save, lib=_LIBRARY
         )
     OPS[op.name] = op
-    return overload
+    return call
 
 
 @contextlib.contextmanager
@@ -114,17 +126,19 @@ def gradient_refusal(op_name: str, argument: str) -> NotImplementedError:
     )
 
 
-def _check(op: Op, names: Sequence[str], args: Sequence[Any]) -> None:
-    if not isinstance(args[0], Tensor):
-        raise TypeError(f"{names[0]} is {args[0]!r}, expected a tensor")
-    device = args[0].device
+def _check(op: Op, types: dict[str, str], args: Sequence[Any]) -> None:
     would_cut_gradients = op.gradient is None and torch.is_grad_enabled()
-    for name, arg in zip(names, args, strict=True):
+    device = None
+    for (name, kind), arg in zip(types.items(), args, strict=True):
         if isinstance(arg, Tensor):
+            device = device or arg.device
             if arg.device != device:
-                raise ValueError(f"{name} is on {arg.device}, expected {names[0]}'s {device}")
+                first = next(iter(types))
+                raise ValueError(f"{name} is on {arg.device}, expected {first}'s {device}")
             if would_cut_gradients and arg.requires_grad:
                 raise gradient_refusal(op.name, name)
+        elif kind == "Tensor":
+            raise TypeError(f"{name} is None, expected a tensor")
     if op.check is not None:
         op.check(*args)
 

@@ -6,7 +6,7 @@ from fusedops.attention.ops import norm_rope_append
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import plain_rope
 from tests.norm.test_norm import plain_norm
-from tests.support import DEVICE, check_against_plain, every_dtype, ints, randn
+from tests.support import DEVICE, check_against_plain, every_dtype, every_fp8, ints, randn
 
 
 @every_dtype
@@ -23,7 +23,7 @@ def test_writes_its_slots_and_nothing_else(backend, dtype, page_size):
     assert torch.equal(v_cache.flatten(0, 1), expected[1])
 
 
-@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
+@every_fp8
 def test_fp8_holds_the_scaled_value_saturated(backend, fp8):
     k = randn(2, 2, 16, dtype=torch.bfloat16)
     k[0, 0, :2] = k.new_tensor([1e9, -torch.inf])

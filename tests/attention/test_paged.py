@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fusedops import paged_attention
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import paged_inputs, plain_paged
-from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
+from tests.support import DEVICE, check_against_plain, counted, every_dtype, every_fp8, ints, randn
 
 MIXED = [(1, 70), (150, 150), (0, 0), (20, 200), (1, 1)]
 
@@ -147,7 +147,7 @@ def test_pages_behind_the_window_are_never_followed(backend, checked):
     assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
+@every_fp8
 def test_fp8_cache(backend, fp8):
     q, k_cache, v_cache, *indices = paged_inputs(MIXED, dtype=torch.bfloat16)
     k_cache, v_cache = k_cache.to(fp8), v_cache.to(fp8)

@@ -1,30 +1,124 @@
-"""What every kernel compiles to, at real models' shapes."""
+"""What every default config compiles to, at real models' shapes.
+
+scripts/test runs this file under the oldest supported Triton as well as the pinned one.
+"""
+
+import dataclasses
+import random
 
 import pytest
+import torch
 
+import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
-from fusedops.devtools.shapes import LLAMA_3_8B, QWEN3_30B_A3B
-from fusedops.devtools.workloads import workloads
+from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN3_30B_A3B
+from fusedops.devtools.workloads import select_workloads, workloads
+from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.tuning import forced, lookups_of
 
-WORKLOADS = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
-PRODUCTS = {"attention_kernel", "gate_up_kernel", "grouped_gemm_kernel", "w4a4_gemm_kernel"}
+MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
+PRODUCTS = ("attention", "gate_up", "grouped_gemm", "w4a4_gemm")
+NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_sm_90(workload):
-    with compile_for("sm_90") as binaries:
-        workload.prepare(Inputs("meta"))()
+def each(workloads):
+    return pytest.mark.parametrize("workload", workloads, ids=lambda workload: workload.name)
+
+
+def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
+    """Compiling fails by itself if a kernel needs more shared memory than the card has."""
+    with compile_for(arch) as binaries:
+        workload.prepare(Inputs("meta", dtype))()
     assert binaries
-    for binary in binaries:
+    return binaries
+
+
+def check_for_hopper(workload):
+    for binary in compiled(workload):
         assert binary.spill_bytes == 0, binary.name
-        if workload.has_large_tiles and binary.name in PRODUCTS:
+        # Attention's tiles for decode are 16 rows tall, and bound by memory.
+        if binary.name.startswith(PRODUCTS) and "decode" not in workload.case:
             assert binary.uses_wgmma, binary.name
-        # Narrow loads are for indices and scales. Bulk data is 16-bit or 8-bit, and had any of it
-        # lost its alignment, it would come a value at a time.
-        assert not [
-            op
-            for op in binary.instructions
-            if op.startswith("LDG.") and op.endswith(("U16", "U8", "S8"))
-        ], binary.name
-        assert binary.bulk_load_share >= 0.5, binary.name
+        # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
+        # The 32-bit loads that remain are of indices and scales.
+        assert binary.count(NARROW_LOADS) == 0, binary.name
+        assert binary.bulk_load_share >= 0.5 or binary.name == "sort_slots_kernel", binary.name
+
+
+@each(MAIN)
+def test_sm_90(workload):
+    check_for_hopper(workload)
+
+
+def attention_at(head_dim):
+    model = dataclasses.replace(LLAMA_3_8B, name=f"head-size-{head_dim}", head_dim=head_dim)
+    return [w for w in workloads(model) if "attention" in w.op and "-of-128" not in w.case]
+
+
+@each(attention_at(64) + attention_at(256))
+def test_sm_90_at_other_head_sizes(workload):
+    check_for_hopper(workload)
+
+
+@each(select_workloads(["qwen3-30b-a3b"], ["attention", "moe"]))
+def test_sm_90_in_fp32(workload):
+    assert [b.name for b in compiled(workload, dtype=torch.float32) if b.spill_bytes] == []
+
+
+@pytest.mark.slow
+@each(workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
+def test_sm_90_at_larger_models(workload):
+    check_for_hopper(workload)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [arch for arch in KNOWN_DEVICES if arch != "sm_90"])
+@each(workloads(QWEN3_30B_A3B))
+def test_other_cards(workload, arch):
+    assert {binary.facts.arch for binary in compiled(workload, arch)} == {arch}
+
+
+@pytest.mark.slow
+@each(workloads(QWEN3_30B_A3B))
+def test_every_candidate_compiles_for_sm_90(workload):
+    with compile_for("sm_90") as binaries:
+        call = workload.prepare(Inputs("meta"))
+        for lookup in lookups_of(call):
+            for config in lookup.candidates():
+                with forced(lookup, config):
+                    call()
+    assert binaries
+
+
+def test_e4m3_is_refused_by_name_where_the_card_lacks_it():
+    make = Inputs("meta")
+    q, k_cache, _, *indices = make.paged_batch(LLAMA_3_8B, [1], [16], 16)
+    cache, k = k_cache.to(torch.float8_e4m3fn), make.normal(1, 8, 128)
+    with compile_for("sm_80"):
+        with pytest.raises(TypeError, match="float8_e4m3fn, which sm_80 can't"):
+            fusedops.paged_attention(q, cache, cache, *indices, causal=True)
+        with pytest.raises(TypeError, match="float8_e4m3fn, which sm_80 can't"):
+            fusedops.append_kv(k, k, cache, cache, make.indices([0]))
+
+
+def test_200_batches_need_a_small_fixed_set_of_binaries():
+    model, make, rng = QWEN3_30B_A3B, Inputs("meta"), random.Random(0)
+    experts = make.weight(128, 1536, 2048), make.weight(128, 2048, 768)
+    weight = fusedops.quantize_weight(make.weight(2048, 4096))
+    with compile_for("sm_90") as binaries:
+        for _ in range(200):
+            longest = rng.choice([1, 8, 300])
+            q_lengths = [rng.randint(1, longest) for _ in range(int(2 ** rng.uniform(0, 7)))]
+            k_lengths = [length + int(2 ** rng.uniform(0, 13)) - 1 for length in q_lengths]
+            batch = make.paged_batch(model, q_lengths, k_lengths, 16)
+            x = fusedops.w4a4_linear(
+                fusedops.paged_attention(*batch, causal=True).flatten(1), weight
+            )
+            x, _ = fusedops.add_rms_norm(x, x, make.normal(2048))
+            fusedops.fused_moe(x, *experts, *fusedops.route(make.normal(len(x), 128), 8))
+    variants = {}
+    for binary in binaries:
+        variants.setdefault(binary.name.removesuffix("_kernel"), set()).add(binary.compiled.hash)
+    most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_slots": 2}
+    assert {name: len(v) for name, v in variants.items() if len(v) > most.get(name, 1)} == {}

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -89,6 +91,9 @@ def test_text_stop_strings_and_chat(tmp_path):
 
     (answer,) = llm.chat([{"role": "user", "content": "hi"}], greedy(1))
     assert tokenizer.decode(answer.prompt_token_ids) == "user: hi</s>bot:"
+    for messages in ("hi", ["hi"], {"role": "user", "content": "hi"}, []):
+        with pytest.raises(ValueError, match="messages must be a list such as"):
+            llm.chat(messages)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,7 @@ def test_text_stop_strings_and_chat(tmp_path):
         ([1] * 33, ValueError, "request 1 has 33 prompt tokens, and the cache holds 32"),
         ("text", ValueError, "request 1 is text, and the model has no tokenizer"),
         ([1.5], TypeError, "request 1 is neither"),
+        ({"text": [1]}, ValueError, "request 1 has keys"),
         (7, TypeError, "request 1 is neither"),
     ],
 )
@@ -130,3 +136,13 @@ def test_a_model_loaded_in_inference_mode_runs_outside_it(folder):
     with torch.inference_mode():
         llm = LLM(folder)
     assert len(tokens_of(llm.generate([[1]], greedy(2)))[0]) == 2
+
+
+def test_threads_autocast_and_vllms_dict_prompts_change_nothing(folder):
+    llm, params = LLM(folder), greedy(20)
+    expected = tokens_of(llm.generate([[1, 2, 3]], params))
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda _: tokens_of(llm.generate([[1, 2, 3]], params)), range(3))
+    assert list(results) == [expected] * 3
+    with torch.autocast(llm._engine.model.device.type):
+        assert tokens_of(llm.generate({"prompt_token_ids": [1, 2, 3]}, params)) == expected

@@ -29,6 +29,7 @@ FAULTS = {
     "activation": (config(hidden_act="relu"), "activation 'relu' is not supported"),
     "gptq": (config(quantization_config={"quant_method": "gptq"}), "quantized with 'gptq'"),
     "bad field": (config(hidden_size="wide"), "config.json is not a valid llama config"),
+    "no layers": (config(num_hidden_layers=0), "num_hidden_layers is 0"),
     "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),
     "cut config": (lambda f: truncate(f / "config.json", 40), "config.json is not valid JSON"),
     "pickle": (
@@ -98,6 +99,7 @@ def test_a_missing_model(tmp_path, monkeypatch):
         ({"device": "gpu"}, "device is 'gpu'"),
         ({"device": "cuda:99"}, "device is 'cuda:99', and this machine has"),
         ({"quantization": "awq"}, "quantization is 'awq'"),
+        ({"max_num_seqs": None}, "max_num_seqs is None"),
         ({"page_size": 0}, "page_size is 0"),
         ({"max_model_len": 129}, "max_model_len is 129, expected 1 to 128"),
     ],

@@ -7,7 +7,7 @@ from torch import Tensor
 from fusedops.activation.configs import activation_config
 from fusedops.activation.kernels.gating import elementwise_tile, silu
 from fusedops.activation.reference import gate_and_up
-from fusedops.runtime.launch import as_matrix, launch
+from fusedops.runtime.launch import as_matrix, device_facts, launch
 from fusedops.runtime.tiles import load_rows
 
 
@@ -31,7 +31,7 @@ def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
     gate, up = gate_and_up(gate, up)
     y = gate.new_empty(gate.shape)
     num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
-    config = activation_config(width)
+    config = activation_config(width, device_facts(gate))
     launch(
         swiglu_kernel,
         config.grid(num_rows, width),

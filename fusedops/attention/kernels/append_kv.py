@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.attention.configs import heads_per_program, streaming_warps
 from fusedops.attention.kernels.heads import copy_to_cache, per_head, token_heads
-from fusedops.runtime.launch import launch, strided
+from fusedops.runtime.launch import device_facts, launch, strided
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_index
 
@@ -35,6 +35,7 @@ def append_kv(
     v_scale: Tensor | None,
 ) -> None:
     num_pages, page_size, heads, head_dim = k_cache.shape
+    device_facts(k).check_supports("k_cache", k_cache.dtype)
     block_heads = heads_per_program(heads, head_dim)
     launch(
         append_kv_kernel,

@@ -11,13 +11,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.call import AttentionCall
-from fusedops.attention.configs import MIN_KEYS_PER_SPLIT, attention_config, num_splits, row_class
+from fusedops.attention.configs import (
+    MIN_KEYS_PER_SPLIT,
+    attention_config,
+    num_splits,
+    padded_head_dim,
+    row_class,
+)
 from fusedops.attention.kernels.heads import per_head, token_heads
 from fusedops.attention.kernels.keys import Keys, head_of_cache
 from fusedops.attention.kernels.merge_splits import merge_splits
 from fusedops.attention.kernels.softmax import NEG_INF, Scoring, attend, finish
 from fusedops.attention.kernels.spec import Spec, spec_for
-from fusedops.runtime.launch import ALL_REGISTERS, device_facts, launch, strided, strided_or_none
+from fusedops.runtime.launch import device_facts, launch, product_options, strided, strided_or_none
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_clamped, load_vector
 
@@ -158,9 +164,11 @@ def attention(*args: Any) -> tuple[Tensor, Tensor]:
     num_rows = num_tokens * (q_heads // kv_heads)
 
     facts = device_facts(q)
+    facts.check_supports("k_cache", call.k.dtype)
     # Tile sizes and splits set the order of the sums, so they mustn't depend on the batch.
     rows = 64 if call.batch_invariant else row_class(num_rows, batch)
-    config = attention_config(rows, head_dim, value_dim, q.element_size(), facts)
+    dims = padded_head_dim(head_dim), padded_head_dim(value_dim)
+    config = attention_config(rows, *dims, q.element_size(), facts)
     splits = 1
     if not call.batch_invariant:
         busy_tiles = max(ceil_div(num_rows, config.block_rows), min(batch, num_tokens))
@@ -181,6 +189,6 @@ def attention(*args: Any) -> tuple[Tensor, Tensor]:
         per_head(call.k_scale), per_head(call.v_scale),
         strided_or_none(call.sinks), strided_or_none(call.alibi_slopes),
         spec_for(call, config),
-        num_warps=config.num_warps, num_stages=config.num_stages, maxnreg=ALL_REGISTERS,
+        **product_options(config),
     )
     return (out, lse) if splits == 1 else merge_splits(out, lse, q.dtype)

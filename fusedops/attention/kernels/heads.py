@@ -56,8 +56,10 @@ def write_cache(
     pointer, page_stride, slot_stride, head_stride, feature_stride = cache
     if scale is not None:
         values = tl.div_rn(values.to(tl.float32), load_vector(scale, heads, heads < HEADS)[:, None])
-    elif pointer.dtype.element_ty.is_fp8():
-        values = values.to(tl.float32)
+    if pointer.dtype.element_ty.is_fp8():
+        # Before sm_89 the conversion doesn't saturate by itself.
+        LARGEST: tl.constexpr = 448.0 if pointer.dtype.element_ty == tl.float8e4nv else 57344.0
+        values = tl.clamp(values.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
     pointer += (slot // PAGE_SIZE) * page_stride + (slot % PAGE_SIZE) * slot_stride
     offsets = (
         heads[:, None].to(tl.int64) * head_stride + features[None, :].to(tl.int64) * feature_stride

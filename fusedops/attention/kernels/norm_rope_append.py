@@ -15,7 +15,7 @@ from fusedops.attention.kernels.heads import (
     write_cache,
 )
 from fusedops.norm.kernels.statistics import inverse_rms
-from fusedops.runtime.launch import as_matrix, launch, strided, strided_or_none
+from fusedops.runtime.launch import as_matrix, device_facts, launch, strided, strided_or_none
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_index, load_vector
 
@@ -103,6 +103,7 @@ def norm_rope_append(
     q_out = q.new_empty(q.shape)
     num_tokens, q_heads, head_dim = q.shape
     num_pages, page_size, kv_heads, value_dim = v_cache.shape
+    device_facts(k).check_supports("k_cache", k_cache.dtype)
     block_heads = heads_per_program(max(q_heads, kv_heads), 2 * head_dim)
     launch(
         norm_rope_append_kernel,

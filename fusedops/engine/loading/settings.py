@@ -30,6 +30,10 @@ def read_transformers_config(folder: Path) -> Any:
     with blame(f"{path} is not a valid {settings['model_type']} config"):
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     _require(path, "activation", config.hidden_act, ("silu", "swish"))
+    if config.num_hidden_layers < 1:
+        raise ValueError(
+            f"{path}: num_hidden_layers is {config.num_hidden_layers}, expected 1 or more"
+        )
     for architecture in config.architectures or ():
         if not architecture.endswith("ForCausalLM"):
             raise ValueError(f"{path}: architecture {architecture!r} does not generate text")

@@ -54,7 +54,7 @@ def w4a4_gemm(
 ) -> Tensor:
     num_tokens, channels, depth = x_scales.numel(), codes.shape[0], x_values.shape[-1]
     y = x_values.new_empty(*x_scales.shape, channels, dtype=dtype)
-    config = gemm_config(token_class(num_tokens), device_facts(y))
+    config = gemm_config(token_class(num_tokens), channels, depth, device_facts(y))
     launch(
         w4a4_gemm_kernel,
         (ceil_div(num_tokens, config.block_tokens) * ceil_div(channels, config.block_channels),),

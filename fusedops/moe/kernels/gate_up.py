@@ -7,7 +7,7 @@ from torch import Tensor
 from fusedops.activation.kernels.gating import silu
 from fusedops.moe.kernels.products import Spec, find_tile, multiply_tile, tiling
 from fusedops.moe.kernels.sort import SortedSlots
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.launch import as_matrix, launch, product_options, strided
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -44,6 +44,6 @@ def gate_up(x: Tensor, w: Tensor, slots: SortedSlots, top_k: int) -> Tensor:
         gate_up_kernel,
         grid,
         as_matrix(x), strided(w), strided(slots.offsets), slots.slot_of_row, hidden, num_rows, spec,
-        TOP_K=top_k, num_warps=config.num_warps, num_stages=config.num_stages,
+        TOP_K=top_k, **product_options(config),
     )
     return hidden

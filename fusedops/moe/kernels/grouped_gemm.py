@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.kernels.products import Spec, find_tile, multiply_tile, tiling
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.launch import as_matrix, launch, product_options, strided
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -36,6 +36,6 @@ def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor, zero_tail: bool = True) 
         grouped_gemm_kernel,
         grid,
         as_matrix(x), strided(w), strided(offsets), y, num_rows, spec,
-        ZERO_TAIL=zero_tail, num_warps=config.num_warps, num_stages=config.num_stages,
+        ZERO_TAIL=zero_tail, **product_options(config),
     )
     return y

@@ -31,7 +31,8 @@ class Spec(NamedTuple):
 def tiling(num_rows: int, w: Tensor, groups: int) -> tuple[tuple[int], Spec, GroupedConfig]:
     """A grid with enough row tiles however the rows fall into `groups`. Spare programs exit."""
     num_experts, columns, depth = w.shape
-    config = grouped_config(row_class(num_rows, num_experts), w.element_size(), device_facts(w))
+    rows = row_class(num_rows, num_experts)
+    config = grouped_config(rows, columns, depth, w.element_size(), device_facts(w))
     row_tiles = min(num_rows, num_rows // config.block_rows + groups)
     spec = _spec(
         num_experts, columns, depth, dot_precision(w.dtype),

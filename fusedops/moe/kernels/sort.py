@@ -1,6 +1,7 @@
 """A deterministic sort of the (token, choice) slots by expert, in one launch with no atomics.
 
-Each expert's program scans all the ids, which are small enough to stay in L2.
+Each expert's program scans all the ids, which are small enough to stay in L2. A thread loads one
+id at a time, as it scatters them: wider loads would be reshuffled through shared memory.
 """
 
 from typing import NamedTuple
@@ -19,18 +20,6 @@ class SortedSlots(NamedTuple):
     row_of_slot: Tensor  # [T k], -1 for a skipped slot
 
 
-@triton.jit
-def load_ids(
-    ids: tl.tensor, slots: tl.tensor, is_whole: tl.tensor, num_slots: tl.tensor
-) -> tl.tensor:
-    # A mask with a run-time edge would cut every load to one id.
-    if is_whole:
-        chosen = tl.load(ids + slots)
-    else:
-        chosen = tl.load(ids + slots, slots < num_slots, other=-1)
-    return chosen
-
-
 @triton.jit(do_not_specialize=["num_slots"])
 def sort_slots_kernel(
     ids: tl.tensor, offsets: tl.tensor, slot_of_row: tl.tensor, row_of_slot: tl.tensor,
@@ -41,7 +30,7 @@ def sort_slots_kernel(
     earlier = tl.zeros((BLOCK,), tl.int32)
     mine = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, num_slots, BLOCK):
-        chosen = load_ids(ids, first + lanes, first + BLOCK <= num_slots, num_slots)
+        chosen = tl.load(ids + first + lanes, first + lanes < num_slots, other=-1)
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
         mine += (chosen == expert).to(tl.int32)
 
@@ -50,7 +39,7 @@ def sort_slots_kernel(
     tl.store(offsets + expert, tl.sum(earlier + mine))
     for first in range(0, num_slots, BLOCK):
         slots = first + lanes
-        chosen = load_ids(ids, slots, first + BLOCK <= num_slots, num_slots)
+        chosen = tl.load(ids + slots, slots < num_slots, other=-1)
         is_mine = chosen == expert
         tl.store(slot_of_row + rows, slots, is_mine)
         is_skipped = (chosen < 0) | (chosen >= tl.num_programs(0))

@@ -9,7 +9,7 @@ from fusedops.norm.configs import norm_config
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.norm.kernels.statistics import inverse_rms
 from fusedops.runtime.launch import as_matrix, device_facts, launch, strided
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import ceil_div, next_power_of_2
 from fusedops.runtime.tiles import load_rows, load_vector
 
 # Enough loads in flight to fill the memory bus, and few enough partial sums to stay in L2.
@@ -66,7 +66,7 @@ def rms_norm_backward(
         return grad_x, weight.new_zeros(weight.shape)
     hidden = x.shape[-1]
     num_rows = x.numel() // hidden
-    config = norm_config(hidden)
+    config = norm_config(hidden, device_facts(x))
     resident = device_facts(x).num_sms * (_WARPS_PER_SM // config.num_warps)
     num_programs = min(ceil_div(num_rows, config.block_rows), resident)
     partials = x.new_empty(num_programs, hidden, dtype=torch.float32)
@@ -83,7 +83,7 @@ def rms_norm_backward(
         eps,
         HIDDEN=hidden,
         BLOCK_ROWS=config.block_rows,
-        BLOCK_HIDDEN=config.block_hidden,
+        BLOCK_HIDDEN=next_power_of_2(hidden),
         num_warps=config.num_warps,
     )
     return grad_x, column_sum(partials, weight.dtype)

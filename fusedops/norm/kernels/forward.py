@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fusedops.norm.configs import norm_config
 from fusedops.norm.kernels.statistics import inverse_rms
-from fusedops.runtime.launch import as_matrix, launch, strided
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.launch import as_matrix, device_facts, launch, strided
+from fusedops.runtime.sizes import ceil_div, next_power_of_2
 from fusedops.runtime.tiles import load_rows, load_vector
 
 
@@ -58,7 +58,7 @@ def _normalise(
         return y
     hidden = x.shape[-1]
     num_rows = x.numel() // hidden
-    config = norm_config(hidden)
+    config = norm_config(hidden, device_facts(x))
     launch(
         rms_norm_kernel,
         (ceil_div(num_rows, config.block_rows),),
@@ -71,7 +71,7 @@ def _normalise(
         eps,
         HIDDEN=hidden,
         BLOCK_ROWS=config.block_rows,
-        BLOCK_HIDDEN=config.block_hidden,
+        BLOCK_HIDDEN=next_power_of_2(hidden),
         num_warps=config.num_warps,
     )
     return y

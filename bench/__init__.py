@@ -1,0 +1,1 @@
+"""The microbenchmark suite. Run it with `python -m bench --out DIR`."""

@@ -1,0 +1,61 @@
+"""`python -m bench`: compile, test, tune and time, within a budget."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from bench import plots
+from bench.case import make_settings
+from bench.parts import SHARES, plan_parts, run_parts
+from bench.report import render_run, summary
+from bench.store import read_results, start_or_resume
+from fusedops.cli import options
+from fusedops.devtools.workloads import FAMILIES
+from fusedops.runtime.checks import check_choice, check_range
+
+_REPORT_SECONDS = 10
+
+
+def main(
+    out: Annotated[Path, typer.Option(help="Where results go. An earlier run there is resumed.")],
+    families: options.Families = None,
+    phases: Annotated[
+        list[str] | None,
+        typer.Option("--phase", help=f"{', '.join(SHARES)}; may be repeated.", show_default="all"),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="The time budget.")] = 9.0,
+    trace: Annotated[Path | None, typer.Option(help="A CSV file of request lengths.")] = None,
+    commit: Annotated[str | None, typer.Option(help="To record, in a copy without git.")] = None,
+    smoke: Annotated[bool, typer.Option(help="Rehearse on CPU with tiny shapes.")] = False,
+) -> None:
+    """Compile on every core, run the GPU tests, tune, and time each op beside its peers."""
+    start, out, trace = time.monotonic(), out.resolve(), trace and trace.resolve()
+    try:
+        for family in families or ():
+            check_choice("family", family, FAMILIES)
+        for phase in phases or ():
+            check_choice("phase", phase, SHARES)
+        check_range("minutes", minutes, 0)
+        if not smoke and not torch.cuda.is_available():
+            raise ValueError("torch finds no GPU: rehearse with --smoke")
+        start_or_resume(out / "results.json", smoke, make_settings(smoke, trace).trace.name, commit)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+    chosen = [family for family in FAMILIES if family in (families or FAMILIES)]
+    parts = plan_parts(out, chosen, phases or list(SHARES), smoke, trace)
+    run_parts(parts, out, 60 * minutes - (time.monotonic() - start) - _REPORT_SECONDS)
+
+    results = read_results(out / "results.json")
+    plots.draw(results, out / "roofline.png", out / "ratios.png")
+    report = render_run(results, ["roofline.png", "ratios.png"])
+    (out / "report.md").write_text(report, encoding="utf-8")
+    print(*summary(results), f"The full tables are in {out / 'report.md'}.", sep="\n")
+    sys.exit(any(results["parts"][part.name]["status"] == "failed" for part in parts))
+
+
+typer.run(main)

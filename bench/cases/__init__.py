@@ -1,0 +1,15 @@
+"""Each family's cases, the most important first."""
+
+from collections.abc import Callable, Iterator
+
+from bench.case import Case, Settings
+from bench.cases import attention, ceilings, gemm, moe, streaming
+
+CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
+    "ceilings": ceilings.cases,
+    "attention": attention.cases,
+    "moe": moe.cases,
+    "gemm": gemm.cases,
+    "norm": streaming.norm_cases,
+    "activation": streaming.activation_cases,
+}

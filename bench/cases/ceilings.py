@@ -1,0 +1,29 @@
+"""What the card does at best: a large copy, and large bf16 and int8 products."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.case import Case, Settings
+from fusedops.devtools.inputs import Inputs
+
+COPY, PRODUCT, INT8_PRODUCT = "ceiling/copy", "ceiling/bf16-product", "ceiling/int8-product"
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    values, side = (2**10, 32) if settings.smoke else (2**29, 8192)
+
+    def matrices(make: Inputs) -> tuple[Tensor, Tensor]:
+        return make.normal(side, side), make.normal(side, side).T
+
+    def int8_matrices(make: Inputs) -> list[Tensor]:
+        return [(20 * matrix).to(torch.int8) for matrix in matrices(make)]
+
+    yield Case(COPY, values, lambda make: make.normal(values), lambda x: x.clone, nbytes=4 * values)
+    flops = 2 * side**3
+    yield Case(PRODUCT, side, matrices, lambda pair: partial(torch.mm, *pair), flops=flops)
+    yield Case(
+        INT8_PRODUCT, side, int8_matrices, lambda ab: partial(torch._int_mm, *ab), flops=flops
+    )

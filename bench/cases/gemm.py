@@ -1,0 +1,89 @@
+"""W4A4 against cuBLAS and torch's narrow products. Quantizing the activations is timed too."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusedops
+from bench.case import Case, Settings, Unavailable
+from bench.cases.peers import compiled, need_gpu, on_tensors
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B
+from fusedops.devtools.timing import Call
+
+# Peers round differently, so they agree with 4-bit codes only to within those codes' error.
+_QUANTIZATION_NOISE = 0.5
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    for model in settings.models(LLAMA_3_8B, LLAMA_3_70B):
+        layers = {
+            "gate-up": (2 * model.intermediate, model.hidden),
+            "down": (model.hidden, model.intermediate),
+            "qkv": ((model.q_heads + 2 * model.kv_heads) * model.head_dim, model.hidden),
+        }
+        for layer, (channels, depth) in layers.items():
+            for tokens in settings.sizes(4096, 1, 16, 256):
+                yield Case(
+                    f"w4a4_linear/{model.name}/{layer}",
+                    tokens,
+                    partial(_inputs, tokens, channels, depth),
+                    lambda xw: partial(
+                        fusedops.w4a4_linear, xw[0], fusedops.quantize_weight(xw[1])
+                    ),
+                    {
+                        "cublas-bf16": on_tensors(F.linear),
+                        "torch._scaled_mm": _fp8,
+                        "torch._int_mm": _int8,
+                        "torch._weight_int4pack_mm": _w4a16,
+                    },
+                    flops=2 * tokens * channels * depth,
+                    nbytes=channels * depth * 33 // 64 + 2 * tokens * (channels + depth),
+                    peer_tolerance=_QUANTIZATION_NOISE,
+                )
+
+
+def _inputs(tokens: int, channels: int, depth: int, make: Inputs) -> tuple[Tensor, Tensor]:
+    return make.normal(tokens, depth), make.weight(channels, depth)
+
+
+def _by_row(x: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(1, keepdim=True).float() / largest
+    scaled = x / scales
+    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
+
+
+def _fp8_linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    x_codes, x_scales = _by_row(x, codes.dtype, 448)
+    return torch._scaled_mm(x_codes, codes.T, x_scales, scales.T, out_dtype=x.dtype)
+
+
+def _int8_linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    x_codes, x_scales = _by_row(x, codes.dtype, 127)
+    return (torch._int_mm(x_codes, codes.T) * x_scales * scales.T).to(x.dtype)
+
+
+def _fp8(inputs: tuple[Tensor, Tensor]) -> Call:
+    x, w = inputs
+    return partial(compiled(_fp8_linear), x, *_by_row(w, torch.float8_e4m3fn, 448))
+
+
+def _int8(inputs: tuple[Tensor, Tensor]) -> Call:
+    x, w = inputs
+    if len(x) <= 16:
+        raise Unavailable("needs more than 16 rows")
+    return partial(compiled(_int8_linear), x, *_by_row(w, torch.int8, 127))
+
+
+def _w4a16(inputs: tuple[Tensor, Tensor], group: int = 64) -> Call:
+    x, w = inputs
+    need_gpu(x)
+    codes, scales = _by_row(w.view(-1, group), torch.int8, 7)
+    nibbles = (codes + 8).to(torch.uint8).view_as(w)
+    packed = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 8)
+    scales = scales.view(len(w), -1).T.to(x.dtype)
+    scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+    return partial(torch._weight_int4pack_mm, x, packed, group, scales_and_zeros)

@@ -1,0 +1,87 @@
+"""A run's tables, in Markdown."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from bench.cases import CASES
+from bench.figures import Comparison, Row, comparisons
+from bench.store import Results
+
+SMOKE_NOTICE = "A rehearsal on CPU with tiny shapes: these figures are meaningless for speed."
+_COLUMNS = ("Case", "Size", "Implementation", "Time, µs", "Spread", "Rate", "Of ceiling")
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        texts = ("" if cell is None else str(cell).replace("|", "\\|") for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
+
+
+def render_run(results: Results, plots: Sequence[str]) -> str:
+    versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
+    hashes = ", ".join(f"{name} `{digest}`" for name, digest in results["kernel_hashes"].items())
+    blocks = [
+        f"## {results['card']}",
+        *[f"**{SMOKE_NOTICE}**"] * results["smoke"],
+        f"Commit `{results['commit']}`, {results['date']}; {versions}; {results['trace']} trace. "
+        f"Kernel hashes: {hashes}.",
+    ]
+    if unfinished := unfinished_parts(results):
+        blocks.append(f"Parts that did not finish: {', '.join(unfinished)}.")
+    blocks += [f"![{plot}]({plot})" for plot in plots]
+    cases = comparisons(results)
+    for family in CASES:
+        rows = [
+            _cells(case, row)
+            for case in cases
+            if case.ours["family"] == family
+            for row in (case.ours, *case.peers)
+        ]
+        if rows:
+            header = (*_COLUMNS, "Peak MiB", "Launches", "Ratio to best peer")
+            blocks += [f"### {family}", markdown_table(header, rows)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def unfinished_parts(results: Results) -> list[str]:
+    parts = results["parts"].items()
+    return [f"{name} ({part['status']})" for name, part in parts if part["status"] != "done"]
+
+
+def summary(results: Results) -> Iterator[str]:
+    """For each series, the size at which we fare worst."""
+    if results["smoke"]:
+        yield SMOKE_NOTICE
+    worst: dict[str, Comparison] = {}
+    for case in sorted(comparisons(results), key=_standing, reverse=True):
+        worst[case.ours["series"]] = case
+    for series, case in sorted(worst.items()):
+        row, ratio = case.ours, case.ratio(case.ours)
+        figures = case.rate_and_share(row)[0] if row["status"] == "ok" else row["status"]
+        peer = case.best_peer
+        versus = f"{ratio:.2f}x {peer['implementation']}" if ratio and peer else ""
+        yield f"{series:<56}{row['size']:>10} {figures:>16}  {versus}"
+    yield from unfinished_parts(results)
+
+
+def _standing(case: Comparison) -> float:
+    return case.ratio(case.ours) or (float("inf") if case.ours["status"] == "ok" else 0.0)
+
+
+def _cells(case: Comparison, row: Row) -> list[object]:
+    names = [row["series"], row["size"], row["implementation"]]
+    if row["status"] != "ok":
+        return [*names, f"{row['status']}: {row['reason']}", *[None] * 6]
+    rate, share = case.rate_and_share(row)
+    ratio, peak = case.ratio(row), row.get("peak_bytes")
+    return [
+        *names,
+        f"{row['seconds'] * 1e6:,.1f}",
+        f"{row['spread']:.1%}",
+        rate,
+        share and f"{share:.0%}",
+        None if peak is None else f"{peak / 2**20:,.1f}",
+        row["launches"],
+        ratio and f"{ratio:.2f}",
+    ]

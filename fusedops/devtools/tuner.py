@@ -1,0 +1,85 @@
+"""Checks each candidate config against the reference, times those that pass, keeps the fastest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton.errors import TritonError
+
+from fusedops.devtools.agreement import disagreement, spoil
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.timing import Call, median_seconds
+from fusedops.devtools.workloads import Workload
+from fusedops.runtime.backends import backend
+from fusedops.runtime.devices import facts_of
+from fusedops.runtime.tables import Table, read_table
+from fusedops.runtime.tuning import Lookup, forced, forget_choices, lookups_of
+
+# The rule's config is the one that the tests run, so it stays unless it clearly loses.
+_WORTHWHILE_GAIN = 1.02
+
+
+@dataclass
+class Outcome:
+    lookup: Lookup
+    seconds: dict[Any, float]  # of each config that passed, the rule's first
+    rejected: dict[Any, str]
+
+    @property
+    def best(self) -> Any | None:
+        if not self.seconds:
+            return None
+        first, fastest = next(iter(self.seconds)), min(self.seconds, key=self.seconds.__getitem__)
+        return fastest if self.seconds[first] > self.seconds[fastest] * _WORTHWHILE_GAIN else first
+
+
+def tune(
+    workloads: Sequence[Workload], device: torch.device, path: Path, *, keep: bool = False
+) -> Iterator[Outcome]:
+    """Tune every shape class that the workloads use, saving the table after each.
+
+    The table's other entries stay. With `keep`, so do those that these workloads use.
+    """
+    card = facts_of(device).name
+    table = read_table(path, card) if path.exists() else Table(path, card)
+    users: dict[Lookup, list[Workload]] = {}
+    with backend("triton"):
+        for workload in workloads:
+            for lookup in lookups_of(workload.prepare(Inputs(device))):
+                users.setdefault(lookup, []).append(workload)
+
+    for lookup, its_workloads in users.items():
+        entries = table.entries.setdefault(lookup.kernel, {})
+        if keep and lookup.shape_class in entries:
+            continue
+        outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
+        if outcome.best is not None:
+            entries[lookup.shape_class] = vars(outcome.best)
+            table.save()
+            forget_choices()
+        yield outcome
+
+
+def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome:
+    with backend("reference"):
+        expected = [call() for call in calls]
+    outcome = Outcome(lookup, {}, {})
+    for config in lookup.candidates():
+        with backend("triton"), forced(lookup, config):
+            if fault := _fault(calls, expected):
+                outcome.rejected[config] = fault
+            else:
+                outcome.seconds[config] = sum(median_seconds([call], device) for call in calls)
+    return outcome
+
+
+def _fault(calls: list[Call], expected: list[Any]) -> str | None:
+    try:
+        results = [call() for call in calls]
+    except TritonError as error:
+        return f"does not compile or fit: {str(error).strip().splitlines()[-1]}"
+    fault = disagreement(results, expected)
+    spoil(results)
+    return fault

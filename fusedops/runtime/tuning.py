@@ -1,0 +1,92 @@
+"""Config lookup: the user's table, then the shipped one, then the rule. Nothing is timed here."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fusedops.runtime.tables import tables_for
+
+Config = TypeVar("Config")
+
+TUNABLES: dict[str, "Tunable[Any]"] = {}
+
+
+class Lookup(NamedTuple):
+    """One kernel's shape class on one card. `key` ends with the card's `DeviceFacts`."""
+
+    kernel: str
+    key: tuple[Any, ...]
+
+    @property
+    def shape_class(self) -> str:
+        pairs = zip(TUNABLES[self.kernel].key_names, self.key[:-1], strict=True)
+        return " ".join(f"{name}={value}" for name, value in pairs)
+
+    def candidates(self) -> list[Any]:
+        """The rule's config, then the others."""
+        tunable = TUNABLES[self.kernel]
+        return list(dict.fromkeys([tunable.rule(*self.key), *tunable.alternatives(*self.key)]))
+
+
+class Tunable(Generic[Config]):
+    """A rule from (shape class..., facts) to a frozen dataclass, which a tuned table can override.
+
+    Users' tables hold this name, the rule's parameter names and the config's fields, and may name
+    any candidate. So none of those can go without a migration, and a new field needs a default.
+    """
+
+    def __init__(
+        self, name: str, rule: Callable[..., Config], alternatives: Callable[..., Iterable[Config]]
+    ) -> None:
+        self.name, self.rule, self.alternatives = name, rule, alternatives
+        self.key_names = list(inspect.signature(rule).parameters)[:-1]
+        self.chosen: dict[tuple[Any, ...], Config] = {}
+        TUNABLES[name] = self
+
+    def __call__(self, *key: Any) -> Config:
+        if key not in self.chosen:
+            self.chosen[key] = self._choose(Lookup(self.name, key))
+        return self.chosen[key]
+
+    def _choose(self, lookup: Lookup) -> Config:
+        for table in tables_for(lookup.key[-1].name):
+            fields = table.entries.get(self.name, {}).get(lookup.shape_class)
+            if fields is None:
+                continue
+            # Only a candidate is known to be correct, and to fit the card.
+            for config in lookup.candidates():
+                if isinstance(fields, dict) and fields and vars(config) == vars(config) | fields:
+                    return config
+            warnings.warn(
+                f"{table.path} has an invalid entry for {self.name} {lookup.shape_class}; "
+                "ignoring that entry",
+                stacklevel=2,
+            )
+        return self.rule(*lookup.key)
+
+
+def forget_choices() -> None:
+    """Read the tables again at the next call."""
+    tables_for.cache_clear()
+    for tunable in TUNABLES.values():
+        tunable.chosen.clear()
+
+
+def lookups_of(call: Callable[[], Any]) -> list[Lookup]:
+    """Run `call`, and say which configs it asked for."""
+    for tunable in TUNABLES.values():
+        tunable.chosen.clear()
+    call()
+    return [Lookup(name, key) for name, tunable in TUNABLES.items() for key in tunable.chosen]
+
+
+@contextlib.contextmanager
+def forced(lookup: Lookup, config: Any) -> Iterator[None]:
+    chosen = TUNABLES[lookup.kernel].chosen
+    chosen[lookup.key] = config
+    try:
+        yield
+    finally:
+        chosen.pop(lookup.key, None)

@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from bench import parts, publish, store
+from bench.parts import Part, run_parts
+from bench.report import SMOKE_NOTICE, render_run
+from fusedops.devtools.workloads import FAMILIES
+from fusedops.runtime.tables import Table
+
+
+def bench(out, *options):
+    command = [sys.executable, "-m", "bench", "--smoke", "--out", out, "--minutes=30", *options]
+    result = subprocess.run(command, cwd=store.ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr + (out / "log.txt").read_text()
+    return result.stdout, store.read_results(out / "results.json")
+
+
+def test_a_rehearsal_walks_every_phase_and_resumes(tmp_path):
+    summary, results = bench(tmp_path, "--family=activation")
+    assert summary.startswith(SMOKE_NOTICE)
+    assert [part["status"] for part in results["parts"].values()] == ["done"] * 5
+    assert {file.name for file in tmp_path.iterdir()} == {
+        *("results.json", "table.json", "log.txt", "report.md", "roofline.png", "ratios.png")
+    }
+    log = (tmp_path / "log.txt").read_text()
+    assert bench(tmp_path, "--family=activation")[1]["rows"] == results["rows"]
+    assert (tmp_path / "log.txt").read_text() == log
+
+
+def test_every_familys_cases_are_checked_and_timed(tmp_path):
+    rows = bench(tmp_path, "--phase=time")[1]["rows"].values()
+    ours = [row for row in rows if row["implementation"] == "fusedops"]
+    assert {row["family"] for row in ours} == {"ceilings", *FAMILIES}
+    assert all(row["status"] == "ok" and row["seconds"] > 0 for row in ours)
+    assert all(
+        row["status"] == "ok" or (row["status"], bool(row["reason"])) == ("unavailable", True)
+        for row in rows
+    )
+
+
+@pytest.fixture
+def path(tmp_path):
+    store.start_or_resume(tmp_path / "results.json", True, "built-in", None)
+    return tmp_path / "results.json"
+
+
+def statuses(path):
+    return {name: part["status"] for name, part in store.read_results(path)["parts"].items()}
+
+
+def test_a_crash_or_a_hang_loses_one_part(path, monkeypatch):
+    monkeypatch.setattr(parts, "_TOO_SHORT", 0.1)
+    programs = {"a": "import os; os.abort()", "b": "import time; time.sleep(600)", "c": "pass"}
+    run_parts([Part("time", name, ["-c", code]) for name, code in programs.items()], path.parent, 6)
+    assert statuses(path) == {"time a": "failed", "time b": "timed out", "time c": "done"}
+    run_parts([Part("time", name, ["-c", "pass"]) for name in "ac"], path.parent, 0)
+    assert (statuses(path)["time a"], statuses(path)["time c"]) == ("no time left", "done")
+
+
+def row(implementation, microseconds, series="op/model", family="norm", **fields):
+    return {
+        **{"family": family, "series": series, "size": 8, "implementation": implementation},
+        **{"status": "ok", "seconds": microseconds / 1e6, "spread": 0.01, "launches": 1},
+        **{"flops": 0, "bytes": 10**6, "peak_bytes": 2**20, **fields},
+    }
+
+
+def test_a_changed_family_is_measured_again(path):
+    with store.updating(path) as results:
+        results["parts"] = {name: {"status": "done"} for name in ("time norm", "time moe")}
+        results["rows"] = {"a": row("fusedops", 1), "b": row("fusedops", 1, family="moe")}
+        results["kernel_hashes"]["norm"] = "older"
+    store.start_or_resume(path, True, "built-in", None)
+    assert (list(statuses(path)), list(store.read_results(path)["rows"])) == (["time moe"], ["b"])
+    with pytest.raises(ValueError, match="another trace"):
+        store.start_or_resume(path, True, "other.csv", None)
+
+
+def test_a_loss_is_published_like_a_win(path, tmp_path):
+    with pytest.raises(typer.BadParameter, match="meaningless for speed"):
+        publish.keep_run(tmp_path, tmp_path / "kept", tmp_path / "shipped")
+    rows = [
+        row("fusedops", 1, "ceiling/copy", "ceilings"),
+        row("fusedops", 4),
+        row("quick", 2),
+        row("absent", 0, status="unavailable", reason="not installed"),
+    ]
+    with store.updating(path) as results:
+        results.update(card="Test Card", smoke=False, rows={str(i): r for i, r in enumerate(rows)})
+    report = render_run(results, [])
+    assert "| op/model | 8 | fusedops | 4.0 | 1.0% | 250.0 GB/s | 25% | 1.0 | 1 | 0.50 |" in report
+    assert "| absent | unavailable: not installed |" in report
+
+    Table(tmp_path / "table.json", "Test Card").save()
+    publish.keep_run(tmp_path, tmp_path / "kept", tmp_path / "shipped")
+    (tmp_path / "kept/counts.json").write_text(json.dumps({"triton": "0", "kernels": []}))
+    page = publish.render_page(tmp_path / "kept")
+    assert "have run on: Test Card" in page
+    assert "| 0.50 |" in page
+    assert (tmp_path / "shipped/test-card.json").exists()
+
+
+def test_the_performance_page_is_generated_from_the_kept_results():
+    assert publish.PAGE.read_text(encoding="utf-8") == publish.render_page(publish.RESULTS)

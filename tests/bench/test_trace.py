@@ -1,0 +1,49 @@
+import statistics
+
+import pytest
+
+from bench.trace import built_in_trace, read_trace
+
+CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n18:15,374,44\n18:16,2000,0\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", " \t").upper(),
+        "Requests of May\n\n" + CLEAN + ",,\n\n",
+        'GeneratedTokens,"ContextTokens"\n44,"374"\n9,0\n0,2000',
+    ],
+    ids=["clean", "windows", "semicolons", "tabs", "title-and-blanks", "reordered"],
+)
+def test_a_trace_as_people_save_it(tmp_path, text):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    assert read_trace(tmp_path / "t.csv").requests == [(374, 44), (2000, 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("2000", "2.000"), "line 3 has a length of '2.000'"),
+        (CLEAN.replace("2000", "2,000"), "line 3 has 4 cells"),
+        (CLEAN.replace(",44", ""), "line 2 has a length of ''"),
+        ("a,b\n1,2\n", "no header names the columns"),
+        ("ContextTokens,GeneratedTokens\n", "holds no request"),
+    ],
+)
+def test_an_ambiguous_trace_names_the_cause(tmp_path, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(ValueError, match=rf"t\.csv.* {message}"):
+        read_trace(tmp_path / "t.csv")
+
+
+def test_the_built_in_trace_has_the_stated_shape():
+    trace = built_in_trace()
+    assert statistics.median(prompt for prompt, _ in trace.requests) == pytest.approx(
+        1020, rel=0.05
+    )
+    assert sum(trace.prompts(8192)) == 8192
+    assert all(1 <= len_q <= min(len_k, 512) for len_q, len_k in trace.mixed(256))
