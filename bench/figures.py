@@ -20,7 +20,9 @@ class Comparison:
 
     @property
     def best_peer(self) -> Row | None:
-        timed = (row for row in self.peers if row["status"] == "ok")
+        """Other ways of calling our own op are shown, and are no peers."""
+        others = (row for row in self.peers if not row["implementation"].startswith(OURS))
+        timed = (row for row in others if row["status"] == "ok")
         return min(timed, key=lambda row: row["seconds"], default=None)
 
     def ratio(self, row: Row) -> float | None:

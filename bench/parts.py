@@ -113,7 +113,9 @@ def _table_bytes(out: Path) -> bytes:
 
 
 def _run(part: Part, out: Path, seconds: float) -> str:
-    environment = os.environ | {"FUSEDOPS_TABLE": str(out / "table.json"), "HF_HUB_OFFLINE": "1"}
+    # An enclosing pytest's variables would switch pytest-benchmark off.
+    environment = {name: v for name, v in os.environ.items() if not name.startswith("PYTEST_")}
+    environment |= {"FUSEDOPS_TABLE": str(out / "table.json"), "HF_HUB_OFFLINE": "1"}
     with (out / "log.txt").open("a") as log:
         print(f"\n==== {part.name}, for up to {seconds:.0f} s", file=log, flush=True)
         process = subprocess.Popen(

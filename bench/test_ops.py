@@ -88,15 +88,17 @@ def _measure(
     calls = [case.implementations[implementation](copy) for copy in inputs.copies]
     tolerance = TOLERANCE if implementation == OURS else case.peer_tolerance
     with count_launches() as interpreted:
-        fault = disagreement(calls[0](), inputs.expected, tolerance)
-    if fault:
+        result = calls[0]()
+    # Host work runs the same code on every backend, so there is nothing to compare.
+    if not case.on_host and (fault := disagreement(result, inputs.expected, tolerance)):
         raise WrongResult(f"wrong result: {fault}")
+    del result
 
     on_gpu = device.type == "cuda"
     figures = _footprint(calls[0]) if on_gpu else {"launches": len(interpreted) or None}
     timer = HostTimer(calls) if case.on_host else timer_for(calls, device)
     rounds = 1
-    if on_gpu:
+    if on_gpu or case.on_host:
         affordable = int(_SECONDS_A_ROW / (timer.seconds_per_call() * len(calls)))
         rounds = max(5, min(affordable, 100))
     benchmark.group = case.name

@@ -4,7 +4,15 @@ The names in `__all__` are the public interface. Every submodule is private.
 """
 
 from fusedops.activation.ops import swiglu
-from fusedops.attention.ops import append_kv, paged_attention, rope
+from fusedops.attention.ops import (
+    AttentionPlan,
+    append_kv,
+    merge_attention,
+    packed_attention,
+    paged_attention,
+    plan_attention,
+    rope,
+)
 from fusedops.engine.llm import LLM
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams
@@ -23,6 +31,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AttentionPlan",
     "CompletionOutput",
     "Int4Weight",
     "Logprob",
@@ -34,7 +43,10 @@ __all__ = [
     "backend",
     "fused_moe",
     "grouped_gemm",
+    "merge_attention",
+    "packed_attention",
     "paged_attention",
+    "plan_attention",
     "quantize_activation",
     "quantize_weight",
     "rms_norm",

@@ -83,6 +83,13 @@ def backend(request):
 
 
 @pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def checked(monkeypatch):
     """Values in index tensors are checked on a GPU too."""
     monkeypatch.setenv("FUSEDOPS_CHECK", "1")

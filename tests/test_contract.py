@@ -47,6 +47,16 @@ def paged_args(t):
     return randn(t, 4, 16), *caches(), table, ints([0, 1, t]), ints([3, t + 2])
 
 
+def planned(*args):
+    return fo.paged_attention(*args[:-1], causal=True, plan=args[-1])
+
+
+def planned_args(t):
+    args = paged_args(t)
+    sizes = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "page_size": 4}
+    return *args, fo.plan_attention(*args[3:], **sizes, causal=True, max_tokens=12, num_workers=3)
+
+
 def moe_args(t):
     ids = ints([[i % 3, (i + 1) % 3] for i in range(t)]).view(t, 2)
     return randn(t, 32), randn(3, 32, 32, std=0.2), randn(3, 32, 16, std=0.2), randn(t, 2), ids
@@ -75,7 +85,19 @@ EXAMPLES = {
         ),
     ),
     "paged_attention": Example(
-        functools.partial(fo.paged_attention, causal=True), paged_args, is_product=True
+        functools.partial(fo.paged_attention, causal=True), paged_args, (0, 1, 2), is_product=True
+    ),
+    "planned_attention": Example(planned, planned_args, (0, 1, 2), is_product=True),
+    "packed_attention": Example(
+        functools.partial(fo.packed_attention, causal=True),
+        lambda t: (randn(t, 4, 16), randn(t, 2, 16), randn(t, 2, 16), ints([0, 2, t])),
+        (0, 1, 2),
+        is_product=True,
+    ),
+    "merge_attention": Example(
+        fo.merge_attention,
+        lambda t: (randn(t, 2, 16), randn(t, 2), randn(t, 2, 16), randn(t, 2)),
+        (0, 1, 2, 3),
     ),
     "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),)),
     "grouped_gemm": Example(
@@ -180,7 +202,7 @@ def test_autocast_narrows_products_alone(example, backend):
 
 
 @every_example
-def test_repeats_to_the_bit_and_under_checkpointing(example, backend):
+def test_repeats_to_the_bit_and_under_checkpointing(example, backend, deterministic):
     args = example.args(grad=True)
     recomputing = functools.partial(checkpoint, example.function, use_reentrant=False)
     first, second = (outputs_and_gradients(f, args) for f in (example.function, recomputing))
@@ -230,7 +252,7 @@ def test_a_tensor_on_another_device_is_named(example):
     *others, last = example.args()
     if others:
         with pytest.raises(ValueError, match="is on meta, expected"):
-            example.function(*others, last.to("meta"))
+            example.function(*others, pytree.tree_map(lambda x: x.to("meta"), last))
 
 
 @pytest.mark.gpu

@@ -4,10 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import fusedops
-from bench.case import Case, Settings
-from bench.cases.attention_peers import contiguous_peers, flashinfer
+from bench.case import OURS, Case, Implementation, Settings
+from bench.cases.attention_peers import PackedBatch, contiguous_peers, flashinfer
+from bench.cases.peers import on_tensors
 from bench.cases.streaming import cache_cases
+from fusedops import AttentionPlan
+from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B_A3B, ModelShape
+from fusedops.devtools.timing import Call
 
 Lengths = Sequence[tuple[int, int]]  # queries and keys
 
@@ -17,15 +21,25 @@ def cases(settings: Settings) -> Iterator[Case]:
         # The others differ only in their head counts, and get the first size of each series.
         sizes = settings.sizes if model is LLAMA_3_8B else lambda *all: settings.sizes(all[0])
         for size in sizes(8192, 1024):
+            yield _packed(model, "prefill", size, [size], train=False)
+            yield _packed(model, "prefill-train", size, [size], train=True)
             yield _paged(model, "prefill-pages-of-128", size, [(size, size)], page_size=128)
             yield _paged(model, "prefill", size, [(size, size)])
         for size in sizes(131072, 8192):
             yield _paged(model, "decode-one-request", size, [(1, size)])
         for size in sizes(128, 16):
-            yield _paged(model, "decode-2k-keys", size, [(1, *settings.sizes(2048))] * size)
+            yield _paged(model, "decode-2k-keys", size, [(1, settings.sizes(2048)[0])] * size)
         for size in sizes(256, 64):
-            yield _paged(model, "trace-decode", size, settings.trace.decoding(size))
-            yield _paged(model, "trace-mixed", size, settings.trace.mixed(size))
+            yield _paged(model, "trace-decode", size, settings.trace.decoding(size), planned=True)
+            yield _paged(model, "trace-mixed", size, settings.trace.mixed(size), planned=True)
+        for size in sizes(16384):
+            yield _packed(model, "trace-train", size, settings.trace.prompts(size), train=True)
+        prefix, count = (128, 3) if settings.smoke else (4096, 32)
+        lengths = [(1, prefix + 32)] * count
+        yield _paged(model, "shared-prefix", prefix, lengths, planned=True, shared_keys=prefix)
+    for size in settings.sizes(256):
+        yield _planning("trace-decode", settings.trace.decoding(size))
+        yield _planning("trace-mixed", settings.trace.mixed(size))
     yield from cache_cases(settings)
 
 
@@ -36,13 +50,73 @@ def _cost(model: ModelShape, lengths: Lengths) -> tuple[int, int]:
     return 4 * scores * model.q_heads * model.head_dim, 4 * heads * model.head_dim
 
 
-def _paged(model: ModelShape, label: str, size: int, lengths: Lengths, page_size: int = 16) -> Case:
+def _packed(model: ModelShape, label: str, size: int, lengths: list[int], train: bool) -> Case:
+    def make_batch(make: Inputs) -> PackedBatch:
+        counts = model.q_heads, model.kv_heads, model.kv_heads
+        q, k, v = (make.normal(sum(lengths), count, model.head_dim) for count in counts)
+        return PackedBatch(q, k, v, make.boundaries(lengths), make.boundaries(lengths))
+
+    flops, nbytes = _cost(model, [(length, length) for length in lengths])
+    return Case(
+        f"packed_attention/{model.name}/{label}",
+        size,
+        make_batch,
+        on_tensors(partial(fusedops.packed_attention, causal=True), train),
+        contiguous_peers(train),
+        # Backward counts as five products to forward's two, as in FlashAttention's papers.
+        flops * 7 // 2 if train else flops,
+        nbytes * 3 if train else nbytes,
+    )
+
+
+def _paged(
+    model: ModelShape,
+    label: str,
+    size: int,
+    lengths: Lengths,
+    page_size: int = 16,
+    planned: bool = False,
+    shared_keys: int = 0,
+) -> Case:
+    """A plan is made once a step for all layers, so it is timed apart."""
     q_lengths, k_lengths = zip(*lengths, strict=True)
+
+    def make_batch(make: Inputs) -> tuple[PagedBatch, AttentionPlan | None]:
+        batch = make.paged_batch(model, q_lengths, k_lengths, page_size, shared_keys)
+        return batch, make.plan(batch) if planned else None
+
+    def attend(batch: PagedBatch, plan: AttentionPlan | None = None) -> Call:
+        return partial(fusedops.paged_attention, *batch, causal=True, plan=plan)
+
+    def without_plan(peer: Implementation) -> Implementation:
+        return lambda inputs: peer(inputs[0])
+
+    peers = {**contiguous_peers(), "flashinfer": flashinfer}
+    if planned:
+        peers[f"{OURS}, unplanned"] = attend
+    flops, nbytes = _cost(model, lengths)
     return Case(
         f"paged_attention/{model.name}/{label}",
         size,
-        lambda make: make.paged_batch(model, q_lengths, k_lengths, page_size),
-        lambda batch: partial(fusedops.paged_attention, *batch, causal=True),
-        {**contiguous_peers(), "flashinfer": flashinfer},
-        *_cost(model, lengths),
+        make_batch,
+        lambda inputs: attend(*inputs),
+        {name: without_plan(peer) for name, peer in peers.items()},
+        flops,
+        nbytes - 4 * (len(lengths) - 1) * shared_keys * model.kv_heads * model.head_dim,
+    )
+
+
+def _planning(label: str, lengths: Lengths) -> Case:
+    """On the host, from CPU tensors to a plan on the device."""
+    q_lengths, k_lengths = zip(*lengths, strict=True)
+
+    def make_planner(make: Inputs) -> Call:
+        # The tables are all that planning reads, so the batch needs no memory.
+        batches = Inputs("meta")
+        batch = batches.paged_batch(LLAMA_3_8B, q_lengths, k_lengths, 16)
+        batches.device = make.device
+        return partial(batches.plan, batch)
+
+    return Case(
+        f"plan_attention/{label}", len(lengths), make_planner, lambda plan: plan, on_host=True
     )

@@ -1,1 +1,1 @@
-"""Paged attention, RoPE and cache writes."""
+"""Packed and paged attention, its planner, RoPE and cache writes."""

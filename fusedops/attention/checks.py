@@ -54,7 +54,8 @@ def check_caches(
 
 def check_cache_dtype(name: str, tensor: Tensor, k_cache: Tensor) -> None:
     """Belongs in the public function: autocast excuses a mismatch, and compiled graphs drop it."""
-    if tensor.dtype in FLOATS and not is_autocasting(tensor.device):
+    are_tensors = isinstance(tensor, Tensor) and isinstance(k_cache, Tensor)
+    if are_tensors and tensor.dtype in FLOATS and not is_autocasting(tensor.device):
         check_dtype("k_cache", k_cache, (tensor.dtype, *FP8))
 
 
@@ -63,16 +64,6 @@ def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, value_dim: int)
         raise ValueError(f"q has {q_heads} heads, expected a multiple of the {kv_heads} KV heads")
     check_range("the head size D", head_dim, 1, MAX_HEAD_DIM)
     check_range("the value head size Dv", value_dim, 1, MAX_HEAD_DIM)
-
-
-def check_score_options(
-    q_heads: int, softcap: float | None, sinks: Tensor | None, alibi_slopes: Tensor | None
-) -> None:
-    if softcap is not None and not 0 < softcap < float("inf"):
-        raise ValueError(f"softcap is {softcap}, expected a positive number or None")
-    for name, per_head in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
-        if per_head is not None:
-            check_heads(name, per_head, Hq=q_heads)
 
 
 def key_reach(causal: bool, window: Sequence[int] | None) -> tuple[int, int]:

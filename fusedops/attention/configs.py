@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
 MAX_SPLITS = 128
+# A plan cuts keys at multiples of this, which every tile size that runs one must divide.
+PLAN_KEYS = 64
 # Below this, a split's partial result and its merge cost more than the split saves.
 MIN_KEYS_PER_SPLIT = 256
 
@@ -57,7 +60,8 @@ def _rule(
     elif rows == 128 and (facts.has_wgmma or not wide_heads):
         tile = (rows, keys, 8, 3)
     else:
-        tile = (min(rows, 64), keys, 4, 3)
+        # Wide heads need eight warps' registers.
+        tile = (min(rows, 64), keys, 8 if wide_heads else 4, 3)
     return _fitted(tile, head_dim, value_dim, itemsize, facts)
 
 
@@ -76,6 +80,69 @@ def _alternatives(
 
 # Head sizes come padded.
 attention_config = Tunable("attention", _rule, _alternatives)
+
+
+def _planned_rule(
+    rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
+    if (rows, itemsize, max(head_dim, value_dim)) == (64, 2, 128):
+        # Four warps can't hold the loop over items beside the addresses of 64 keys.
+        return _fitted((64, 32, 4, 5), head_dim, value_dim, itemsize, facts)
+    return _rule(rows, head_dim, value_dim, itemsize, facts)
+
+
+def _planned_alternatives(
+    rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> Iterator[AttentionConfig]:
+    others = _alternatives(rows, head_dim, value_dim, itemsize, facts)
+    return (config for config in others if config.block_keys <= PLAN_KEYS)
+
+
+planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives)
+
+
+def _backward_alternatives(
+    tiles: list[tuple[int, int, int, int]],
+    head_dim: int,
+    value_dim: int,
+    itemsize: int,
+    facts: DeviceFacts,
+) -> Iterator[AttentionConfig]:
+    if itemsize == 2 and max(head_dim, value_dim) <= 128 and facts.has_wgmma:
+        yield from (AttentionConfig(*tile) for tile in tiles)
+
+
+def _query_grad_rule(
+    head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
+    if itemsize == 4:
+        return AttentionConfig(16, 16, 8, 2)
+    if max(head_dim, value_dim) > 128:
+        return AttentionConfig(64, 32, 4, 2) if facts.has_wgmma else AttentionConfig(32, 16, 4, 2)
+    return AttentionConfig(128, 32, 8, 4) if facts.has_wgmma else AttentionConfig(64, 32, 4, 2)
+
+
+def _key_grad_rule(
+    head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
+    """The two gradients of a tile of keys stay in registers, and the queries stream past."""
+    if itemsize == 4:
+        return AttentionConfig(16, 16, 8, 2)
+    if max(head_dim, value_dim) > 128:
+        return AttentionConfig(32, 32, 8, 2 if facts.has_wgmma else 1)
+    return AttentionConfig(32, 128, 8, 3) if facts.has_wgmma else AttentionConfig(32, 64, 8, 2)
+
+
+query_grad_config = Tunable(
+    "attention_query_grad",
+    _query_grad_rule,
+    partial(_backward_alternatives, [(128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)]),
+)
+key_grad_config = Tunable(
+    "attention_key_grad",
+    _key_grad_rule,
+    partial(_backward_alternatives, [(64, 128, 8, 2), (64, 128, 8, 3), (32, 64, 4, 3)]),
+)
 
 
 def num_splits(

@@ -1,7 +1,18 @@
 """What the attention family offers. Each module named here holds one group of ops."""
 
+from fusedops.attention.attention_ops import packed_attention, paged_attention
 from fusedops.attention.cache_ops import append_kv, norm_rope_append
-from fusedops.attention.paged_ops import paged_attention
+from fusedops.attention.merge_ops import merge_attention
+from fusedops.attention.plan import AttentionPlan, plan_attention
 from fusedops.attention.rope_ops import rope
 
-__all__ = ["append_kv", "norm_rope_append", "paged_attention", "rope"]
+__all__ = [
+    "AttentionPlan",
+    "append_kv",
+    "merge_attention",
+    "norm_rope_append",
+    "packed_attention",
+    "paged_attention",
+    "plan_attention",
+    "rope",
+]

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from fusedops.attention.ops import AttentionPlan, plan_attention
 from fusedops.devtools.shapes import ModelShape
 from fusedops.runtime.sizes import ceil_div
 
@@ -56,17 +58,40 @@ class Inputs:
         return best.softmax(-1).to(self.device), self.indices(ids)
 
     def paged_batch(
-        self, model: ModelShape, q_lengths: Sequence[int], k_lengths: Sequence[int], page_size: int
+        self,
+        model: ModelShape,
+        q_lengths: Sequence[int],
+        k_lengths: Sequence[int],
+        page_size: int,
+        shared_keys: int = 0,
     ) -> PagedBatch:
         """Pages are scattered, as they are in a cache that has been in use."""
-        counts = [ceil_div(length, page_size) for length in k_lengths]
-        pages = torch.randperm(sum(counts), generator=self._host_rng).split(counts)
+        shared = shared_keys // page_size
+        counts = [shared, *(ceil_div(length, page_size) - shared for length in k_lengths)]
+        prefix, *own = torch.randperm(sum(counts), generator=self._host_rng).split(counts)
+        table = pad_sequence([torch.cat([prefix, pages]) for pages in own], batch_first=True)
+        self._host_indices = (
+            table,
+            torch.tensor([0, *accumulate(q_lengths)]),
+            torch.tensor(k_lengths),
+        )
         cache_shape = (sum(counts), page_size, model.kv_heads, model.head_dim)
         return PagedBatch(
             self.normal(sum(q_lengths), model.q_heads, model.head_dim),
             self.normal(*cache_shape),
             self.normal(*cache_shape),
-            self.indices(torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)),
-            self.boundaries(q_lengths),
-            self.indices(k_lengths),
+            *map(self.indices, self._host_indices),
+        )
+
+    def plan(self, batch: PagedBatch) -> AttentionPlan:
+        """For the latest `paged_batch`, whose indices may be on a device with no data."""
+        _, page_size, kv_heads, head_dim = batch.k_cache.shape
+        return plan_attention(
+            *self._host_indices,
+            num_q_heads=batch.q.shape[1],
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
+            page_size=page_size,
+            causal=True,
+            device=self.device,
         )

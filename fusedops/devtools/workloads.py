@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 
 from fusedops.activation.ops import swiglu
-from fusedops.attention.ops import append_kv, norm_rope_append, paged_attention, rope
-from fusedops.devtools.inputs import Inputs
+from fusedops.attention.ops import (
+    append_kv,
+    merge_attention,
+    norm_rope_append,
+    packed_attention,
+    paged_attention,
+    rope,
+)
+from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, TINY, ModelShape
 from fusedops.gemm.ops import quantize_activation, quantize_weight, w4a4_linear
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
@@ -21,7 +28,7 @@ Call = Callable[[], Any]
 
 # In order of importance.
 FAMILIES = {
-    "attention": ("paged_attention", "rope", "append_kv"),
+    "attention": ("paged_attention", "packed_attention", "merge_attention", "rope", "append_kv"),
     "moe": ("route", "grouped_gemm", "fused_moe"),
     "gemm": ("quantize_activation", "w4a4_linear"),
     "norm": ("rms_norm", "add_rms_norm"),
@@ -127,20 +134,51 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
 
 
 def _attention(model: ModelShape) -> Iterator[Workload]:
-    def paged(batch: int, len_q: int, len_k: int, page_size: int, make: Inputs) -> Call:
-        batch = min(batch, 2) if model is TINY else batch
-        lengths = [_scaled(model, len_q)] * batch, [_scaled(model, len_k)] * batch
-        return partial(paged_attention, *make.paged_batch(model, *lengths, page_size), causal=True)
+    group, tokens = model.q_heads // model.kv_heads, _scaled(model, 4096)
 
-    for case, sizes in {
-        "decode": (128, 1, 2048, 16),
-        "decode-split": (1, 1, 32768, 16),
-        "short-chunks": (64, 8, 2048, 16),
-        "prefill": (1, 4096, 4096, 16),
-        "prefill-pages-of-128": (1, 4096, 4096, 128),
-    }.items():
-        rows = sizes[1] * model.q_heads // model.kv_heads
-        yield Workload("paged_attention", model, case, partial(paged, *sizes), rows)
+    def batch_of(count: int, len_q: int, len_k: int, page_size: int, make: Inputs) -> PagedBatch:
+        count = min(count, 2) if model is TINY else count
+        lengths = [_scaled(model, len_q)] * count, [_scaled(model, len_k)] * count
+        return make.paged_batch(model, *lengths, page_size)
+
+    def paged(sizes: tuple[int, int, int, int], planned: bool, make: Inputs) -> Call:
+        batch = batch_of(*sizes, make)
+        return partial(
+            paged_attention, *batch, causal=True, plan=make.plan(batch) if planned else None
+        )
+
+    def paged_training(make: Inputs) -> Call:
+        batch = batch_of(4, 1024, 2048, 16, make)
+        indices = dict(zip(batch._fields[3:], batch[3:], strict=True))
+        return with_backward(partial(paged_attention, **indices, causal=True), *batch[:3])
+
+    def packed_training(make: Inputs) -> Call:
+        attend = partial(packed_attention, cu_seqlens_q=make.boundaries([tokens]), causal=True)
+        counts = model.q_heads, model.kv_heads, model.kv_heads
+        return with_backward(attend, *(make.normal(tokens, n, model.head_dim) for n in counts))
+
+    def merge(make: Inputs) -> Call:
+        out = partial(make.normal, tokens, model.q_heads, model.head_dim)
+        lse = partial(make.normal, tokens, model.q_heads, dtype=torch.float32)
+        return with_backward(merge_attention, out(), lse(), out(), lse())
+
+    # Sequences, queries, keys and the page size.
+    for case, sizes, planned in (
+        ("decode", (128, 1, 2048, 16), False),
+        ("decode-split", (1, 1, 32768, 16), False),
+        ("short-chunks", (64, 8, 2048, 16), False),
+        ("prefill", (1, 4096, 4096, 16), False),
+        ("prefill-pages-of-128", (1, 4096, 4096, 128), False),
+        ("planned-decode", (128, 1, 2048, 16), True),
+        ("planned-short-chunks", (64, 8, 2048, 16), True),
+        ("planned-prefill", (4, 512, 2048, 16), True),
+    ):
+        yield Workload(
+            "paged_attention", model, case, partial(paged, sizes, planned), sizes[1] * group
+        )
+    yield Workload("packed_attention", model, "train", packed_training)
+    yield Workload("paged_attention", model, "train", paged_training)
+    yield Workload("merge_attention", model, "train", merge)
 
 
 def _experts(model: ModelShape) -> Iterator[Workload]:

@@ -17,7 +17,8 @@ def is_autocasting(device: torch.device) -> bool:
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast an operand of a product as `F.linear` would."""
-    if tensor.dtype in FLOATS and is_autocasting(tensor.device):
+    # What is no tensor passes through, for the op to name.
+    if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and is_autocasting(tensor.device):
         return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
 

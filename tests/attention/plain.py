@@ -1,10 +1,22 @@
 """Attention and RoPE as a textbook writes them, apart from the library's own reference."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
 from tests.support import ints, randn
+
+OPTIONS = {
+    "window": lambda: {"window": (70, 0)},
+    "two-sided": lambda: {"window": (3, 90), "causal": False},
+    "huge-window": lambda: {"window": (2**40, 2**31 - 1), "causal": False},
+    "softcap": lambda: {"softcap": 1.5},
+    "loose-softcap": lambda: {"softcap": 50.0},
+    "sinks": lambda: {"sinks": randn(4, std=3)},
+    "alibi": lambda: {"alibi_slopes": randn(4).abs() / 8, "causal": False},
+    "negative-scale": lambda: {"scale": -0.3},
+    "zero-scale": lambda: {"scale": 0.0},
+}
 
 
 def plain_attention(
@@ -51,6 +63,23 @@ def plain_paged(q, k_cache, v_cache, page_table, cu_seqlens_q, seqlens_k, **opti
         k, v = (cache[pages].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
         results.append(plain_attention(q[starts[index] : starts[index + 1]], k, v, **options))
     return with_padding(results, q)
+
+
+def plain_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=None, **options):
+    spans = zip(*(pairwise(cu.tolist()) for cu in (cu_seqlens_q, cu_seqlens_k)), strict=True)
+    results = []
+    for index, ((a, b), (c, d)) in enumerate(spans):
+        is_batched = alibi_slopes is not None and alibi_slopes.ndim == 2
+        slopes = alibi_slopes[index] if is_batched else alibi_slopes
+        results.append(plain_attention(q[a:b], k[c:d], v[c:d], alibi_slopes=slopes, **options))
+    return with_padding(results, q)
+
+
+def packed_inputs(lengths, heads=(4, 2), dims=(32, 32), dtype=torch.float32, padding=0):
+    starts = [[0, *accumulate(side)] for side in zip(*lengths, strict=True)]
+    q = randn(starts[0][-1] + padding, heads[0], dims[0], dtype=dtype)
+    k, v = (randn(starts[1][-1] + padding, heads[1], dim, dtype=dtype) for dim in dims)
+    return q, k, v, *map(ints, starts)
 
 
 def paged_inputs(

@@ -5,25 +5,25 @@ from hypothesis import strategies as st
 
 from fusedops import paged_attention
 from fusedops.runtime.registry import trusted_arguments
-from tests.attention.plain import paged_inputs, plain_paged
+from tests.attention.plain import OPTIONS, paged_inputs, plain_paged
 from tests.support import DEVICE, check_against_plain, counted, every_dtype, every_fp8, ints, randn
 
 MIXED = [(1, 70), (150, 150), (0, 0), (20, 200), (1, 1)]
 
 
-def check(inputs, causal=True, **options):
+def check(inputs, causal=True, gradients=False, **options):
     q, k_cache, v_cache, *indices = inputs
     return check_against_plain(
         lambda *x: paged_attention(*x, *indices, causal=causal, return_lse=True, **options),
         lambda *x: plain_paged(*x, *indices, causal=causal, **options),
-        q, k_cache, v_cache,
+        q, k_cache, v_cache, gradients=gradients,
     )  # fmt: skip
 
 
 @every_dtype
 @pytest.mark.parametrize("causal", [True, False])
 def test_prefill_chunks_and_decode_in_one_batch(backend, dtype, causal):
-    check(paged_inputs(MIXED, dtype=dtype), causal)
+    check(paged_inputs(MIXED, dtype=dtype), causal, gradients=dtype != torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -42,21 +42,9 @@ def test_prefill_chunks_and_decode_in_one_batch(backend, dtype, causal):
     "lengths", [[(1, 600), (1, 3)], [(70, 133), (4, 4)]], ids=["decode", "prefill"]
 )
 def test_head_and_page_sizes(backend, heads, dims, page_size, lengths):
-    check(paged_inputs(lengths, heads, dims, page_size, torch.bfloat16))
-
-
-OPTIONS = {
-    "window": lambda: {"window": (70, 0)},
-    "two-sided": lambda: {"window": (3, 90), "causal": False},
-    "self-only": lambda: {"window": (0, 0)},
-    "huge-window": lambda: {"window": (2**40, 2**31 - 1), "causal": False},
-    "softcap": lambda: {"softcap": 1.5},
-    "loose-softcap": lambda: {"softcap": 50.0},
-    "sinks": lambda: {"sinks": randn(4, std=3)},
-    "alibi": lambda: {"alibi_slopes": randn(4).abs() / 8, "causal": False},
-    "negative-scale": lambda: {"scale": -0.3},
-    "zero-scale": lambda: {"scale": 0.0},
-}
+    check(
+        paged_inputs(lengths, heads, dims, page_size, torch.bfloat16), gradients=lengths[0][0] > 1
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
@@ -140,11 +128,16 @@ def test_strided_and_64_bit_arguments(backend):
 
 def test_pages_behind_the_window_are_never_followed(backend, checked):
     q, k_cache, v_cache, table, *lengths = paged_inputs([(2, 100)], page_size=4)
-    expected = paged_attention(q, k_cache, v_cache, table, *lengths, causal=True, window=(18, 0))
+
+    def attend():
+        leaves = [x.clone().requires_grad_() for x in (q, k_cache, v_cache)]
+        out = paged_attention(*leaves, table, *lengths, causal=True, window=(18, 0))
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    expected = attend()
     k_cache[table[0, :20]] = v_cache[table[0, :20]] = torch.nan
     table[0, :20] = -5
-    out = paged_attention(q, k_cache, v_cache, table, *lengths, causal=True, window=(18, 0))
-    assert torch.equal(out, expected)
+    torch.testing.assert_close(attend(), expected, rtol=0, atol=0)
 
 
 @every_fp8
@@ -160,7 +153,7 @@ def test_fp8_cache(backend, fp8):
             q, k_cache.to(q.dtype) * k_scale[:, None].to(q.dtype), v_cache.to(q.dtype) * 4,
             *indices, causal=True,
         )[0],
-        q,
+        q, gradients=True,
     )  # fmt: skip
 
 
@@ -183,6 +176,33 @@ def test_long_keys_are_split_evenly_and_read_once(kernels):
     assert reads == [256 * 32 * 2] * 32
 
 
+def test_a_window_loads_only_its_keys(kernels):
+    inputs = [x.cpu() for x in paged_inputs([(1, 4096)], dtype=torch.bfloat16)]
+    with counted() as launches:
+        paged_attention(*inputs, causal=True, window=(127, 0))
+    assert launches[0].total.loaded["k"] == 128 * 2 * 32 * 2
+
+
+@pytest.mark.parametrize("spare_pages", [0, 40], ids=["tight-cache", "large-cache"])
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_shared_page_gets_the_sum_of_its_gradients(
+    backend, request, spare_pages, is_deterministic
+):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    k_cache, v_cache = randn(2, 6 + spare_pages, 8, 2, 32)
+    table = ints([[4, 1, 0], [4, 1, 5], [4, 2, -1]]) + spare_pages // 2
+    indices = table, ints([0, 5, 8, 20]), ints([21, 19, 12])
+    check((randn(20, 4, 32), k_cache, v_cache, *indices), gradients=True)
+
+
+def test_an_fp8_cache_has_no_gradient():
+    q, k_cache, v_cache, *indices = paged_inputs([(1, 4)])
+    k_cache, v_cache = (x.requires_grad_().to(torch.float8_e5m2) for x in (k_cache, v_cache))
+    with pytest.raises(NotImplementedError, match="no gradient for an fp8 k_cache"):
+        paged_attention(q, k_cache, v_cache, *indices, causal=True)
+
+
 def test_causal_prefill_skips_the_tiles_above_the_diagonal(kernels):
     inputs = [x.cpu() for x in paged_inputs([(512, 512)], (4, 1), dtype=torch.bfloat16)]
     with counted() as launches:
@@ -198,9 +218,10 @@ def test_unchecked_garbage_stays_inside_the_arguments(kernels, page_size):
         table, starts, lengths = (
             garbage[torch.randint(7, shape)] for shape in ((3, 2), (4,), (3,))
         )
+        leaves = [x.requires_grad_() for x in (q, k_cache, v_cache)]
         with trusted_arguments():
-            out = paged_attention(q, k_cache, v_cache, table, starts, lengths, causal=True)
-        assert out.shape == q.shape
+            out = paged_attention(*leaves, table, starts, lengths, causal=True)
+            assert torch.autograd.grad(out.sum(), leaves)[1].shape == k_cache.shape
 
 
 @pytest.mark.parametrize(

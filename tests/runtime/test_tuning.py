@@ -1,12 +1,14 @@
+import importlib
 import json
 import os
 
 import pytest
 
+from fusedops.devtools.workloads import FAMILIES
 from fusedops.norm.configs import NormConfig, norm_config
 from fusedops.runtime import tables
 from fusedops.runtime.devices import KNOWN_DEVICES
-from fusedops.runtime.tuning import forget_choices
+from fusedops.runtime.tuning import TUNABLES, forget_choices
 
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
@@ -59,8 +61,8 @@ def with_norm_entry(entry):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_table_opens_whole(path, encoding):
-    from fusedops.runtime.tuning import TUNABLES
-
+    for family in FAMILIES:
+        importlib.import_module(f"fusedops.{family}.configs")
     path.write_text(json.dumps(VERSION_1), encoding=encoding)
     for kernel, entries in VERSION_1["entries"].items():
         for shape_class, fields in entries.items():

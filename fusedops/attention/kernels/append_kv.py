@@ -5,24 +5,23 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.configs import heads_per_program, streaming_warps
-from fusedops.attention.kernels.heads import copy_to_cache, per_head, token_heads
+from fusedops.attention.kernels.heads import copy_to_cache, find_slot, per_head, token_heads
 from fusedops.runtime.launch import device_facts, launch, strided
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_index
 
 
-@triton.jit(do_not_specialize=["num_pages"])
+@triton.jit(do_not_specialize=["num_pages", "page_size"])
 def append_kv_kernel(
     k: tl.tuple, v: tl.tuple, k_cache: tl.tuple, v_cache: tl.tuple, slots: tl.tuple,
-    k_scale: tl.tuple | None, v_scale: tl.tuple | None, num_pages: tl.tensor,
+    k_scale: tl.tuple | None, v_scale: tl.tuple | None, num_pages: tl.tensor, page_size: tl.tensor,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    slot = load_index(slots, token)
-    copy_to_cache(k, k_cache, k_scale, token, slot, num_pages, heads, HEADS, HEAD_DIM, PAGE_SIZE)
-    copy_to_cache(v, v_cache, v_scale, token, slot, num_pages, heads, HEADS, VALUE_DIM, PAGE_SIZE)
+    slot = find_slot(slots, token, num_pages, page_size)
+    copy_to_cache(k, k_cache, k_scale, token, slot, heads, HEADS, HEAD_DIM)
+    copy_to_cache(v, v_cache, v_scale, token, slot, heads, HEADS, VALUE_DIM)
 
 
 def append_kv(
@@ -41,8 +40,8 @@ def append_kv(
         append_kv_kernel,
         (k.shape[0], ceil_div(heads, block_heads)),
         token_heads(k), token_heads(v), strided(k_cache), strided(v_cache), strided(slots),
-        per_head(k_scale), per_head(v_scale), num_pages,
+        per_head(k_scale), per_head(v_scale), num_pages, page_size,
         HEADS=heads, HEAD_DIM=head_dim, VALUE_DIM=v.shape[2],
-        PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
+        BLOCK_HEADS=block_heads,
         num_warps=streaming_warps(block_heads * head_dim),
     )

@@ -47,10 +47,20 @@ def rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) 
 
 
 @triton.jit
+def find_slot(
+    slots: tl.tuple, token: tl.tensor, num_pages: tl.tensor, page_size: tl.tensor
+) -> tl.tuple:
+    """The token's page, its place there, and whether that is inside the cache."""
+    slot = load_index(slots, token)
+    page = slot // page_size
+    return page, slot - page * page_size, (slot >= 0) & (page < num_pages)
+
+
+@triton.jit
 def write_cache(
-    cache: tl.tuple, scale: tl.tuple | None, slot: tl.tensor, num_pages: tl.tensor,
+    cache: tl.tuple, scale: tl.tuple | None, slot: tl.tuple,
     heads: tl.tensor, features: tl.tensor, values: tl.tensor, mask: tl.tensor,
-    HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
     """Store a [heads, features] tile in its slot. A slot outside the cache is skipped."""
     pointer, page_stride, slot_stride, head_stride, feature_stride = cache
@@ -60,20 +70,21 @@ def write_cache(
         # Before sm_89 the conversion doesn't saturate by itself.
         LARGEST: tl.constexpr = 448.0 if pointer.dtype.element_ty == tl.float8e4nv else 57344.0
         values = tl.clamp(values.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
-    pointer += (slot // PAGE_SIZE) * page_stride + (slot % PAGE_SIZE) * slot_stride
+    page, place, is_inside = slot
+    pointer += page * page_stride + place * slot_stride
     offsets = (
         heads[:, None].to(tl.int64) * head_stride + features[None, :].to(tl.int64) * feature_stride
     )
-    tl.store(pointer + offsets, values, mask & (slot >= 0) & (slot // PAGE_SIZE < num_pages))
+    tl.store(pointer + offsets, values, mask & is_inside)
 
 
 @triton.jit
 def copy_to_cache(
-    source: tl.tuple, cache: tl.tuple, scale: tl.tuple | None, token: tl.tensor, slot: tl.tensor,
-    num_pages: tl.tensor, heads: tl.tensor,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    source: tl.tuple, cache: tl.tuple, scale: tl.tuple | None, token: tl.tensor, slot: tl.tuple,
+    heads: tl.tensor,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:
     features = tl.arange(0, triton.next_power_of_2(HEAD_DIM))
     mask = (heads < HEADS)[:, None] & (features < HEAD_DIM)[None, :]
     values = tl.load(head_pointers(source, token, heads) + features[None, :], mask)
-    write_cache(cache, scale, slot, num_pages, heads, features, values, mask, HEADS, PAGE_SIZE)
+    write_cache(cache, scale, slot, heads, features, values, mask, HEADS)

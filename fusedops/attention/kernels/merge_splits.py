@@ -5,38 +5,56 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.attention.configs import MAX_SPLITS
-from fusedops.attention.kernels.softmax import NEG_INF
+from fusedops.attention.kernels.scores import NEG_INF
 from fusedops.runtime.launch import launch
 
-_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
-_SPLITS_AT_ONCE = tl.constexpr(16)
+_PARTS_AT_ONCE = tl.constexpr(16)
+
+
+@triton.jit
+def merge_row(
+    out: tl.tensor, lse: tl.tensor, row: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
+    run: tl.tuple, other_run: tl.tuple, VALUE_DIM: tl.constexpr,
+) -> None:
+    """Merge two runs of partial rows, each (first, stride, count), into one row of the output."""
+    first, stride, count = run
+    other_first, other_stride, other_count = other_run
+    features = tl.arange(0, triton.next_power_of_2(VALUE_DIM))
+    # Each lane keeps a softmax of its own, so that the loop holds no reduction.
+    sums = tl.zeros((_PARTS_AT_ONCE, features.shape[0]), tl.float32)
+    totals = tl.zeros((_PARTS_AT_ONCE, 1), tl.float32)
+    peaks = tl.full((_PARTS_AT_ONCE, 1), NEG_INF, tl.float32)
+    for start in range(0, count + other_count, _PARTS_AT_ONCE):
+        parts = (start + tl.arange(0, _PARTS_AT_ONCE)[:, None]).to(tl.int64)
+        rows = tl.where(
+            parts < count, first + parts * stride, other_first + (parts - count) * other_stride
+        )
+        is_part = parts < count + other_count
+        lses = tl.load(partial_lse + rows, is_part, other=NEG_INF)
+        mask = is_part & (features < VALUE_DIM)[None, :]
+        outs = tl.load(partial_out + rows * VALUE_DIM + features[None, :], mask, other=0.0)
+        new_peaks = tl.maximum(peaks, lses)
+        shift = tl.where(new_peaks == NEG_INF, 0.0, new_peaks)
+        decay, weights = tl.exp(peaks - shift), tl.exp(lses - shift)
+        sums, totals, peaks = sums * decay + outs * weights, totals * decay + weights, new_peaks
+
+    peak = tl.max(peaks)
+    peak = tl.where(peak == NEG_INF, 0.0, peak)
+    shares = tl.exp(peaks - peak)
+    total = tl.sum(totals * shares)
+    result = tl.sum(sums * shares, axis=0) * tl.where(total == 0.0, 0.0, 1.0 / total)
+    tl.store(out + row * VALUE_DIM + features, result, features < VALUE_DIM)
+    tl.store(lse + row, peak + tl.log(total))
 
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits_kernel(
-    partial_out: tl.tensor, partial_lse: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
     splits: tl.tensor, VALUE_DIM: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    partial_lse += row * splits
-    partial_out += row * splits * VALUE_DIM
-    every_split = tl.arange(0, _MAX_SPLITS)
-    every_lse = tl.load(partial_lse + every_split, every_split < splits, other=NEG_INF)
-    peak = tl.max(every_lse)
-    peak = tl.where(peak == NEG_INF, 0.0, peak)
-    total = tl.sum(tl.exp(every_lse - peak))
-
-    features = tl.arange(0, triton.next_power_of_2(VALUE_DIM))
-    sums = tl.zeros((_SPLITS_AT_ONCE, features.shape[0]), tl.float32)
-    for first in range(0, splits, _SPLITS_AT_ONCE):
-        split = first + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
-        weights = tl.exp(tl.load(partial_lse + split, split < splits, other=NEG_INF) - peak)
-        mask = (split < splits) & (features < VALUE_DIM)[None, :]
-        sums += weights * tl.load(partial_out + split * VALUE_DIM + features[None, :], mask, 0.0)
-    result = tl.sum(sums, axis=0) * tl.where(total == 0.0, 0.0, 1.0 / total)
-    tl.store(out + row * VALUE_DIM + features, result, features < VALUE_DIM)
-    tl.store(lse + row, peak + tl.log(total))
+    run, nothing = (row * splits, 1, splits), (0, 0, 0)
+    merge_row(out, lse, row, partial_out, partial_lse, run, nothing, VALUE_DIM)
 
 
 def merge_splits(
@@ -48,7 +66,7 @@ def merge_splits(
     launch(
         merge_splits_kernel,
         (num_tokens * heads,),
-        partial_out, partial_lse, out, lse, splits,
+        out, lse, partial_out, partial_lse, splits,
         VALUE_DIM=value_dim,
     )
     return out, lse

@@ -7,6 +7,7 @@ from torch import Tensor
 from fusedops.attention.configs import heads_per_program, streaming_warps
 from fusedops.attention.kernels.heads import (
     copy_to_cache,
+    find_slot,
     head_pointers,
     load_angles,
     per_head,
@@ -17,7 +18,7 @@ from fusedops.attention.kernels.heads import (
 from fusedops.norm.kernels.statistics import inverse_rms
 from fusedops.runtime.launch import as_matrix, device_facts, launch, strided, strided_or_none
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_index, load_vector
+from fusedops.runtime.tiles import load_vector
 
 
 @triton.jit
@@ -35,15 +36,15 @@ def norm_and_rotate(
     return rotate(first, second, cos, sin)
 
 
-@triton.jit(do_not_specialize=["num_pages", "max_position"])
+@triton.jit(do_not_specialize=["num_pages", "page_size", "max_position"])
 def norm_rope_append_kernel(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, q_out: tl.tensor,
     k_cache: tl.tuple, v_cache: tl.tuple, slots: tl.tuple,
-    k_scale: tl.tuple | None, v_scale: tl.tuple | None, num_pages: tl.tensor,
+    k_scale: tl.tuple | None, v_scale: tl.tuple | None, num_pages: tl.tensor, page_size: tl.tensor,
     positions: tl.tuple, cos: tl.tuple, sin: tl.tuple, max_position: tl.tensor,
     q_weight: tl.tuple | None, k_weight: tl.tuple | None, eps: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     cosines, sines = load_angles(positions, cos, sin, max_position, token, HALF)
@@ -60,28 +61,13 @@ def norm_rope_append_kernel(
         tl.store(target + HALF, second, mask)
     else:
         heads -= Q_BLOCKS * BLOCK_HEADS
-        slot = load_index(slots, token)
+        slot = find_slot(slots, token, num_pages, page_size)
         mask = (heads < KV_HEADS)[:, None] & (pairs < HALF)[None, :]
         source = head_pointers(k, token, heads)
         first, second = norm_and_rotate(source, mask, k_weight, eps, cosines, sines, HALF)
-        copy_to_cache(
-            v, v_cache, v_scale, token, slot, num_pages, heads, KV_HEADS, VALUE_DIM, PAGE_SIZE
-        )
-        write_cache(
-            k_cache, k_scale, slot, num_pages, heads, pairs, first, mask, KV_HEADS, PAGE_SIZE
-        )
-        write_cache(
-            k_cache,
-            k_scale,
-            slot,
-            num_pages,
-            heads,
-            HALF + pairs,
-            second,
-            mask,
-            KV_HEADS,
-            PAGE_SIZE,
-        )
+        copy_to_cache(v, v_cache, v_scale, token, slot, heads, KV_HEADS, VALUE_DIM)
+        write_cache(k_cache, k_scale, slot, heads, pairs, first, mask, KV_HEADS)
+        write_cache(k_cache, k_scale, slot, heads, HALF + pairs, second, mask, KV_HEADS)
 
 
 def norm_rope_append(
@@ -110,11 +96,11 @@ def norm_rope_append(
         (num_tokens, ceil_div(q_heads, block_heads) + ceil_div(kv_heads, block_heads)),
         token_heads(q), token_heads(k), token_heads(v), q_out,
         strided(k_cache), strided(v_cache), strided(slots),
-        per_head(k_scale), per_head(v_scale), num_pages,
+        per_head(k_scale), per_head(v_scale), num_pages, page_size,
         strided(positions), as_matrix(cos), as_matrix(sin), cos.shape[0],
         strided_or_none(q_weight), strided_or_none(k_weight), eps,
         Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2, VALUE_DIM=value_dim,
-        PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
+        BLOCK_HEADS=block_heads,
         num_warps=streaming_warps(block_heads * head_dim // 2),
     )
     return q_out

@@ -1,26 +1,20 @@
-"""Device code for scores and the online softmax: the inner loop of attention."""
+"""Device code for the online softmax: the inner loop that every forward kernel shares."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.keys import Keys, load_tile, look_up_pages
-from fusedops.attention.kernels.spec import Spec
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-NEG_INF = tl.constexpr(float("-inf"))
-
-
-class Scoring(NamedTuple):
-    """How a tile's rows score keys. Each row sees the keys in [first_key, end_key)."""
-
-    position: tl.tensor
-    first_key: tl.tensor
-    end_key: tl.tensor
-    scale: tl.tensor
-    softcap: tl.tensor | None
-    slopes: tl.tensor | None
+from fusedops.attention.kernels.keys import Keys, load_tiles, look_up_pages, tile_spans
+from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, load_heads, times_scale
+from fusedops.attention.kernels.scores import (
+    NEG_INF,
+    Scoring,
+    score_to_log2,
+    scores_of,
+    scoring_of,
+)
+from fusedops.runtime.tiles import load_vector
 
 
 class Softmax(NamedTuple):
@@ -32,47 +26,8 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the form with exp cancels, and the Taylor series takes over."""
-    square = x * x
-    series = -17.0 / 315.0 + square * (62.0 / 2835.0 - square * (1382.0 / 155925.0))
-    series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
-
-
-@triton.jit
-def score_to_log2(scoring: Scoring, spec: Spec) -> tl.tensor:
-    """What multiplies a score inside exp2. Raw scores leave their scale to this one product."""
-    if spec.RAW_SCORES:
-        factor = scoring.scale * LOG2_E
-    else:
-        factor = LOG2_E
-    return factor
-
-
-@triton.jit
-def tile_scores(
-    q: tl.tensor, k: tl.tensor, scoring: Scoring, tile: tl.tensor, spec: Spec, MASKED: tl.constexpr
-) -> tl.tensor:
-    scores = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)
-    index = (tile * spec.BLOCK_KEYS + tl.arange(0, spec.BLOCK_KEYS))[None, :]
-    if scoring.softcap is not None:
-        scores = scoring.softcap * tanh(scores * (scoring.scale / scoring.softcap))
-    elif not spec.RAW_SCORES:
-        scores *= scoring.scale
-    if scoring.slopes is not None:
-        scores -= scoring.slopes[:, None] * tl.abs(scoring.position[:, None] - index)
-    if MASKED:
-        is_visible = index < scoring.end_key[:, None]
-        if spec.HAS_LEFT:
-            is_visible &= index >= scoring.first_key[:, None]
-        scores = tl.where(is_visible, scores, NEG_INF)
-    return scores
-
-
-@triton.jit
 def attend_to_tiles(
-    state: Softmax, q: tl.tensor, keys: Keys, scoring: Scoring,
+    state: Softmax, q: tl.tensor, operands: Operands, keys: Keys, scoring: Scoring,
     first_tile: tl.tensor, end_tile: tl.tensor, spec: Spec, MASKED: tl.constexpr,
 ) -> Softmax:
     sums, total, peak = state
@@ -81,10 +36,10 @@ def attend_to_tiles(
     # leave K and V single-buffered.
     pages = look_up_pages(keys, first_tile, spec)
     for tile in range(first_tile, end_tile):
-        k = load_tile(keys.k, keys, pages, tile, spec, spec.HEAD_DIM, spec.BLOCK_HEAD, MASKED)
-        v = load_tile(keys.v, keys, pages, tile, spec, spec.VALUE_DIM, spec.BLOCK_VALUE, MASKED)
+        k, v = load_tiles(keys, pages, tile, spec, q.dtype, MASKED)
         pages = look_up_pages(keys, tile + 1, spec)
-        scores = tile_scores(q, k.to(q.dtype), scoring, tile, spec, MASKED)
+        products = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)
+        scores, _ = scores_of(products, operands, scoring, tile, spec, 1, MASKED)
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         shift = new_peak
@@ -97,50 +52,45 @@ def attend_to_tiles(
             weights = tl.exp2(scores * to_log2 - (shift * to_log2)[:, None])
         decay = tl.exp2((peak - shift) * to_log2)
         total = total * decay + tl.sum(weights, axis=1)
-        sums = tl.dot(
-            weights.to(q.dtype), v.to(q.dtype), sums * decay[:, None],
-            input_precision=spec.PRECISION,
-        )
+        sums = tl.dot(weights.to(q.dtype), v, sums * decay[:, None], input_precision=spec.PRECISION)
         peak = new_peak
     return Softmax(sums, total, peak)
 
 
 @triton.jit
 def attend(
-    q: tl.tensor, keys: Keys, scoring: Scoring, first_common: tl.tensor, end_common: tl.tensor,
-    spec: Spec,
-) -> Softmax:
-    """Attend to `keys`. Every row sees those in [first_common, end_common): they need no mask."""
+    operands: Operands, sizes: Sizes, rows: Rows, kv_head: tl.tensor, keys: Keys,
+    first_common: tl.tensor, end_common: tl.tensor, has_sink: tl.tensor, spec: Spec,
+) -> tl.tuple:
+    """Each row's output and log-sum-exp over `keys`. A row that sees nothing gets 0 and -inf.
+
+    Every row sees the keys in [first_common, end_common), so those need no mask.
+    """
+    q = load_heads(operands.q, rows, spec.HEAD_DIM, spec.BLOCK_HEAD)
+    scoring = scoring_of(operands, sizes, rows, kv_head, keys.end, spec)
     state = Softmax(
         tl.zeros((spec.BLOCK_ROWS, spec.BLOCK_VALUE), tl.float32),
         tl.zeros((spec.BLOCK_ROWS,), tl.float32),
         tl.full((spec.BLOCK_ROWS,), NEG_INF, tl.float32),
     )
-    first_tile = keys.first // spec.BLOCK_KEYS
-    end_tile = tl.where(keys.first < keys.end, tl.cdiv(keys.end, spec.BLOCK_KEYS), first_tile)
-    first_whole = first_tile
+    first, first_whole, end_whole, end = tile_spans(
+        keys.first, keys.end, first_common, end_common, spec.BLOCK_KEYS, spec.HAS_LEFT
+    )
     if spec.HAS_LEFT:
-        first_whole = tl.cdiv(tl.maximum(first_common, keys.first), spec.BLOCK_KEYS)
-        first_whole = tl.minimum(first_whole, end_tile)
-        state = attend_to_tiles(state, q, keys, scoring, first_tile, first_whole, spec, True)
-    end_whole = tl.maximum(tl.minimum(end_common, keys.end) // spec.BLOCK_KEYS, first_whole)
-    state = attend_to_tiles(state, q, keys, scoring, first_whole, end_whole, spec, False)
-    return attend_to_tiles(state, q, keys, scoring, end_whole, end_tile, spec, True)
+        state = attend_to_tiles(state, q, operands, keys, scoring, first, first_whole, spec, True)
+    state = attend_to_tiles(state, q, operands, keys, scoring, first_whole, end_whole, spec, False)
+    state = attend_to_tiles(state, q, operands, keys, scoring, end_whole, end, spec, True)
 
-
-@triton.jit
-def finish(state: Softmax, scoring: Scoring, sinks: tl.tensor | None, spec: Spec) -> tl.tuple:
-    """Each row's output and log-sum-exp. A row that saw nothing gets 0 and -inf."""
-    peak = state.peak
+    sums, total, peak = state
     if spec.RAW_SCORES:
         peak *= scoring.scale
-    total = state.total
     share = 1.0
-    if sinks is not None:
+    if operands.sinks is not None:
+        sinks = tl.where(has_sink, load_vector(operands.sinks, rows.heads, rows.is_real), NEG_INF)
         shift = tl.maximum(peak, sinks)
         shift = tl.where(shift == NEG_INF, 0.0, shift)
         share = tl.exp(peak - shift)
         total = total * share + tl.exp(sinks - shift)
         peak = shift
-    out = state.sums * tl.where(total == 0.0, 0.0, share / total)[:, None]
-    return out, peak + tl.log(total)
+    share = times_scale(tl.where(total == 0.0, 0.0, share / total), operands.v_scale, kv_head)
+    return sums * share[:, None], peak + tl.log(total)

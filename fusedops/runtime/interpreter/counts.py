@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Work:
-    """Bytes are keyed by the kernel's parameter. Masked-off lanes count for nothing."""
+    """Bytes are keyed by the kernel's parameter, or its field. Masked-off lanes don't count."""
 
     loaded: Counter[str] = field(default_factory=Counter)
     stored: Counter[str] = field(default_factory=Counter)

@@ -71,8 +71,9 @@ def _argument(name: str, value: Any, do_not_specialize: bool = False) -> Any:
         address = np.array([value.data_ptr()], np.uint64)
         return tl.tensor(TensorHandle(address, ArgumentPointer(dtype.element_ty, extent)), dtype)
     if isinstance(value, tuple):
-        items = [_argument(name, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else tuple(items)
+        if hasattr(value, "_fields"):
+            return value._make(map(_argument, value._fields, value))
+        return tuple(_argument(name, item) for item in value)
     if isinstance(value, TensorDescriptor):
         return SEMANTIC.make_tensor_descriptor(
             _argument(name, value.base),
