@@ -5,11 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from bench.case import make_settings
+from bench.case import OURS, make_settings
 from bench.cases import CASES
 from bench.store import read_results
 
 _MOST_ATTEMPTS = 2
+# Peers that compile or autotune come in later passes, so that they can't starve the other rows.
+_SLOW_TO_START = {
+    **dict.fromkeys(["torch._grouped_mm", "torch._scaled_mm", "torch._int_mm", "torch.compile"], 1),
+    "flex-attention": 1,
+    "liger": 2,
+    "flashinfer": 3,
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,11 +36,16 @@ def _items(config: pytest.Config) -> Iterator[object]:
     path = config.getoption("results")
     rows = read_results(path)["rows"] if path else {}
     for family in config.getoption("family") or CASES:
-        for case in CASES[family](settings):
-            for name in case.implementations:
-                row = rows.get(f"{case.name} {name}")
-                # A row that has taken its process down twice would otherwise block all after it.
-                if row is None or (
-                    row["status"] == "unfinished" and row["attempts"] < _MOST_ATTEMPTS
-                ):
-                    yield pytest.param(family, case, name, id=f"{case.name} {name}")
+        pairs = [(case, name) for case in CASES[family](settings) for name in case.implementations]
+        # Whatever has taken its process down twice would otherwise block all that follows it.
+        stuck = {
+            key if row["implementation"] == OURS else row["implementation"]
+            for key, row in rows.items()
+            if (row["family"], row["status"]) == (family, "unfinished")
+            and row["attempts"] >= _MOST_ATTEMPTS
+        }
+        for case, name in sorted(pairs, key=lambda pair: _SLOW_TO_START.get(pair[1], 0)):
+            key = f"{case.name} {name}"
+            is_open = key not in rows or rows[key]["status"] == "unfinished"
+            if is_open and not stuck & {key, name}:
+                yield pytest.param(family, case, name, id=key)

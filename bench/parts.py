@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.store import ROOT, forget, read_results, updating
+from fusedops.devtools.workloads import FAMILIES
 
 # Each phase's share of the budget. What one part leaves unused goes to those after it.
 SHARES = {"compile": 0.12, "test": 0.28, "tune": 0.15, "time": 0.45}
 _TOO_SHORT = 5.0  # seconds; importing torch takes about this long
+_SHARED_TESTS = ["tests/test_contract.py", "tests/runtime", "tests/engine", "tests/integrations"]
 _PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
@@ -36,15 +38,13 @@ def plan_parts(
         return [] if not value else [name] if value is True else [f"{name}={value}"]
 
     def tests(family: str) -> list[str]:
+        paths = _SHARED_TESTS if family == "shared" else [f"tests/{family}"]
         if smoke:
-            return [*_PYTEST, f"tests/{family}", "-k", "bad_input"]
+            return [*_PYTEST, *paths, "-k", "bad_input or wrong_type"]
         workers = min(len(os.sched_getaffinity(0)), 12)
-        # What no family owns rides with the first.
-        shared = ["tests/test_contract.py", "tests/runtime", "tests/engine"] * (
-            family == families[0]
-        )
-        selection = ["--offline", "-k", "not reference", f"-n{workers}", "--dist=worksteal"]
-        return [*_PYTEST, f"tests/{family}", *shared, *selection]
+        # Verbose, so that the log names each failure even if the part is cut short.
+        selection = ["-vv", "--offline", "-k", "not reference", f"-n{workers}", "--dist=worksteal"]
+        return [*_PYTEST, *paths, *selection]
 
     def tuning(family: str) -> list[str]:
         return [
@@ -71,6 +71,7 @@ def plan_parts(
     parts = [
         Part("compile", "", compiling),
         *(Part("test", family, tests(family)) for family in families),
+        *[Part("test", "shared", tests("shared"))] * (set(families) == set(FAMILIES)),
         *(Part("tune", family, tuning(family)) for family in families),
         *(Part("time", family, timing(family)) for family in ("ceilings", *families)),
     ]
@@ -103,7 +104,7 @@ def run_parts(parts: Sequence[Part], out: Path, seconds: float) -> None:
 def _weight(part: Part, parts: Sequence[Part]) -> float:
 
     def size(other: Part) -> int:
-        return {"attention": 5, "moe": 3, "gemm": 3}.get(other.family, 1)
+        return {"attention": 5, "moe": 3, "gemm": 3, "shared": 3}.get(other.family, 1)
 
     return SHARES[part.phase] * size(part) / sum(size(p) for p in parts if p.phase == part.phase)
 

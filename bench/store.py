@@ -59,7 +59,8 @@ def start_or_resume(path: Path, smoke: bool, trace: str, commit: str | None) -> 
         for family, digest in fresh["kernel_hashes"].items():
             if earlier["kernel_hashes"].get(family) != digest:
                 forget(fresh, family, ("test", "tune", "time"))
-                fresh["parts"].pop("compile", None)
+                for part in ("compile", "test shared"):
+                    fresh["parts"].pop(part, None)
     write_json(path, fresh)
 
 

@@ -18,29 +18,33 @@ Lengths = Sequence[tuple[int, int]]  # queries and keys
 
 def cases(settings: Settings) -> Iterator[Case]:
     for model in settings.models(LLAMA_3_8B, QWEN3_30B_A3B, LLAMA_3_70B):
-        # The others differ only in their head counts, and get the first size of each series.
-        sizes = settings.sizes if model is LLAMA_3_8B else lambda *all: settings.sizes(all[0])
-        for size in sizes(8192, 1024):
-            yield _packed(model, "prefill", size, [size], train=False)
-            yield _packed(model, "prefill-train", size, [size], train=True)
-            yield _paged(model, "prefill-pages-of-128", size, [(size, size)], page_size=128)
-            yield _paged(model, "prefill", size, [(size, size)])
-        for size in sizes(131072, 8192):
-            yield _paged(model, "decode-one-request", size, [(1, size)])
-        for size in sizes(128, 16):
-            yield _paged(model, "decode-2k-keys", size, [(1, settings.sizes(2048)[0])] * size)
-        for size in sizes(256, 64):
-            yield _paged(model, "trace-decode", size, settings.trace.decoding(size), planned=True)
-            yield _paged(model, "trace-mixed", size, settings.trace.mixed(size), planned=True)
-        for size in sizes(16384):
-            yield _packed(model, "trace-train", size, settings.trace.prompts(size), train=True)
-        prefix, count = (128, 3) if settings.smoke else (4096, 32)
-        lengths = [(1, prefix + 32)] * count
-        yield _paged(model, "shared-prefix", prefix, lengths, planned=True, shared_keys=prefix)
-    for size in settings.sizes(256):
-        yield _planning("trace-decode", settings.trace.decoding(size))
-        yield _planning("trace-mixed", settings.trace.mixed(size))
+        yield from _series(settings, model, shrink=1)
+        if model is LLAMA_3_8B or settings.smoke:
+            for size in settings.sizes(256):
+                yield _planning("trace-decode", settings.trace.decoding(size))
+                yield _planning("trace-mixed", settings.trace.mixed(size))
     yield from cache_cases(settings)
+    if not settings.smoke:
+        yield from _series(settings, LLAMA_3_8B, shrink=4)
+
+
+def _series(settings: Settings, model: ModelShape, shrink: int) -> Iterator[Case]:
+    """One size of each."""
+    prompt, context, few, many, tokens = (
+        settings.sizes(size // shrink)[0] for size in (8192, 131072, 128, 256, 16384)
+    )
+    prefix, sharers = (128, 3) if settings.smoke else (4096 // shrink, 32)
+    yield _packed(model, "prefill", prompt, [prompt], train=False)
+    yield _paged(model, "decode-2k-keys", few, [(1, settings.sizes(2048)[0])] * few)
+    yield _paged(model, "decode-one-request", context, [(1, context)])
+    yield _paged(model, "trace-mixed", many, settings.trace.mixed(many), planned=True)
+    lengths = [(1, prefix + 32)] * sharers
+    yield _paged(model, "shared-prefix", prefix, lengths, planned=True, shared_keys=prefix)
+    yield _packed(model, "prefill-train", prompt, [prompt], train=True)
+    yield _paged(model, "prefill-pages-of-128", prompt, [(prompt, prompt)], page_size=128)
+    yield _paged(model, "prefill", prompt, [(prompt, prompt)])
+    yield _paged(model, "trace-decode", many, settings.trace.decoding(many), planned=True)
+    yield _packed(model, "trace-train", tokens, settings.trace.prompts(tokens), train=True)
 
 
 def _cost(model: ModelShape, lengths: Lengths) -> tuple[int, int]:

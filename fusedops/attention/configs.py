@@ -58,7 +58,7 @@ def _rule(
         # True fp32 runs on CUDA cores, with both operands in registers.
         tile = (min(rows, 32), 32 if max(head_dim, value_dim) <= 64 else 16, 8, 2)
     elif rows == 128 and (facts.has_wgmma or not wide_heads):
-        tile = (rows, keys, 8, 3)
+        tile = (rows, 16, 8, 4) if wide_heads else (rows, keys, 8, 3)
     else:
         # Wide heads need eight warps' registers.
         tile = (min(rows, 64), keys, 8 if wide_heads else 4, 3)
@@ -118,7 +118,7 @@ def _query_grad_rule(
     if itemsize == 4:
         return AttentionConfig(16, 16, 8, 2)
     if max(head_dim, value_dim) > 128:
-        return AttentionConfig(64, 32, 4, 2) if facts.has_wgmma else AttentionConfig(32, 16, 4, 2)
+        return AttentionConfig(64, 32, 8, 2) if facts.has_wgmma else AttentionConfig(32, 16, 4, 2)
     return AttentionConfig(128, 32, 8, 4) if facts.has_wgmma else AttentionConfig(64, 32, 4, 2)
 
 

@@ -11,7 +11,7 @@ from fusedops.attention import planner
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.checks import check_boundaries, check_head_sizes, check_indices, key_reach
 from fusedops.attention.prefixes import Group
-from fusedops.runtime.checks import check_range, check_values_in_range, host_values
+from fusedops.runtime.checks import check_range, check_types, check_values_in_range, host_values
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.pytrees import register_pytree
 
@@ -109,6 +109,9 @@ def plan_attention(
         num_workers: programs to share the work, up to 4,096; by default what fills the GPU.
         device: where the plan will be used; ``page_table``'s by default.
     """
+    sizes = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "page_size": page_size}
+    counts = {"max_tokens": max_tokens, "num_workers": num_workers}
+    check_types(dict.fromkeys(sizes | counts, "Optional[int]"), [*(sizes | counts).values()])
     check_head_sizes(num_q_heads, num_kv_heads, head_dim, head_dim)
     group = num_q_heads // num_kv_heads
     check_range("num_q_heads / num_kv_heads", group, 1, 128)
@@ -122,7 +125,7 @@ def plan_attention(
     reach = key_reach(causal, window)
     problem = planner.Problem(group, num_kv_heads, page_size, *reach, 0, max_tokens)
     groups = planner.find_groups(problem, table, starts, lengths)
-    height = planner.tile_height(problem, starts, groups)
+    height = planner.tile_height(problem, starts, lengths, groups)
     if num_workers is None:
         # Two programs of the shorter tiles fit on an SM.
         num_workers = facts_of(device).num_sms * (1 if height == 128 else 2)

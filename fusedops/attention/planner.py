@@ -72,12 +72,16 @@ def find_groups(
     return shared_prefixes(table, lengths, eligible, problem.page_size)
 
 
-def tile_height(problem: Problem, starts: np.ndarray, groups: list[Group]) -> int:
+def tile_height(
+    problem: Problem, starts: np.ndarray, lengths: np.ndarray, groups: list[Group]
+) -> int:
     """The least that holds the tallest tile, with room for whatever else `max_tokens` admits."""
     queries = np.diff(starts)
     # Sequences that are empty now are taken for decoding ones to come.
-    spare = problem.max_tokens - np.maximum(queries, 1).sum()
-    tallest = max([queries.max(initial=1), spare, *(queries[g.members].sum() for g in groups)])
+    tallest = max(queries.max(initial=1), problem.max_tokens - np.maximum(queries, 1).sum())
+    # Every tile pays for the height, so groups set it only when they save much. Else they are cut.
+    if 4 * sum((len(group.members) - 1) * group.keys for group in groups) > lengths.sum():
+        tallest = max(tallest, *(queries[group.members].sum() for group in groups))
     rows = tallest * problem.group
     return 16 if rows <= 16 else 64 if rows <= 64 else 128
 

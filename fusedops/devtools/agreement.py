@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 # Of a row's largest value. Two correct bf16 results differ by a few roundings of 2 ** -8.
 TOLERANCE = 0.04
-_ROWS_AT_ONCE = 2**14
+_VALUES_AT_ONCE = 2**26
 
 
 def disagreement(result: Any, expected: Any, tolerance: float = TOLERANCE) -> str | None:
@@ -36,8 +36,11 @@ def _tensors(nest: Any) -> list[Tensor]:
 def _worst_row_error(actual: Tensor, wanted: Tensor) -> float:
     if wanted.numel() == 0:
         return 0.0
-    width = wanted.shape[-1] if wanted.ndim else 1
-    pieces = (tensor.reshape(-1, width).split(_ROWS_AT_ONCE) for tensor in (actual, wanted))
+    # A token's heads make one row: a single head's gradient can cancel to nearly nothing.
+    width = wanted.shape[-2:].numel() if wanted.ndim > 2 else wanted.shape[-1:].numel()
+    pieces = (
+        tensor.reshape(-1, width).split(_VALUES_AT_ONCE // width + 1) for tensor in (actual, wanted)
+    )
     errors, sizes = [], []
     for ours, theirs in zip(*pieces, strict=True):
         errors.append(torch.where(ours == theirs, 0, ours.float() - theirs.float()).abs().amax(1))

@@ -43,14 +43,20 @@ class GraphTimer:
         self.calls = calls
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for call in calls:
-                call()
-        torch.cuda.current_stream().wait_stream(stream)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=stream):
-            # Kept, so that each call writes memory of its own.
-            self.results = [call() for call in calls]
+        with torch.cuda.stream(stream):
+            calls[0]()
+            # A sync inside a capture spoils the stream, and hides its cause. Here it just raises.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for call in calls:
+                    call()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            with torch.cuda.graph(self.graph, stream=stream):
+                # Kept, so that each call writes memory of its own.
+                self.results = [call() for call in calls]
+        torch.cuda.current_stream().wait_stream(stream)
         l2_bytes = torch.cuda.get_device_properties().L2_cache_size
         self.filler = torch.zeros(l2_bytes, dtype=torch.float32, device="cuda")
 

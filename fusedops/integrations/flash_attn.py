@@ -116,6 +116,8 @@ def flash_attn_with_kvcache(
     batch, page_size = q.shape[0], k_cache.shape[1]
     table = block_table
     if table is None:
+        if cache_batch_idx is None and len(k_cache) < batch:
+            raise ValueError(f"k_cache has {len(k_cache)} rows, expected at least q's {batch}")
         # Each sequence's row of the cache is one page.
         table = (_arange(batch, q) if cache_batch_idx is None else cache_batch_idx)[:, None]
     lengths = cache_seqlens

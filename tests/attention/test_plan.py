@@ -179,6 +179,12 @@ def test_a_shared_prefix_is_read_once(kernels):
     assert loaded == [32 * (1024 + 32), 1024 + 32 * 32]
 
 
+def test_a_small_shared_prefix_leaves_decode_its_short_tiles():
+    inputs = share(paged_inputs([(1, 1024)] * 20, (4, 1), (8, 8), 128), list(range(17)), 128)
+    assert plan_for(inputs)._height == 16
+    assert plan_for(share(inputs, list(range(17)), 896))._height == 128
+
+
 def test_nested_prefixes_are_shared_where_they_save_most():
     def groups(document_pages):
         table = np.arange(6 * 20).reshape(6, 20)

@@ -91,5 +91,7 @@ def test_what_is_not_supported_raises():
     x = randn(1, 2, 1, 16)
     with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
         flash_attn_func(x, x, x, 0.1)
+    with pytest.raises(ValueError, match="k_cache has 1 rows"):
+        flash_attn_with_kvcache(randn(2, 1, 1, 16), x, x)
     with pytest.raises(ValueError, match="must all be given to append"):
         flash_attn_with_kvcache(x, x, x, k=x, v=x)

@@ -102,8 +102,9 @@ def spec_for(call: AttentionCall, config: AttentionConfig) -> Spec:
     _, q_heads, head_dim = call.q.shape
     kv_heads, value_dim = call.v.shape[-2:]
     page_size = 0 if call.page_table is None else call.k.shape[1]
-    if page_size > 256 and call.page_table is not None and call.page_table.shape[1] == 1:
-        # A cache with one long page a sequence may have any length, and shouldn't compile for each.
+    has_one_page = call.page_table is not None and call.page_table.shape[1] == 1
+    if has_one_page and page_size.bit_count() > 1:
+        # A cache with one page a sequence may have any length, and shouldn't compile for each.
         page_size = _MAX_KEYS
     raw_scores = call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None
     return _spec(

@@ -72,7 +72,7 @@ def _argument(name: str, value: Any, do_not_specialize: bool = False) -> Any:
         return tl.tensor(TensorHandle(address, ArgumentPointer(dtype.element_ty, extent)), dtype)
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
-            return value._make(map(_argument, value._fields, value))
+            return type(value)(*map(_argument, value._fields, value))
         return tuple(_argument(name, item) for item in value)
     if isinstance(value, TensorDescriptor):
         return SEMANTIC.make_tensor_descriptor(

@@ -21,6 +21,7 @@ BUILDER = CheckedBuilder()
 SEMANTIC = TritonSemantic(BUILDER)
 
 _INHERITED = object()
+_OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or")]
 
 
 @contextlib.contextmanager
@@ -89,6 +90,8 @@ def _replacements() -> _Replacements:
         for name in ("reduce", "associative_scan"):
             new[module, name] = _in_fp32(new[module, name])
     new[tl.tensor, "__index__"] = lambda scalar: int(scalar.handle.data.item())
+    for name in _OPERATORS:
+        new[tl.constexpr, name] = _yielding_to_tensors(getattr(tl.constexpr, name))
     new[JITFunction, "__call__"] = _call
     return new
 
@@ -98,6 +101,11 @@ def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
         return builtin(*args, _semantic=SEMANTIC, **kwargs)
 
     return call
+
+
+def _yielding_to_tensors(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """A constant on the left of a tensor would wrap the result as a constant."""
+    return lambda a, b: NotImplemented if isinstance(b, tl.tensor) else operator(a, b)
 
 
 def _call(function: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
