@@ -36,7 +36,7 @@ class Comparison:
         """
         if not row["flops"] and not row["bytes"]:
             return "", None
-        product = INT8_PRODUCT if row["series"].startswith(("w4a4", INT8_PRODUCT)) else PRODUCT
+        product = INT8_PRODUCT if row["series"].startswith(("w4a", INT8_PRODUCT)) else PRODUCT
         peak_flops, peak_bytes = self.ceilings.get(product), self.ceilings.get(COPY)
         ridge = peak_flops / peak_bytes if peak_flops and peak_bytes else 256
         if row["flops"] > ridge * row["bytes"]:

@@ -54,12 +54,17 @@ def planned(*args):
 def planned_args(t):
     args = paged_args(t)
     sizes = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "page_size": 4}
-    return *args, fo.plan_attention(*args[3:], **sizes, causal=True, max_tokens=12, num_workers=3)
+    return *args, fo.plan_attention(*args[3:], **sizes, causal=True, max_tokens=40, num_workers=3)
 
 
 def moe_args(t):
     ids = ints([[i % 3, (i + 1) % 3] for i in range(t)]).view(t, 2)
     return randn(t, 32), randn(3, 32, 32, std=0.2), randn(3, 32, 16, std=0.2), randn(t, 2), ids
+
+
+def int4_moe_args(t):
+    x, w_gate_up, w_down, *routing = moe_args(t)
+    return x, fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down), *routing
 
 
 EXAMPLES = {
@@ -99,11 +104,17 @@ EXAMPLES = {
         lambda t: (randn(t, 2, 16), randn(t, 2), randn(t, 2, 16), randn(t, 2)),
         (0, 1, 2, 3),
     ),
-    "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),)),
+    "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),), (0,)),
     "grouped_gemm": Example(
-        fo.grouped_gemm, lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])), is_product=True
+        fo.grouped_gemm,
+        lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])),
+        (0, 1),
+        is_product=True,
     ),
-    "fused_moe": Example(fo.fused_moe, moe_args, is_product=True),
+    "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_product=True),
+    "int4_moe": Example(
+        functools.partial(fo.fused_moe, act_bits=8), int4_moe_args, is_product=True
+    ),
     "w4a4_linear": Example(
         fo.w4a4_linear,
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),

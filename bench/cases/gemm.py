@@ -15,7 +15,7 @@ from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B
 from fusedops.devtools.timing import Call
 
 # Peers round differently, so they agree with 4-bit codes only to within those codes' error.
-_QUANTIZATION_NOISE = 0.5
+QUANTIZATION_NOISE = 0.5
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -42,7 +42,7 @@ def cases(settings: Settings) -> Iterator[Case]:
                     },
                     flops=2 * tokens * channels * depth,
                     nbytes=channels * depth * 33 // 64 + 2 * tokens * (channels + depth),
-                    peer_tolerance=_QUANTIZATION_NOISE,
+                    peer_tolerance=QUANTIZATION_NOISE,
                 )
 
 

@@ -1,5 +1,6 @@
 """The expert layer, from ids to output."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedops
-from bench.case import Case, Settings, Unavailable
+from bench.case import OURS, Case, Settings, Unavailable
+from bench.cases.gemm import QUANTIZATION_NOISE
 from bench.cases.peers import compiled, on_tensors
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import MIXTRAL_8X7B, QWEN3_30B_A3B, ModelShape
@@ -21,6 +23,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     for model in settings.models(QWEN3_30B_A3B, MIXTRAL_8X7B):
         for tokens in settings.sizes(8192, 1, 16, 128, 1024):
             yield _layer(model, tokens, train=False)
+        yield _layer(model, settings.sizes(8192)[0], train=True)
+        for tokens in settings.sizes(16, 8192):
+            yield _quantized_layer(model, tokens)
     (model,) = settings.models(QWEN3_30B_A3B)
     for tokens in settings.sizes(8192, 16):
         yield Case(
@@ -51,6 +56,26 @@ def _layer(model: ModelShape, tokens: int, train: bool) -> Case:
         },
         flops=passes * 2 * tokens * model.top_k * expert_values,
         nbytes=passes * 2 * (active * expert_values + 2 * tokens * model.hidden),
+    )
+
+
+def _quantized_layer(model: ModelShape, tokens: int) -> Case:
+    def w4a8(inputs: Sequence[Tensor]) -> Call:
+        x, w_gate_up, w_down, weights, ids = inputs
+        experts = fusedops.quantize_weight(w_gate_up), fusedops.quantize_weight(w_down)
+        return partial(fusedops.fused_moe, x, *experts, weights, ids, act_bits=8)
+
+    floats = _layer(model, tokens, train=False)
+    return dataclasses.replace(
+        floats,
+        series=f"w4a8_fused_moe/{model.name}",
+        ours=w4a8,
+        peers={
+            f"{OURS}, bf16": floats.ours,
+            "torch._grouped_mm": floats.peers["torch._grouped_mm"],
+        },
+        nbytes=floats.nbytes * 33 // 128,
+        peer_tolerance=QUANTIZATION_NOISE,
     )
 
 

@@ -1,10 +1,37 @@
-"""SwiGLU in plain PyTorch."""
+"""Gated activations in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.runtime.precision import widen
+
+GATES = ("silu", "gelu", "gelu_tanh", "gpt_oss")
+GPT_OSS_LIMIT, GPT_OSS_SHARPNESS = 7.0, 1.702
+
+
+def gated(gate: Tensor, up: Tensor, name: str) -> Tensor:
+    if name == "gpt_oss":
+        gate, up = gate.clamp(max=GPT_OSS_LIMIT), up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT)
+        return gate * torch.sigmoid(GPT_OSS_SHARPNESS * gate) * (up + 1)
+    if name == "silu":
+        return F.silu(gate) * up
+    return F.gelu(gate, approximate="tanh" if name == "gelu_tanh" else "none") * up
+
+
+def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """The gradients of the gate and of `up`."""
+    if name == "gpt_oss":
+        sharp = GPT_OSS_SHARPNESS * gate.clamp(max=GPT_OSS_LIMIT)
+        factor = up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
+        grad_gate = torch.ops.aten.silu_backward(grad * factor, sharp) * (gate <= GPT_OSS_LIMIT)
+        is_unclamped = up.abs() <= GPT_OSS_LIMIT
+        return grad_gate, grad * F.silu(sharp) / GPT_OSS_SHARPNESS * is_unclamped
+    if name == "silu":
+        return torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
+    form = "tanh" if name == "gelu_tanh" else "none"
+    grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=form)
+    return grad_gate, grad * F.gelu(gate, approximate=form)
 
 
 def gate_and_up(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -21,8 +48,6 @@ def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
 
 
 def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
-    dtype = gate.dtype
-    gate, up = map(widen, gate_and_up(gate, up))
-    sigmoid = torch.sigmoid(gate)
-    grad_gate = grad_y * up * sigmoid * (1 + gate * (1 - sigmoid))
-    return torch.cat([grad_gate, grad_y * F.silu(gate)], dim=-1).to(dtype).contiguous()
+    gate, up = gate_and_up(gate, up)
+    grads = gated_backward(widen(grad_y), widen(gate), widen(up), "silu")
+    return torch.cat(grads, dim=-1).to(gate.dtype).contiguous()

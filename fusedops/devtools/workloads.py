@@ -149,7 +149,7 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
 
     def paged_training(make: Inputs) -> Call:
         batch = batch_of(4, 1024, 2048, 16, make)
-        indices = dict(zip(batch._fields[3:], batch[3:], strict=True))
+        indices: dict[str, Any] = dict(zip(batch._fields[3:], batch[3:], strict=True))
         return with_backward(partial(paged_attention, **indices, causal=True), *batch[:3])
 
     def packed_training(make: Inputs) -> Call:
@@ -185,25 +185,36 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
     count, hidden, width = model.num_experts, model.hidden, model.intermediate
 
     def routing(make: Inputs) -> Call:
-        return partial(route, make.normal(_scaled(model, 4096), count), model.top_k)
+        logits = make.normal(_scaled(model, 4096), count)
+        return with_backward(partial(route, top_k=model.top_k), logits)
 
     def product(make: Inputs) -> Call:
         rows = _scaled(model, 512)
         offsets = make.boundaries([rows] * count)[1:].clone()
         x, w = make.normal(rows * count, hidden), make.weight(count, width, hidden)
-        return partial(grouped_gemm, x, w, offsets)
+        return with_backward(partial(grouped_gemm, offsets=offsets), x, w)
 
-    def layer(rows: int, make: Inputs) -> Call:
-        tokens = _scaled(model, rows * count // model.top_k)
-        weights = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
-        return partial(
-            fused_moe, make.normal(tokens, hidden), *weights, *make.routing(tokens, model)
+    def layer(tokens: int, form: str, make: Inputs) -> Call:
+        tokens = _scaled(model, tokens)
+        weights, ids = make.routing(tokens, model)
+        x = make.normal(tokens, hidden)
+        experts = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
+        if form == "train":
+            return with_backward(partial(fused_moe, ids=ids), x, *experts, weights)
+        if form == "w4a8":
+            # With 4 bits, a rounding of the activation could tip a code, and no two runs agree.
+            gate_up, down = map(quantize_weight, experts)
+            return partial(fused_moe, x, gate_up, down, weights, ids, act_bits=8)
+        return partial(fused_moe, x, *experts, weights, ids)
+
+    yield Workload("route", model, "train", routing)
+    yield Workload("grouped_gemm", model, "train", product, 512)
+    forms = [(1, "forward"), (32, "forward"), (64, "forward"), (8192, "forward"), (8192, "train")]
+    for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8")):
+        rows = max(1, tokens * model.top_k // count)
+        yield Workload(
+            "fused_moe", model, f"{tokens}-tokens-{form}", partial(layer, tokens, form), rows
         )
-
-    yield Workload("route", model, "prefill", routing)
-    yield Workload("grouped_gemm", model, "prefill", product, 512)
-    for rows in (1, 16, 32, 512):
-        yield Workload("fused_moe", model, f"{rows}-rows-an-expert", partial(layer, rows), rows)
 
 
 def _quantized(model: ModelShape) -> Iterator[Workload]:

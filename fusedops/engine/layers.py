@@ -8,6 +8,7 @@ from torch import Tensor
 from fusedops.activation.ops import swiglu
 from fusedops.engine.config import ExpertConfig
 from fusedops.engine.linear import Linear
+from fusedops.gemm.ops import Int4Weight
 from fusedops.moe.ops import fused_moe, route
 
 
@@ -28,13 +29,14 @@ class Mlp:
 class Experts:
     config: ExpertConfig
     router: Tensor
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Tensor | Int4Weight
+    down: Tensor | Int4Weight
+    act_bits: int = 4
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = F.linear(x, self.router)
         weights, ids = route(logits, self.config.top_k, renormalize=self.config.renormalize)
-        return fused_moe(x, self.gate_up, self.down, weights, ids)
+        return fused_moe(x, self.gate_up, self.down, weights, ids, act_bits=self.act_bits)
 
     @property
     def bytes_per_token(self) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -75,8 +74,6 @@ class LLM:
         config = settings.model_config(transformers_config, files.folder)
         max_model_len = max_model_len or config.max_positions
         check_range("max_model_len", max_model_len, 1, config.max_positions)
-        if quantization and config.experts:
-            warnings.warn(f"{quantization} leaves the experts unquantized", stacklevel=2)
         text_codec = tokenizer.load_tokenizer(files.folder, transformers_config)
         loader = weights.WeightLoader(
             checkpoint.Checkpoint(files.fetch_weights()),

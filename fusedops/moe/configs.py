@@ -7,6 +7,9 @@ from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
+# Kernels hold one value an expert in registers.
+MAX_EXPERTS = 1024
+
 
 @dataclass(frozen=True)
 class GroupedConfig:
@@ -17,12 +20,18 @@ class GroupedConfig:
     num_stages: int
 
 
-def row_class(num_rows: int, num_experts: int) -> int:
-    """A tile height with room for an expert that gets twice its share.
+def tokens_per_warp(num_experts: int) -> int:
+    """Routing runs one warp a program: its chain of reductions then needs no barrier."""
+    return clamp(256 // next_power_of_2(num_experts), 1, 32)
 
-    An expert that overflows its tile has its weights read again.
+
+def row_class(num_rows: int, num_experts: int, num_tokens: int) -> int:
+    """A tile height. An expert that overflows its tile has its weights read again, so there is
+    room for every token of a decoding batch, and beyond that for twice an expert's share.
     """
-    return clamp(next_power_of_2(2 * ceil_div(num_rows, max(num_experts, 1))), 16, 128)
+    share = ceil_div(num_rows, max(num_experts, 1))
+    rows = num_tokens if num_tokens <= 128 else max(2 * share, 64)
+    return clamp(next_power_of_2(rows), 16, 128)
 
 
 def _fitted(
@@ -60,3 +69,43 @@ def _alternatives(
 
 
 grouped_config = Tunable("grouped_gemm", _rule, _alternatives)
+
+
+def _activation_grad_rule(
+    rows: int, columns: int, depth: int, itemsize: int, facts: DeviceFacts
+) -> GroupedConfig:
+    """Its epilogue is heavy, so the tile is smaller."""
+    if itemsize == 4:
+        return _fitted((min(rows, 32), 64, 32, 8, 3), itemsize, facts)
+    return _fitted((rows, 128, 64, 8, 4) if rows == 128 else (rows, 64, 128, 4, 3), itemsize, facts)
+
+
+def _activation_grad_alternatives(
+    rows: int, columns: int, depth: int, itemsize: int, facts: DeviceFacts
+) -> Iterator[GroupedConfig]:
+    if (rows, itemsize) == (128, 2):
+        for tile in ((128, 256, 64, 8, 3), (64, 128, 64, 4, 4), (128, 128, 128, 8, 3)):
+            yield _fitted(tile, itemsize, facts)
+
+
+activation_grad_config = Tunable(
+    "moe_activation_grad", _activation_grad_rule, _activation_grad_alternatives
+)
+
+
+def _weight_grad_rule(rows: int, columns: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+    """A tile of the gradient, whose depth is an expert's tokens."""
+    if itemsize == 4:
+        return _fitted((64, 64, 16, 4, 3), itemsize, facts)
+    return _fitted((128, 256 if facts.has_wgmma else 128, 64, 8, 3), itemsize, facts)
+
+
+def _weight_grad_alternatives(
+    rows: int, columns: int, itemsize: int, facts: DeviceFacts
+) -> Iterator[GroupedConfig]:
+    if itemsize == 2:
+        for tile in ((128, 256, 64, 8, 4), (128, 128, 64, 4, 3), (128, 128, 32, 8, 4)):
+            yield _fitted(tile, itemsize, facts)
+
+
+weight_grad_config = Tunable("moe_weight_grad", _weight_grad_rule, _weight_grad_alternatives)

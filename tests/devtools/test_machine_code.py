@@ -18,7 +18,8 @@ from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.tuning import forced, lookups_of
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
-PRODUCTS = ("attention", "gate_up", "grouped_gemm", "w4a4_gemm")
+PRODUCTS = ("attention", "gate_up", "grouped_gemm", "activation_grad", "weight_grad", "w4a4_gemm")
+MOSTLY_INDICES = ("sort_slots", "merge_planned", "routing_weight_grad")
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
@@ -43,7 +44,7 @@ def check_for_hopper(workload, needs_wgmma=True):
         # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
         # The 32-bit loads that remain are of indices and scales.
         assert binary.count(NARROW_LOADS) == 0, binary.name
-        assert binary.bulk_load_share >= 0.5 or binary.name == "sort_slots_kernel", binary.name
+        assert binary.bulk_load_share >= 0.5 or binary.name.startswith(MOSTLY_INDICES), binary.name
 
 
 @each(MAIN)

@@ -92,8 +92,7 @@ def test_sixteen_bits_stay_close(tmp_path, backend, dtype):
 @pytest.mark.parametrize("quantization", ["w4a4", "w4a8"])
 def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernels, quantization):
     save_tiny(tmp_path, "qwen3_moe")
-    with pytest.warns(UserWarning, match="leaves the experts unquantized"):
-        llm = LLM(tmp_path, device="cpu", quantization=quantization)
+    llm = LLM(tmp_path, device="cpu", quantization=quantization)
     prompts = random_prompts(6)
     with counted() as launches:
         tokens = tokens_of(llm.generate(prompts, greedy(2)))

@@ -53,7 +53,7 @@ def test_ragged_depth(backend, features, group_size):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("rotate", [True, False])
-def test_the_quantizer_kernel_matches_its_reference_to_the_bit(kernels, bits, group_size, rotate):
+def test_the_quantizer_gives_the_same_bits_on_both_backends(kernels, bits, group_size, rotate):
     weight = quantize_weight(randn(1, 1152), group_size=group_size, rotate=rotate)
     x = (randn(4, 2304) * randn(2304).exp()).bfloat16()[:, 1152:]
     x[0], x[1] = x[0] * 1e-36, x[1].round()

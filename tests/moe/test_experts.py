@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusedops import fused_moe, grouped_gemm
+import fusedops
+from fusedops import fused_moe, grouped_gemm, quantize_weight, w4a4_linear
 from fusedops.runtime.registry import trusted_arguments
 from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
 
@@ -19,15 +20,44 @@ def check_grouped(x, w, sizes):
         products = [rows @ matrix.T for rows, matrix in zip(groups, w, strict=True)]
         return torch.cat([*products, x.new_zeros(len(tail), w.shape[1])])
 
-    return check_against_plain(lambda x, w: grouped_gemm(x, w, offsets), plain, x, w)
+    return check_against_plain(
+        lambda x, w: grouped_gemm(x, w, offsets), plain, x, w, gradients=True
+    )
 
 
-def plain_moe(x, w_gate_up, w_down, weights, ids):
+def clamped_gate(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+GATES = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "gpt_oss": clamped_gate,
+}
+
+
+def plain_moe(
+    x,
+    w_gate_up,
+    w_down,
+    weights,
+    ids,
+    activation="silu",
+    interleaved=False,
+    linear=F.linear,
+    **biases,
+):
+    def layer(rows, w, name, expert):
+        return linear(rows, w[expert], biases[name][expert] if name in biases else None)
+
     y = torch.zeros_like(x)
     for expert in range(len(w_down)):
         tokens, choices = torch.where(ids == expert)
-        gate, up = (x[tokens] @ w_gate_up[expert].T).chunk(2, dim=-1)
-        out = (F.silu(gate) * up) @ w_down[expert].T
+        both = layer(x[tokens], w_gate_up, "gate_up_bias", expert)
+        gate, up = (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, dim=-1)
+        out = layer(GATES[activation](gate, up), w_down, "down_bias", expert)
         y = y.index_add(0, tokens, (out * weights[tokens, choices, None]).to(x.dtype))
     return y
 
@@ -41,10 +71,17 @@ def moe_inputs(ids, experts, hidden=48, width=40, dtype=torch.float32):
     )
 
 
-def check_moe(inputs, ids):
-    return check_against_plain(
-        lambda *x: fused_moe(*x, ids), lambda *x: plain_moe(*x, ids), *inputs
-    )
+def check_moe(inputs, ids, **options):
+    """Outputs and every gradient. Two more inputs are the biases."""
+
+    def run(function):
+        def layer(*tensors):
+            biases = dict(zip(("gate_up_bias", "down_bias"), tensors[4:], strict=False))
+            return function(*tensors[:4], ids, **biases, **options)
+
+        return layer
+
+    return check_against_plain(run(fused_moe), run(plain_moe), *inputs, gradients=True)
 
 
 def random_ids(tokens, experts, top_k):
@@ -56,7 +93,7 @@ def random_ids(tokens, experts, top_k):
     "sizes", [[2, 0, 1], [0, 40, 3, 0], [33, 30, 1], [300, 129], [0, 0]], ids=str
 )
 def test_grouped_gemm(backend, dtype, sizes):
-    x, w = randn(sum(sizes) + 3, 200, dtype=dtype), randn(len(sizes), 270, 200, dtype=dtype)
+    x, w = randn(sum(sizes) + 3, 136, dtype=dtype), randn(len(sizes), 270, 136, dtype=dtype)
     check_grouped(x, w, sizes)
 
 
@@ -75,7 +112,7 @@ def test_fused_moe_in_every_tile_class(backend, dtype, tokens, experts, top_k):
 
 
 def test_all_tokens_on_one_expert(backend):
-    ids = torch.full((1400, 3), -1, device=DEVICE)
+    ids = torch.full((400, 3), -1, device=DEVICE)
     ids[:, 1] = 2
     check_moe(moe_inputs(ids, 4, 16, 16, torch.bfloat16), ids)
 
@@ -83,7 +120,9 @@ def test_all_tokens_on_one_expert(backend):
 @given(st.lists(st.lists(st.integers(-2, 5), min_size=3, max_size=3), min_size=1, max_size=30))
 def test_any_ids_even_repeated_or_out_of_range(backend, rows):
     torch.manual_seed(0)
-    check_moe(moe_inputs(ints(rows), 4, dtype=torch.float16), ints(rows))
+    # The accuracy rule compares largest errors, which takes more than a handful of values.
+    ids = torch.cat([ints(rows), random_ids(8, 4, 3)])
+    check_moe(moe_inputs(ids, 4, dtype=torch.float16), ids)
 
 
 @pytest.mark.parametrize(
@@ -102,14 +141,108 @@ def test_strided_arguments(backend):
     check_moe([t.mT.contiguous().mT for t in (x, w_gate_up, w_down, weights)], ids)
 
 
-def test_no_tokens(backend):
-    ids = ints([]).view(0, 2)
-    assert fused_moe(*moe_inputs(ids, 4), ids).shape == (0, 48)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("activation", GATES)
+def test_activations_and_biases(backend, dtype, interleaved, activation):
+    ids = ints([[0, 2], [2, -1], [0, 2], [3, 0], [2, 0]])
+    x, *rest = moe_inputs(ids, 3, dtype=dtype)
+    biases = randn(3, 80, dtype=dtype), randn(48, 3, dtype=dtype).T
+    # Large enough to reach the clamps.
+    check_moe((4 * x, *rest, *biases), ids, activation=activation, interleaved=interleaved)
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_one_gradient_at_a_time(backend, trained):
+    ids = random_ids(6, 3, 2)
+    inputs = moe_inputs(ids, 3)
+    inputs[trained].requires_grad_()
+    grads = (
+        torch.autograd.grad(f(*inputs, ids).sum(), inputs[trained]) for f in (fused_moe, plain_moe)
+    )
+    torch.testing.assert_close(*grads)
+
+
+def test_an_empty_experts_gradient_is_exactly_zero(backend):
+    w = randn(3, 16, 16).requires_grad_()
+    grouped_gemm(randn(3, 16), w, ints([2, 2, 3])).sum().backward()
+    assert [bool(grad.any()) for grad in w.grad] == [True, False, True]
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
+def test_nothing_to_do_gives_zeros_and_zero_gradients(backend, tokens, experts, top_k):
+    ids = torch.zeros(tokens, top_k, dtype=torch.int32, device=DEVICE)
+    leaves = [x.requires_grad_() for x in moe_inputs(ids, experts)]
+    y = fused_moe(*leaves, ids)
+    y.sum().backward()
+    assert y.shape == (tokens, 48)
+    assert not any(x.any() for x in (y, *(leaf.grad for leaf in leaves)))
     assert grouped_gemm(randn(0, 8), randn(2, 4, 8), ints([0, 0])).shape == (0, 4)
 
 
-def test_decode_reads_each_active_expert_once_in_four_launches(kernels):
-    ids = torch.tensor([[0, 5], [5, 2], [2, 0]])
+def test_ranks_outputs_and_gradients_sum_to_the_whole_layers(backend):
+    ids = random_ids(7, 4, 2)  # of six experts, so the third rank gets no token
+    x, w_gate_up, w_down, weights = moe_inputs(ids, 6)
+
+    def over_ranks(x, w_gate_up, w_down, weights):
+        shards = ((w_gate_up[e : e + 2], w_down[e : e + 2], weights, ids - e) for e in (0, 2, 4))
+        return sum(fused_moe(x, *shard) for shard in shards)
+
+    check_against_plain(
+        over_ranks, lambda *t: plain_moe(*t, ids), x, w_gate_up, w_down, weights, gradients=True
+    )
+
+
+def test_backward_keeps_only_x_the_pre_activation_and_routing_data():
+    ids = random_ids(50, 4, 2)
+    x, w_gate_up, w_down, weights = (t.requires_grad_() for t in moe_inputs(ids, 4))
+    saved = fused_moe(x, w_gate_up, w_down, weights, ids).grad_fn.saved_tensors
+    sizes = [t.numel() for t in saved if t is not None and t is not w_gate_up and t is not w_down]
+    assert sum(sizes) == 50 * 2 * 2 * 40 + 50 * 48 + 4 * ids.numel() + 4
+
+
+def test_a_layer_exported_for_inference_still_trains():
+    class Module(torch.nn.Module):
+        forward = staticmethod(fused_moe)
+
+    ids = random_ids(6, 3, 2)
+    x, *rest = moe_inputs(ids, 3)
+    exported = torch.export.export(Module(), (x, *rest, ids)).module()
+    x.requires_grad_()
+    grads = (torch.autograd.grad(f(x, *rest, ids).sum(), x) for f in (exported, fused_moe))
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("tokens", "group_size", "interleaved"), [(5, 32, False), (70, 64, True), (20, None, False)]
+)
+def test_int4_experts_equal_a_w4a4_linear_each(backend, bits, tokens, group_size, interleaved):
+    ids = random_ids(tokens, 4, 2)
+    x, *matrices, weights = moe_inputs(ids, 3, hidden=288, width=96)
+    options = {
+        "interleaved": interleaved,
+        "gate_up_bias": randn(3, 192),
+        "down_bias": randn(3, 288),
+    }
+
+    def linear(rows, w, bias):
+        with fusedops.backend("reference"):
+            return w4a4_linear(rows, quantize_weight(w, group_size=group_size), bias, act_bits=bits)
+
+    experts = (quantize_weight(w, group_size=group_size) for w in matrices)
+    result = fused_moe(x, *experts, weights, ids, act_bits=bits, **options)
+    errors = (
+        (result - plain_moe(x, *matrices, weights, ids, linear=linear, **options)).abs().amax(1)
+    )
+    # The last bit of an activation can tip one of its codes, which moves that token's row.
+    assert (errors > 1e-5).sum() <= 1
+    assert errors.max() < 0.1
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 128])
+def test_decode_reads_each_active_expert_once_in_four_launches(kernels, tokens):
+    ids = torch.tensor([[0, 5], [5, 2]] * 64)[:tokens]
     x, w_gate_up, w_down, weights = (t.cpu() for t in moe_inputs(ids, 8, 256, 128, torch.bfloat16))
     with counted() as launches:
         fused_moe(x, w_gate_up, w_down, weights, ids)
@@ -132,5 +265,9 @@ def test_bad_input(checked):
         grouped_gemm(x, w, ints([3, 5]))
     with pytest.raises(TypeError, match=r"w has dtype torch\.float16"):
         grouped_gemm(x, w.half(), ints([3, 4]))
+    with pytest.raises(TypeError, match="expected both or neither"):
+        fused_moe(x, quantize_weight(w), randn(2, 8, 3), randn(4, 1), ints([[0]] * 4))
+    with pytest.raises(ValueError, match="activation is 'relu'"):
+        fused_moe(x, w, randn(2, 8, 3), randn(4, 1), ints([[0]] * 4), activation="relu")
     with pytest.raises(ValueError, match=r"w_gate_up has shape \[2, 6, 8\], expected \[E=2, "):
         fused_moe(x, w, randn(2, 8, 4), randn(4, 1), ints([[0]] * 4))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedops import route
-from tests.support import DEVICE, every_dtype, randn
+from tests.support import DEVICE, check_against_plain, every_dtype, randn
 
 
 def plain_route(
@@ -52,6 +52,24 @@ def test_weights_and_ids(backend, dtype, router):
     assert (weights.dtype, ids.dtype) == (torch.float32, torch.int32)
     assert ids.tolist() == exact_ids.tolist()
     torch.testing.assert_close(weights.double(), exact_weights, rtol=1e-6, atol=0)
+
+
+@every_dtype
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_gradients(backend, dtype, scoring, renormalize):
+    logits, bias = randn(40, 12, dtype=dtype, std=2), randn(12, std=0.1)
+    options = {"scoring": scoring, "renormalize": renormalize, "scale": 2.5}
+    ids = route(logits, 3, bias=bias, **options)[1].long()
+
+    def plain(logits, bias):
+        wide = logits.to(bias.dtype)
+        chosen = (wide.softmax(-1) if scoring == "softmax" else wide.sigmoid()).gather(1, ids)
+        return 2.5 * (chosen / chosen.sum(-1, keepdim=True) if renormalize else chosen)
+
+    check_against_plain(
+        lambda x, b: route(x, 3, bias=b, **options)[0], plain, logits, bias, gradients=True
+    )
 
 
 def test_ties_go_to_the_lower_id(backend):

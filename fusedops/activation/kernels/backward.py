@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.configs import activation_config
-from fusedops.activation.kernels.gating import elementwise_tile
+from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
 from fusedops.runtime.launch import as_matrix, device_facts, launch
 from fusedops.runtime.tiles import load_rows
@@ -26,10 +26,10 @@ def swiglu_backward_kernel(
     grads = load_rows(grad_y, rows, columns, mask)
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
-    sigmoid = tl.sigmoid(gates)
+    _, by_gate, by_up = gated(gates, ups, "silu")
     grad_gate = grad_both + rows[:, None] * (2 * WIDTH) + columns[None, :]
-    tl.store(grad_gate, grads * ups * sigmoid * (1.0 + gates * (1.0 - sigmoid)), mask)
-    tl.store(grad_gate + WIDTH, grads * (gates * sigmoid), mask)
+    tl.store(grad_gate, grads * by_gate, mask)
+    tl.store(grad_gate + WIDTH, grads * by_up, mask)
 
 
 def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.configs import activation_config
-from fusedops.activation.kernels.gating import elementwise_tile, silu
+from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
 from fusedops.runtime.launch import as_matrix, device_facts, launch
 from fusedops.runtime.tiles import load_rows
@@ -24,7 +24,7 @@ def swiglu_kernel(
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
-    tl.store(y + rows[:, None] * WIDTH + columns[None, :], silu(gates) * ups, mask)
+    tl.store(y + rows[:, None] * WIDTH + columns[None, :], gated(gates, ups, "silu")[0], mask)
 
 
 def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:

@@ -84,7 +84,7 @@ class WeightLoader:
             if any(f"{block}.{name}" in self.checkpoint for name in (gate_up_name, down_name)):
                 gate_up = self._tensor(f"{block}.{gate_up_name}", count, 2 * width, hidden)
                 down = self._tensor(f"{block}.{down_name}", count, hidden, width)
-                return Experts(experts, router, gate_up, down)
+                return self._as_experts(experts, router, gate_up, down)
 
         is_mixtral = block.endswith("block_sparse_moe")
         *gate_and_up, out = (
@@ -93,8 +93,17 @@ class WeightLoader:
         each = [f"{block}.experts.{expert}" for expert in range(count)]
         gate_up = self._join({f"{e}.{n}.weight": width for e in each for n in gate_and_up}, hidden)
         down = self._join({f"{e}.{out}.weight": hidden for e in each}, width)
-        return Experts(
+        return self._as_experts(
             experts, router, gate_up.view(count, -1, hidden), down.view(count, -1, width)
+        )
+
+    def _as_experts(
+        self, config: ExpertConfig, router: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Experts:
+        if self.act_bits is None:
+            return Experts(config, router, gate_up, down)
+        return Experts(
+            config, router, quantize_weight(gate_up), quantize_weight(down), self.act_bits
         )
 
     def _linear(self, module: str, features: int, has_bias: bool, **rows: int) -> Linear:

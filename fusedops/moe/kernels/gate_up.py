@@ -4,16 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.activation.kernels.gating import silu
-from fusedops.moe.kernels.products import Spec, find_tile, multiply_tile, tiling
-from fusedops.moe.kernels.sort import SortedSlots
-from fusedops.runtime.launch import as_matrix, launch, product_options, strided
+from fusedops.activation.kernels.gating import gated
+from fusedops.moe.call import Layer, SortedSlots
+from fusedops.moe.kernels.pairs import pair_columns, split_pairs, store_pairs
+from fusedops.moe.kernels.products import Operands, Spec, find_tile, multiply_tile
+from fusedops.runtime.launch import launch, product_options, strided, strided_or_none
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def gate_up_kernel(
-    x: tl.tuple, w: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, hidden: tl.tensor,
-    num_rows: tl.tensor, spec: Spec, TOP_K: tl.constexpr,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple, slot_of_row: tl.tensor,
+    hidden: tl.tensor, pre_activation: tl.tensor, num_rows: tl.tensor, spec: Spec,
+    TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
     expert, first_row, end_row, first_column = find_tile(offsets, num_rows, spec)
     if (first_row >= end_row) | (expert == spec.EXPERTS):
@@ -22,28 +24,34 @@ def gate_up_kernel(
     is_row = rows < end_row
     tokens = tl.load(slot_of_row + rows, is_row, other=0) // TOP_K
 
-    # Gate and up alternate in the tile. One wide product then serves both, and each pair lands
-    # in one thread's registers.
+    # One wide product serves gate and up.
     WIDTH: tl.constexpr = spec.COLUMNS // 2
-    lanes = first_column + tl.arange(0, spec.BLOCK_COLUMNS)
-    columns = lanes // 2 + lanes % 2 * WIDTH
-    product = multiply_tile(x, tokens, is_row, w, expert, columns, lanes < spec.COLUMNS, spec)
-    gate, up = tl.split(tl.reshape(product, (spec.BLOCK_ROWS, spec.BLOCK_COLUMNS // 2, 2)))
+    first = first_column // 2
+    columns, is_column = pair_columns(first, spec.BLOCK_COLUMNS // 2, WIDTH, INTERLEAVED)
+    product = multiply_tile(x, tokens, is_row, w, bias, expert, columns, is_column, spec)
+    # Rounded first, so that backward differentiates just what forward computed.
+    gate, up = split_pairs(product.to(hidden.dtype.element_ty), INTERLEAVED)
+    starts = rows[:, None].to(tl.int64) * WIDTH
+    if pre_activation is not None:
+        kept = pre_activation + 2 * starts
+        store_pairs(kept, is_row[:, None], first, gate, up, WIDTH, INTERLEAVED)
+    result, _, _ = gated(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
+    features = (first + tl.arange(0, spec.BLOCK_COLUMNS // 2))[None, :]
+    tl.store(hidden + starts + features, result, is_row[:, None] & (features < WIDTH))
 
-    features = (first_column // 2 + tl.arange(0, spec.BLOCK_COLUMNS // 2))[None, :]
-    targets = hidden + rows[:, None].to(tl.int64) * WIDTH + features
-    tl.store(targets, silu(gate) * up, is_row[:, None] & (features < WIDTH))
 
-
-def gate_up(x: Tensor, w: Tensor, slots: SortedSlots, top_k: int) -> Tensor:
+def gate_up(
+    operands: Operands, layer: Layer, slots: SortedSlots, pre_activation: Tensor | None = None
+) -> Tensor:
     """[T k, I], sorted by expert. The rows of skipped slots are left unset."""
-    num_rows = x.shape[0] * top_k
-    hidden = x.new_empty(num_rows, w.shape[1] // 2)
-    grid, spec, config = tiling(num_rows, w, groups=w.shape[0])
+    num_rows = layer.ids.numel()
+    hidden = layer.x.new_empty(num_rows, operands.spec.COLUMNS.value // 2)
     launch(
         gate_up_kernel,
-        grid,
-        as_matrix(x), strided(w), strided(slots.offsets), slots.slot_of_row, hidden, num_rows, spec,
-        TOP_K=top_k, **product_options(config),
+        operands.grid(num_rows, len(slots.offsets)),
+        operands.x, operands.w, strided_or_none(layer.gate_up_bias), strided(slots.offsets),
+        slots.slot_of_row, hidden, pre_activation, num_rows, operands.spec,
+        TOP_K=layer.ids.shape[1], ACTIVATION=layer.activation, INTERLEAVED=layer.interleaved,
+        **product_options(operands.config),
     )
     return hidden

@@ -1,17 +1,23 @@
 """Device code that the grouped products share: finding a tile, and multiplying it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.moe.configs import GroupedConfig, grouped_config, row_class
-from fusedops.runtime.launch import device_facts
+from fusedops.gemm.configs import gemm_config
+from fusedops.gemm.format import RUN
+from fusedops.gemm.kernels.quantize import quantize_activation
+from fusedops.gemm.kernels.unpack import multiply_int4
+from fusedops.moe.call import Int4Parts
+from fusedops.moe.configs import GroupedConfig, grouped_config
+from fusedops.runtime.launch import as_matrix, device_facts, strided
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile, load_clamped
+from fusedops.runtime.tiles import banded_tile, load_clamped, load_vector
+from fusedops.runtime.tuning import Tunable
 
 _BAND = tl.constexpr(8)
 
@@ -23,22 +29,45 @@ class Spec(NamedTuple):
     COLUMNS: tl.constexpr
     DEPTH: tl.constexpr
     PRECISION: tl.constexpr
+    INT4_GROUP: tl.constexpr  # 0 for float weights
     BLOCK_ROWS: tl.constexpr
     BLOCK_COLUMNS: tl.constexpr
     BLOCK_DEPTH: tl.constexpr
 
 
-def tiling(num_rows: int, w: Tensor, groups: int) -> tuple[tuple[int], Spec, GroupedConfig]:
-    """A grid with enough row tiles however the rows fall into `groups`. Spare programs exit."""
-    num_experts, columns, depth = w.shape
-    rows = row_class(num_rows, num_experts)
-    config = grouped_config(rows, columns, depth, w.element_size(), device_facts(w))
-    row_tiles = min(num_rows, num_rows // config.block_rows + groups)
-    spec = _spec(
-        num_experts, columns, depth, dot_precision(w.dtype),
-        config.block_rows, config.block_columns, config.block_depth,
-    )
-    return (row_tiles * ceil_div(columns, config.block_columns),), spec, config
+class Operands(NamedTuple):
+    """Rows of x and the experts' matrices, as `multiply_tile` takes them, and their tiling."""
+
+    x: tuple[Any, ...]
+    w: tuple[Any, ...]
+    spec: Spec
+    config: GroupedConfig
+
+    def grid(self, num_rows: int, groups: int) -> tuple[int]:
+        """Enough row tiles however the rows fall into `groups`. Spare programs exit."""
+        row_tiles = min(num_rows, num_rows // self.config.block_rows + groups)
+        return (row_tiles * ceil_div(self.spec.COLUMNS.value, self.config.block_columns),)
+
+
+def float_operands(
+    x: Tensor, w: Tensor, rows: int, tunable: Tunable[GroupedConfig] = grouped_config
+) -> Operands:
+    """`rows` is a `row_class`."""
+    config = tunable(rows, *w.shape[1:], w.element_size(), device_facts(w))
+    tile = config.block_rows, config.block_columns, config.block_depth
+    spec = _spec(*w.shape, dot_precision(w.dtype), 0, *tile)
+    return Operands(as_matrix(x), strided(w), spec, config)
+
+
+def int4_operands(x: Tensor, codes: Tensor, w: Int4Parts, bits: int, rows: int) -> Operands:
+    """It quantizes `x`, in a launch of its own."""
+    values, scales = quantize_activation(x, w.group_size, w.rotation, bits)
+    shape = *w.row_scales.shape, values.shape[1]
+    dense = gemm_config(rows, *shape[1:], device_facts(x))
+    tile = dense.block_tokens, dense.block_channels, 256
+    config = GroupedConfig(*tile, dense.num_warps, dense.num_stages)
+    spec = _spec(*shape, "ieee", w.group_size or RUN, *tile)
+    return Operands((values, scales), (codes, w.multipliers, w.row_scales), spec, config)
 
 
 @functools.cache
@@ -68,11 +97,10 @@ def find_tile(offsets: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tuple:
 
 
 @triton.jit
-def multiply_tile(
+def multiply_floats(
     x: tl.tuple, rows: tl.tensor, is_row: tl.tensor, w: tl.tuple, expert: tl.tensor,
     columns: tl.tensor, is_column: tl.tensor, spec: Spec,
 ) -> tl.tensor:
-    """x[rows] @ w[expert, columns].T in fp32."""
     x_pointer, row_stride = x
     w_pointer, expert_stride, column_stride, depth_stride = w
     steps = tl.arange(0, spec.BLOCK_DEPTH)[None, :]
@@ -101,3 +129,39 @@ def multiply_tile(
     if WEIGHTS_LEFT:
         sums = tl.trans(sums)
     return sums
+
+
+@triton.jit
+def multiply_codes(
+    x: tl.tuple, rows: tl.tensor, w: tl.tuple, expert: tl.tensor, columns: tl.tensor, spec: Spec
+) -> tl.tensor:
+    values, x_scales = x
+    codes, multipliers, w_scales = w
+    channels = expert.to(tl.int64) * spec.COLUMNS + columns
+    multipliers += expert.to(tl.int64) * ((spec.DEPTH + 255) // 256 * spec.COLUMNS)
+    sums = multiply_int4(
+        codes + channels * (spec.DEPTH // 8), multipliers + columns,
+        values + rows.to(tl.int64) * spec.DEPTH, spec.COLUMNS, spec.DEPTH, spec.INT4_GROUP,
+    )
+    scaled = sums.to(tl.float32) * tl.load(w_scales + channels)[:, None]
+    return tl.trans(scaled * tl.load(x_scales + rows)[None, :])
+
+
+@triton.jit
+def multiply_tile(
+    x: tl.tuple, rows: tl.tensor, is_row: tl.tensor, w: tl.tuple, bias: tl.tuple | None,
+    expert: tl.tensor, columns: tl.tensor, is_column: tl.tensor, spec: Spec,
+) -> tl.tensor:
+    """x[rows] @ w[expert, columns].T + bias[expert, columns], in fp32."""
+    if spec.INT4_GROUP == 0:
+        product = multiply_floats(x, rows, is_row, w, expert, columns, is_column, spec)
+    else:
+        # Spare rows and columns repeat the first, so that the loop needs no mask.
+        if spec.COLUMNS % spec.BLOCK_COLUMNS != 0:
+            columns = tl.where(is_column, columns, 0)
+        product = multiply_codes(x, tl.where(is_row, rows, 0), w, expert, columns, spec)
+    if bias is not None:
+        pointer, expert_stride, stride = bias
+        vector = (pointer + expert.to(tl.int64) * expert_stride, stride)
+        product += load_vector(vector, columns, is_column)[None, :]
+    return product

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.moe.configs import tokens_per_warp
 from fusedops.runtime.launch import as_matrix, launch, strided_or_none
-from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
+from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows, load_vector
 
 _OUT_OF_THE_RUNNING = tl.constexpr(float("-inf"))
@@ -31,6 +32,14 @@ def softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
     logits = tl.where(mask, logits, float("-inf"))
     powers = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
     return powers / tl.sum(powers, axis=1, keep_dims=True)
+
+
+@triton.jit
+def renormalized(logits: tl.tensor, is_chosen: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
+    """From logarithms, so that scores which all underflow still share the weight."""
+    if SIGMOID:
+        logits = tl.where(logits > 0.0, 0.0, logits) - tl.log(1.0 + tl.exp(-tl.abs(logits)))
+    return softmax(logits, is_chosen)
 
 
 @triton.jit
@@ -92,10 +101,7 @@ def route_kernel(
     is_chosen = ranks < TOP_K
 
     if RENORMALIZE:
-        # From logarithms, so that scores which all underflow still share the weight.
-        if SIGMOID:
-            values = tl.where(values > 0.0, 0.0, values) - tl.log(1.0 + tl.exp(-tl.abs(values)))
-        scores = softmax(values, is_chosen)
+        scores = renormalized(values, is_chosen, SIGMOID)
     slots = tokens[:, None] * TOP_K + ranks
     tl.store(weights + slots, scores * scale, is_token & is_chosen)
     tl.store(ids + slots, tl.broadcast_to(experts, ranks.shape), is_token & is_chosen)
@@ -114,8 +120,7 @@ def route(
     num_tokens, num_experts = logits.shape
     weights = logits.new_empty(num_tokens, top_k, dtype=torch.float32)
     ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
-    # One warp a program: its chain of reductions then needs no barrier.
-    block_tokens = clamp(256 // next_power_of_2(num_experts), 1, 32)
+    block_tokens = tokens_per_warp(num_experts)
     launch(
         route_kernel,
         (ceil_div(num_tokens, block_tokens),),

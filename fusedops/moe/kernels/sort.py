@@ -1,23 +1,15 @@
 """A deterministic sort of the (token, choice) slots by expert, in one launch with no atomics.
 
-Each expert's program scans all the ids, which are small enough to stay in L2. A thread loads one
-id at a time, as it scatters them: wider loads would be reshuffled through shared memory.
+Each expert's program scans all the ids, which are small enough to stay in L2.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.moe.call import SortedSlots
 from fusedops.runtime.launch import launch
-
-
-class SortedSlots(NamedTuple):
-    offsets: Tensor  # [E], the sorted row at which each expert ends
-    slot_of_row: Tensor  # [T k], unset past the last offset
-    row_of_slot: Tensor  # [T k], -1 for a skipped slot
 
 
 @triton.jit(do_not_specialize=["num_slots"])
@@ -34,7 +26,7 @@ def sort_slots_kernel(
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
         mine += (chosen == expert).to(tl.int32)
 
-    # Each lane fills rows of its own, so that the loops hold no scan and no barrier.
+    # Each lane fills rows of its own, so that the loops hold no scan.
     rows = tl.sum(earlier) + tl.cumsum(mine) - mine
     tl.store(offsets + expert, tl.sum(earlier + mine))
     for first in range(0, num_slots, BLOCK):
@@ -53,6 +45,8 @@ def sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
     result = SortedSlots(
         *(ids.new_empty(size, dtype=torch.int32) for size in (num_experts, num_slots, num_slots))
     )
+    if num_experts == 0:
+        result.row_of_slot.fill_(-1)
     block, warps = (512, 4) if num_slots <= 1024 else (4096, 16)
     launch(
         sort_slots_kernel,

@@ -1,0 +1,103 @@
+"""Backward through the down product and the activation.
+
+grad_y @ w_down is formed once, before the routing weight multiplies it. Against the activation it
+gives that weight's gradient, so the experts' outputs need not be saved.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.activation.kernels.gating import gated
+from fusedops.moe.call import Layer, SortedSlots
+from fusedops.moe.configs import activation_grad_config
+from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
+from fusedops.moe.kernels.products import Spec, find_tile, float_operands, multiply_tile
+from fusedops.runtime.launch import launch, product_options, strided
+from fusedops.runtime.sizes import ceil_div
+
+_EPILOGUE_COLUMNS = tl.constexpr(32)
+
+
+@triton.jit
+def through_activation(
+    grads: tl.tensor, first: tl.tensor, row_data: tl.tuple, pre_activation: tl.tensor,
+    grad_pre: tl.tensor, weighted_hidden: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Store a tile's results, and return each row's term of its routing weight's gradient."""
+    BLOCK: tl.constexpr = grads.shape[1]
+    if BLOCK > _EPILOGUE_COLUMNS:
+        # A half at a time: five whole tiles beside the product would spill.
+        halves = split_pairs(grads, False)
+        terms = tl.zeros((grads.shape[0],), tl.float32)
+        for half in tl.static_range(2):
+            terms += through_activation(
+                halves[half], first + half * (BLOCK // 2), row_data, pre_activation, grad_pre,
+                weighted_hidden, WIDTH, ACTIVATION, INTERLEAVED,
+            )
+    else:
+        starts, is_row, weight = row_data
+        gate, up = load_pairs(pre_activation + 2 * starts, is_row, first, BLOCK, WIDTH, INTERLEAVED)
+        hidden, by_gate, by_up = gated(gate, up, ACTIVATION)
+        terms = tl.sum(grads * hidden, axis=1)
+        if weighted_hidden is not None:
+            features = (first + tl.arange(0, BLOCK))[None, :]
+            mask = is_row & (features < WIDTH)
+            tl.store(weighted_hidden + starts + features, hidden * weight, mask)
+        grad_gate, grad_up = grads * weight * by_gate, grads * weight * by_up
+        store_pairs(grad_pre + 2 * starts, is_row, first, grad_gate, grad_up, WIDTH, INTERLEAVED)
+    return terms
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def activation_grad_kernel(
+    grad_y: tl.tuple, w: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, weights: tl.tensor,
+    pre_activation: tl.tensor, grad_pre: tl.tensor, weighted_hidden: tl.tensor,
+    weight_terms: tl.tensor, num_rows: tl.tensor, spec: Spec,
+    TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:
+    expert, first_row, end_row, first = find_tile(offsets, num_rows, spec)
+    if (first_row >= end_row) | (expert == spec.EXPERTS):
+        return
+    WIDTH: tl.constexpr = spec.COLUMNS
+    rows = first_row + tl.arange(0, spec.BLOCK_ROWS)
+    is_row = rows < end_row
+    slots = tl.load(slot_of_row + rows, is_row, other=0)
+    columns = first + tl.arange(0, spec.BLOCK_COLUMNS)
+    tokens = slots // TOP_K
+    grads = multiply_tile(grad_y, tokens, is_row, w, None, expert, columns, columns < WIDTH, spec)
+
+    weight = tl.load(weights + slots, is_row, other=0.0).to(tl.float32)
+    row_data = (rows[:, None].to(tl.int64) * WIDTH, is_row[:, None], weight[:, None])
+    terms = through_activation(
+        grads, first, row_data, pre_activation, grad_pre, weighted_hidden,
+        WIDTH, ACTIVATION, INTERLEAVED,
+    )
+    TILES: tl.constexpr = (WIDTH + spec.BLOCK_COLUMNS - 1) // spec.BLOCK_COLUMNS
+    tl.store(weight_terms + slots.to(tl.int64) * TILES + first // spec.BLOCK_COLUMNS, terms, is_row)
+
+
+def activation_grad(
+    layer: Layer, slots: SortedSlots, pre_activation: Tensor, grad_y: Tensor, rows: int,
+    with_hidden: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """By row, the pre-activation's gradient and the activation times its routing weight. By slot,
+    the terms that add up to that weight's gradient.
+    """
+    num_rows, width = layer.ids.numel(), layer.w_down.shape[2]
+    operands = float_operands(grad_y, layer.w_down.mT, rows, activation_grad_config)
+    grad_pre = grad_y.new_empty(num_rows, 2 * width)
+    hidden = grad_y.new_empty(num_rows, width) if with_hidden else None
+    tiles = ceil_div(width, operands.config.block_columns)
+    terms = grad_y.new_empty(num_rows, tiles, dtype=torch.float32)
+    launch(
+        activation_grad_kernel,
+        operands.grid(num_rows, len(slots.offsets)),
+        operands.x, operands.w, strided(slots.offsets), slots.slot_of_row,
+        layer.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
+        operands.spec, TOP_K=layer.ids.shape[1], ACTIVATION=layer.activation,
+        INTERLEAVED=layer.interleaved, **product_options(operands.config),
+    )
+    return grad_pre, hidden, terms

@@ -1,0 +1,50 @@
+"""The routing weights' gradient: each slot's terms, and what the down bias adds."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.moe.call import Layer
+from fusedops.runtime.launch import as_matrix, launch, strided_or_none
+from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import load_rows
+
+_BLOCK_SLOTS = 32
+_BLOCK_HIDDEN = tl.constexpr(128)
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def routing_weight_grad_kernel(
+    terms: tl.tensor, ids: tl.tensor, grad_y: tl.tuple, bias: tl.tuple | None, grad: tl.tensor,
+    num_slots: tl.tensor, TERMS: tl.constexpr, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    slots = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    experts = tl.load(ids + slots, slots < num_slots, other=-1).to(tl.int64)[:, None]
+    is_routed = (experts >= 0) & (experts < EXPERTS)
+    places = tl.arange(0, triton.next_power_of_2(TERMS))
+    is_term = is_routed & (places < TERMS)[None, :]
+    total = tl.sum(load_rows((terms, TERMS), slots, places, is_term), axis=1)
+    if bias is not None:
+        pointer, expert_stride, stride = bias
+        products = tl.zeros((BLOCK, _BLOCK_HIDDEN), tl.float32)
+        for first in range(0, HIDDEN, _BLOCK_HIDDEN):
+            columns = first + tl.arange(0, _BLOCK_HIDDEN)
+            mask = is_routed & (columns < HIDDEN)[None, :]
+            offsets = experts * expert_stride + columns[None, :] * stride
+            biases = tl.load(pointer + offsets, mask, other=0.0)
+            products += load_rows(grad_y, slots // TOP_K, columns, mask) * biases.to(tl.float32)
+        total += tl.sum(products, axis=1)
+    tl.store(grad + slots, total, slots < num_slots)
+
+
+def routing_weight_grad(layer: Layer, terms: Tensor, grad_y: Tensor) -> Tensor:
+    grad = layer.weights.new_empty(layer.weights.shape)
+    launch(
+        routing_weight_grad_kernel,
+        (ceil_div(grad.numel(), _BLOCK_SLOTS),),
+        terms, layer.ids.contiguous(), as_matrix(grad_y), strided_or_none(layer.down_bias), grad,
+        grad.numel(), TERMS=terms.shape[1], EXPERTS=len(layer.w_down), HIDDEN=grad_y.shape[1],
+        TOP_K=grad.shape[1], BLOCK=_BLOCK_SLOTS,
+    )
+    return grad
