@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fusedops.gemm.format import Rounding
+
 SCHEMA = (
     "Tensor x, Tensor w_gate_up, Tensor w_down, Tensor weights, Tensor? gate_up_bias,"
     " Tensor? down_bias, Tensor ids, str activation, bool interleaved"
@@ -34,16 +36,27 @@ class SortedSlots(NamedTuple):
 class Int4Parts(NamedTuple):
     """What an `Int4Weight` holds beside its codes."""
 
-    multipliers: Tensor
     row_scales: Tensor
+    group_scales: Tensor
+    smoothing: Tensor | None
     group_size: int | None
     rotation: int
+
+    def rounding(self, bits: int) -> Rounding:
+        is_float = self.group_scales.is_floating_point()
+        return Rounding(self.smoothing, self.group_size, self.rotation, is_float, bits)
 
 
 def int4_schema(name: str) -> str:
     return (
-        f"Tensor {name}_multipliers, Tensor {name}_scales, int? {name}_group, int {name}_rotation"
+        f"Tensor {name}_row_scales, Tensor {name}_group_scales, Tensor? {name}_smoothing,"
+        f" int? {name}_group_size, int {name}_rotation"
     )
+
+
+def is_transposed(w: Tensor) -> bool:
+    """Its gradient should then lie the same way, or autograd would copy all of it."""
+    return w.stride(1) == 1 and w.stride(2) != 1
 
 
 def split_layer(args: tuple) -> tuple[Layer, tuple]:

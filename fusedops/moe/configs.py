@@ -27,10 +27,10 @@ def tokens_per_warp(num_experts: int) -> int:
 
 def row_class(num_rows: int, num_experts: int, num_tokens: int) -> int:
     """A tile height. An expert that overflows its tile has its weights read again, so there is
-    room for every token of a decoding batch, and beyond that for twice an expert's share.
+    room for every token of a batch of up to 64, and beyond that for twice an expert's share.
     """
     share = ceil_div(num_rows, max(num_experts, 1))
-    rows = num_tokens if num_tokens <= 128 else max(2 * share, 64)
+    rows = num_tokens if num_tokens <= 64 else max(2 * share, 64)
     return clamp(next_power_of_2(rows), 16, 128)
 
 

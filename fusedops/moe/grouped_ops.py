@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.moe import reference
+from fusedops.moe.call import is_transposed
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
     FLOATS,
@@ -58,6 +59,8 @@ def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     x, w, offsets = ctx.saved_tensors
     needs_x, needs_w, _ = ctx.needs_input_grad
     grad_x = _grouped_gemm(grad_y, w.mT, offsets) if needs_x else None
+    if needs_w and is_transposed(w):
+        return grad_x, _grouped_weight_grad(x, grad_y, offsets).mT, None
     return grad_x, _grouped_weight_grad(grad_y, x, offsets) if needs_w else None, None
 
 

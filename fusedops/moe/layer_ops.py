@@ -8,7 +8,14 @@ from torch import Tensor
 from fusedops.activation.reference import GATES
 from fusedops.gemm.ops import Int4Weight
 from fusedops.moe import reference
-from fusedops.moe.call import NUM_DIFFERENTIABLE, SCHEMA, Layer, int4_schema, split_layer
+from fusedops.moe.call import (
+    NUM_DIFFERENTIABLE,
+    SCHEMA,
+    Layer,
+    int4_schema,
+    is_transposed,
+    split_layer,
+)
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
     FLOATS,
@@ -17,6 +24,7 @@ from fusedops.runtime.checks import (
     check_dtype,
     check_range,
     check_shape,
+    check_types,
 )
 from fusedops.runtime.precision import autocast
 from fusedops.runtime.registry import Gradient, Op, register
@@ -59,6 +67,7 @@ def fused_moe(
     check_choice("act_bits", act_bits, (4, 8))
     x, rest = autocast(x), (weights, gate_up_bias, down_bias, ids, activation, interleaved)
     if isinstance(w_gate_up, Int4Weight) and isinstance(w_down, Int4Weight):
+        check_types({"x": "Tensor"}, [x])
         _check_weight_shapes(x, w_gate_up, w_down)
         parts = (*_parts(w_gate_up), *_parts(w_down))
         return _fused_moe_int4(x, w_gate_up._codes, w_down._codes, *rest, *parts, act_bits)
@@ -70,7 +79,13 @@ def fused_moe(
 
 
 def _parts(weight: Int4Weight) -> tuple[Any, ...]:
-    return weight._multipliers, weight._row_scales, weight.group_size, weight._rotation
+    return (
+        weight._row_scales,
+        weight._group_scales,
+        weight._smoothing,
+        weight.group_size,
+        weight._rotation,
+    )
 
 
 def _check_weight_shapes(x: Tensor, w_gate_up: Any, w_down: Any) -> None:
@@ -131,13 +146,26 @@ def _backward(ctx: Any, grad_y: Tensor | None, *_: None) -> tuple[Tensor | None,
     if not ctx.has_pre_activation:  # the call was exported for inference
         kept = _fused_moe(*layer, True)[1:]
     needed = ctx.needs_input_grad
-    grads = _fused_moe_backward(*layer, *kept, grad_y, needed[:NUM_DIFFERENTIABLE])
-    return tuple(grads[index] if is_needed else None for index, is_needed in enumerate(needed))
+    transposed = [is_transposed(layer.w_gate_up), is_transposed(layer.w_down)]
+    grads = _fused_moe_backward(*layer, *kept, grad_y, needed[:NUM_DIFFERENTIABLE], transposed)
+    return tuple(
+        _flipped(grads[index], index, transposed) if is_needed else None
+        for index, is_needed in enumerate(needed)
+    )
+
+
+def _flipped(tensor: Tensor, argument: int, transposed: list[bool]) -> Tensor:
+    return tensor.mT if argument in (1, 2) and transposed[argument - 1] else tensor
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    pairs = zip(args, args[-1], strict=False)
-    return tuple(x.new_empty(x.shape) if needed else args[0].new_empty(0) for x, needed in pairs)
+    *_, needed, transposed = args
+    return tuple(
+        args[index].new_empty(_flipped(args[index], index, transposed).shape)
+        if is_needed
+        else args[0].new_empty(0)
+        for index, is_needed in enumerate(needed)
+    )
 
 
 # Beside y it returns what backward keeps: the pre-activation if asked, and the sorted slots.
@@ -152,11 +180,12 @@ _fused_moe = register(
     )
 )
 
-# A gradient for each of the layer's float tensors. Those that aren't needed are empty.
+# A gradient for each of the layer's float tensors. Those that aren't needed are empty, and
+# those of transposed weights come transposed.
 _fused_moe_backward = register(
     Op(
         f"_fused_moe_backward({SCHEMA}, Tensor pre_activation, Tensor offsets, Tensor slot_of_row,"
-        " Tensor row_of_slot, Tensor grad_y, bool[] needed)"
+        " Tensor row_of_slot, Tensor grad_y, bool[] needed, bool[] transposed)"
         " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
         reference=reference.fused_moe_backward,
         kernel="fusedops.moe.kernels.layer:fused_moe_backward",

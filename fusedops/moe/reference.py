@@ -102,18 +102,18 @@ def fused_moe_int4(*args: Any) -> Tensor:
 
     def linear(codes: Tensor, w: Int4Parts, bias: Tensor | None) -> Callable[[Tensor, int], Tensor]:
         return lambda x, e: w4a4_gemm(
-            *quantize_activation(x, w.group_size, w.rotation, bits),
-            codes[e], w.multipliers[e], w.row_scales[e], None if bias is None else bias[e],
+            *quantize_activation(x, *w.rounding(bits)),
+            codes[e], w.row_scales[e], w.group_scales[e], None if bias is None else bias[e],
             w.group_size, x.dtype,
         )  # fmt: skip
 
-    gate_up = linear(layer.w_gate_up, Int4Parts(*parts[:4]), layer.gate_up_bias)
-    down = linear(layer.w_down, Int4Parts(*parts[4:]), layer.down_bias)
+    gate_up = linear(layer.w_gate_up, Int4Parts(*parts[:5]), layer.gate_up_bias)
+    down = linear(layer.w_down, Int4Parts(*parts[5:]), layer.down_bias)
     return _run_layer(layer, gate_up, down, False)[0]
 
 
 def fused_moe_backward(*args: Any) -> tuple[Tensor, ...]:
-    layer, (pre_activation, offsets, slot_of_row, _, grad_y, needed) = split_layer(args)
+    layer, (pre_activation, offsets, slot_of_row, _, grad_y, needed, transposed) = split_layer(args)
     x, dtype, top_k = layer.x, layer.x.dtype, layer.ids.shape[1]
     grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, layer.weights))
     wanted = [name for name, is_needed in zip(Layer._fields, needed, strict=False) if is_needed]
@@ -143,6 +143,9 @@ def fused_moe_backward(*args: Any) -> tuple[Tensor, ...]:
         if "down_bias" in grads:
             grads["down_bias"][expert] = (grad_out * weights).sum(0)
     grads |= {"x": grad_x.to(dtype), "weights": grad_weights.to(layer.weights.dtype)}
+    for name, flag in zip(("w_gate_up", "w_down"), transposed, strict=True):
+        if flag and name in grads:
+            grads[name] = grads[name].mT.contiguous()
     names = Layer._fields[: len(needed)]
     return tuple(grads[name] if name in wanted else x.new_empty(0) for name in names)
 

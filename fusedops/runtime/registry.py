@@ -136,6 +136,8 @@ def _check(op: Op, types: dict[str, str], args: Sequence[Any]) -> None:
                 first = next(iter(types))
                 raise ValueError(f"{name} is on {arg.device}, expected {first}'s {device}")
             if would_cut_gradients and arg.requires_grad:
+                if op.name.endswith(("_backward", "_grad")):
+                    raise NotImplementedError("fusedops has no second derivatives (create_graph)")
                 raise gradient_refusal(op.name, name)
         elif kind == "Tensor":
             raise TypeError(f"{name} is None, expected a tensor")

@@ -163,6 +163,15 @@ def test_one_gradient_at_a_time(backend, trained):
     torch.testing.assert_close(*grads)
 
 
+def test_a_transposed_weights_gradient_lies_as_it_does(backend):
+    ids = random_ids(6, 3, 2)
+    x, *matrices, weights = moe_inputs(ids, 3)
+    views = [w.mT.contiguous().requires_grad_().mT for w in matrices]
+    layer, product = fused_moe(x, *views, weights, ids), grouped_gemm(x, views[0], ints([1, 2, 6]))
+    grads = *torch.autograd.grad(layer.sum(), views), *torch.autograd.grad(product.sum(), views[0])
+    assert all(grad.mT.is_contiguous() for grad in grads)
+
+
 def test_an_empty_experts_gradient_is_exactly_zero(backend):
     w = randn(3, 16, 16).requires_grad_()
     grouped_gemm(randn(3, 16), w, ints([2, 2, 3])).sum().backward()
@@ -215,7 +224,8 @@ def test_a_layer_exported_for_inference_still_trains():
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
-    ("tokens", "group_size", "interleaved"), [(5, 32, False), (70, 64, True), (20, None, False)]
+    ("tokens", "group_size", "interleaved"),
+    [(5, 32, False), (70, 64, True), (20, None, False), (9, "float", False)],
 )
 def test_int4_experts_equal_a_w4a4_linear_each(backend, bits, tokens, group_size, interleaved):
     ids = random_ids(tokens, 4, 2)
@@ -226,11 +236,13 @@ def test_int4_experts_equal_a_w4a4_linear_each(backend, bits, tokens, group_size
         "down_bias": randn(3, 288),
     }
 
+    form = {"scales": "float"} if group_size == "float" else {"group_size": group_size}
+
     def linear(rows, w, bias):
         with fusedops.backend("reference"):
-            return w4a4_linear(rows, quantize_weight(w, group_size=group_size), bias, act_bits=bits)
+            return w4a4_linear(rows, quantize_weight(w, **form), bias, act_bits=bits)
 
-    experts = (quantize_weight(w, group_size=group_size) for w in matrices)
+    experts = (quantize_weight(w, **form) for w in matrices)
     result = fused_moe(x, *experts, weights, ids, act_bits=bits, **options)
     errors = (
         (result - plain_moe(x, *matrices, weights, ids, linear=linear, **options)).abs().amax(1)
@@ -240,7 +252,7 @@ def test_int4_experts_equal_a_w4a4_linear_each(backend, bits, tokens, group_size
     assert errors.max() < 0.1
 
 
-@pytest.mark.parametrize("tokens", [3, 40, 128])
+@pytest.mark.parametrize("tokens", [3, 40, 64])
 def test_decode_reads_each_active_expert_once_in_four_launches(kernels, tokens):
     ids = torch.tensor([[0, 5], [5, 2]] * 64)[:tokens]
     x, w_gate_up, w_down, weights = (t.cpu() for t in moe_inputs(ids, 8, 256, 128, torch.bfloat16))

@@ -28,7 +28,7 @@ def through_activation(
 ) -> tl.tensor:
     """Store a tile's results, and return each row's term of its routing weight's gradient."""
     BLOCK: tl.constexpr = grads.shape[1]
-    if BLOCK > _EPILOGUE_COLUMNS:
+    if BLOCK * (2 if INTERLEAVED else 1) > _EPILOGUE_COLUMNS:
         # A half at a time: five whole tiles beside the product would spill.
         halves = split_pairs(grads, False)
         terms = tl.zeros((grads.shape[0],), tl.float32)
@@ -46,8 +46,9 @@ def through_activation(
             features = (first + tl.arange(0, BLOCK))[None, :]
             mask = is_row & (features < WIDTH)
             tl.store(weighted_hidden + starts + features, hidden * weight, mask)
-        grad_gate, grad_up = grads * weight * by_gate, grads * weight * by_up
-        store_pairs(grad_pre + 2 * starts, is_row, first, grad_gate, grad_up, WIDTH, INTERLEAVED)
+        if grad_pre is not None:
+            of_gate, of_up = grads * weight * by_gate, grads * weight * by_up
+            store_pairs(grad_pre + 2 * starts, is_row, first, of_gate, of_up, WIDTH, INTERLEAVED)
     return terms
 
 
@@ -81,14 +82,14 @@ def activation_grad_kernel(
 
 def activation_grad(
     layer: Layer, slots: SortedSlots, pre_activation: Tensor, grad_y: Tensor, rows: int,
-    with_hidden: bool,
-) -> tuple[Tensor, Tensor | None, Tensor]:
+    with_pre: bool, with_hidden: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """By row, the pre-activation's gradient and the activation times its routing weight. By slot,
     the terms that add up to that weight's gradient.
     """
     num_rows, width = layer.ids.numel(), layer.w_down.shape[2]
     operands = float_operands(grad_y, layer.w_down.mT, rows, activation_grad_config)
-    grad_pre = grad_y.new_empty(num_rows, 2 * width)
+    grad_pre = grad_y.new_empty(num_rows, 2 * width) if with_pre else None
     hidden = grad_y.new_empty(num_rows, width) if with_hidden else None
     tiles = ceil_div(width, operands.config.block_columns)
     terms = grad_y.new_empty(num_rows, tiles, dtype=torch.float32)

@@ -31,37 +31,42 @@ def fused_moe_int4(*args: Any) -> Tensor:
     """Each product's input is quantized in one more launch."""
     layer, (*parts, bits) = split_layer(args)
     slots, rows = sort_slots(layer.ids, len(layer.w_down)), _row_class(layer)
-    operands = int4_operands(layer.x, layer.w_gate_up, Int4Parts(*parts[:4]), bits, rows)
+    operands = int4_operands(layer.x, layer.w_gate_up, Int4Parts(*parts[:5]), bits, rows)
     hidden = gate_up(operands, layer, slots)
-    operands = int4_operands(hidden, layer.w_down, Int4Parts(*parts[4:]), bits, rows)
+    operands = int4_operands(hidden, layer.w_down, Int4Parts(*parts[5:]), bits, rows)
     return _down(operands, hidden, layer, slots)
 
 
 def fused_moe_backward(*args: Any) -> tuple[Tensor, ...]:
-    layer, (pre_activation, *order, grad_y, needed) = split_layer(args)
+    layer, (pre_activation, *order, grad_y, needed, transposed) = split_layer(args)
     wanted = [name for name, is_needed in zip(Layer._fields, needed, strict=False) if is_needed]
     slots, rows, top_k = SortedSlots(*order), _row_class(layer), layer.ids.shape[1]
     if grad_y.stride(-1) != 1:
         grad_y = grad_y.contiguous()  # once, for the four kernels that read it
+    with_pre = not {"x", "w_gate_up", "gate_up_bias"}.isdisjoint(wanted)
     grad_pre, hidden, terms = activation_grad(
-        layer, slots, pre_activation, grad_y, rows, "w_down" in wanted
+        layer, slots, pre_activation, grad_y, rows, with_pre, "w_down" in wanted
     )
 
+    def matrix_grad(by_row: Tensor, by_token: Tensor, tokens_first: bool) -> Tensor:
+        left, right = (by_token, by_row) if tokens_first else (by_row, by_token)
+        side = "left" if tokens_first else "right"
+        return weight_grad(left, right, slots.offsets, side, slots.slot_of_row, max(top_k, 1))
+
     grads: dict[str, Tensor] = {}
-    gathered = (slots.slot_of_row, max(top_k, 1))
     if hidden is not None:
-        grads["w_down"] = weight_grad(grad_y, hidden, slots.offsets, "left", *gathered)
+        grads["w_down"] = matrix_grad(hidden, grad_y, not transposed[1])
         del hidden
-    if "x" in wanted:
+    if grad_pre is not None and "x" in wanted:
         operands = float_operands(grad_pre, layer.w_gate_up.mT, rows)
         by_row = multiply_groups(operands, None, slots.offsets, grad_pre)
         grads["x"] = combine(by_row, slots.row_of_slot.view(layer.ids.shape), None)
         del by_row
-    if "w_gate_up" in wanted:
-        grads["w_gate_up"] = weight_grad(grad_pre, layer.x, slots.offsets, "right", *gathered)
+    if grad_pre is not None and "w_gate_up" in wanted:
+        grads["w_gate_up"] = matrix_grad(grad_pre, layer.x, transposed[0])
     if "weights" in wanted:
         grads["weights"] = routing_weight_grad(layer, terms, grad_y)
-    if layer.gate_up_bias is not None and "gate_up_bias" in wanted:
+    if grad_pre is not None and layer.gate_up_bias is not None and "gate_up_bias" in wanted:
         grads["gate_up_bias"] = bias_grad(grad_pre, slots, None, layer.gate_up_bias.dtype)
     if layer.down_bias is not None and "down_bias" in wanted:
         grads["down_bias"] = bias_grad(grad_y, slots, layer.weights, layer.down_bias.dtype)

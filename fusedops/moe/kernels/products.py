@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import gemm_config
+from fusedops.gemm.configs import unsplit_config
 from fusedops.gemm.format import RUN
+from fusedops.gemm.kernels.products import multiply_quantized, operand
 from fusedops.gemm.kernels.quantize import quantize_activation
-from fusedops.gemm.kernels.unpack import multiply_int4
 from fusedops.moe.call import Int4Parts
 from fusedops.moe.configs import GroupedConfig, grouped_config
 from fusedops.runtime.launch import as_matrix, device_facts, strided
@@ -61,13 +61,14 @@ def float_operands(
 
 def int4_operands(x: Tensor, codes: Tensor, w: Int4Parts, bits: int, rows: int) -> Operands:
     """It quantizes `x`, in a launch of its own."""
-    values, scales = quantize_activation(x, w.group_size, w.rotation, bits)
-    shape = *w.row_scales.shape, values.shape[1]
-    dense = gemm_config(rows, *shape[1:], device_facts(x))
+    rounding = w.rounding(bits)
+    quantized = quantize_activation(x, *rounding)
+    shape = *w.row_scales.shape, quantized[0].shape[1]
+    dense = unsplit_config(rows, rounding.float_scales, device_facts(x))
     tile = dense.block_tokens, dense.block_channels, 256
     config = GroupedConfig(*tile, dense.num_warps, dense.num_stages)
     spec = _spec(*shape, "ieee", w.group_size or RUN, *tile)
-    return Operands((values, scales), (codes, w.multipliers, w.row_scales), spec, config)
+    return Operands(operand(*quantized), (codes, w.row_scales, w.group_scales), spec, config)
 
 
 @functools.cache
@@ -135,16 +136,11 @@ def multiply_floats(
 def multiply_codes(
     x: tl.tuple, rows: tl.tensor, w: tl.tuple, expert: tl.tensor, columns: tl.tensor, spec: Spec
 ) -> tl.tensor:
-    values, x_scales = x
-    codes, multipliers, w_scales = w
-    channels = expert.to(tl.int64) * spec.COLUMNS + columns
-    multipliers += expert.to(tl.int64) * ((spec.DEPTH + 255) // 256 * spec.COLUMNS)
-    sums = multiply_int4(
-        codes + channels * (spec.DEPTH // 8), multipliers + columns,
-        values + rows.to(tl.int64) * spec.DEPTH, spec.COLUMNS, spec.DEPTH, spec.INT4_GROUP,
+    sums = multiply_quantized(
+        x, rows, w, expert, columns, 0, spec.COLUMNS, spec.DEPTH, spec.INT4_GROUP, 1
     )
-    scaled = sums.to(tl.float32) * tl.load(w_scales + channels)[:, None]
-    return tl.trans(scaled * tl.load(x_scales + rows)[None, :])
+    w_scales = tl.load(w[1] + expert.to(tl.int64) * spec.COLUMNS + columns)
+    return tl.trans(sums.to(tl.float32) * w_scales[:, None] * tl.load(x[1] + rows)[None, :])
 
 
 @triton.jit
