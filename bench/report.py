@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from bench.cases import CASES
-from bench.figures import Comparison, Row, comparisons
+from bench.cases.ceilings import FP32_PRODUCT, INT8_PRODUCT
+from bench.figures import Comparison, Row, ceilings, comparisons
 from bench.store import Results
 
 SMOKE_NOTICE = "A rehearsal on CPU with tiny shapes: these figures are meaningless for speed."
@@ -29,6 +30,10 @@ def render_run(results: Results, plots: Sequence[str]) -> str:
     ]
     if unfinished := unfinished_parts(results):
         blocks.append(f"Parts that did not finish: {', '.join(unfinished)}.")
+    peaks = ceilings(results)
+    if {INT8_PRODUCT, FP32_PRODUCT} <= peaks.keys():
+        rho = peaks[INT8_PRODUCT] / peaks[FP32_PRODUCT]
+        blocks.append(f"rho, int8 tensor-core over fp32 CUDA-core throughput: {rho:.1f}.")
     blocks += [f"![{plot}]({plot})" for plot in plots]
     cases = comparisons(results)
     for family in CASES:

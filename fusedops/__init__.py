@@ -1,8 +1,9 @@
 """Fused Triton kernels for language models.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__`, and `fusedops.integrations`, are the public interface.
 """
 
+from fusedops import nn
 from fusedops.activation.ops import swiglu
 from fusedops.attention.ops import (
     AttentionPlan,
@@ -44,6 +45,7 @@ __all__ = [
     "fused_moe",
     "grouped_gemm",
     "merge_attention",
+    "nn",
     "packed_attention",
     "paged_attention",
     "plan_attention",

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops as fo
 from fusedops.attention.ops import norm_rope_append
+from fusedops.gemm.ops import norm_quantize, swiglu_quantize
 from fusedops.runtime.registry import OPS
 from tests.support import DEVICE, as_tuple, ints, randn
 
@@ -67,6 +68,11 @@ def int4_moe_args(t):
     return x, fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down), *routing
 
 
+def fused_quantizers(x, gain, weight):
+    both = fo.w4a4_linear(norm_quantize(x, x, gain, 1e-6, weight, 4)[0], weight)
+    return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
+
+
 EXAMPLES = {
     "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
     "add_rms_norm": Example(
@@ -118,7 +124,11 @@ EXAMPLES = {
     "w4a4_linear": Example(
         fo.w4a4_linear,
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
+        (0, 2),
         is_product=True,
+    ),
+    "fused_quantizers": Example(
+        fused_quantizers, lambda t: (randn(t, 64), randn(64), fo.quantize_weight(randn(128, 64)))
     ),
 }
 every_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
@@ -254,7 +264,7 @@ def test_an_argument_of_the_wrong_type_is_named(weight, eps, message):
 
 def test_a_second_derivative_is_refused():
     x, weight = EXAMPLES["rms_norm"].args(grad=True)
-    with pytest.raises(NotImplementedError, match="has no gradient for"):
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
         torch.autograd.grad(fo.rms_norm(x, weight).sum(), x, create_graph=True)
 
 

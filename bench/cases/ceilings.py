@@ -1,4 +1,4 @@
-"""What the card does at best: a large copy, and large bf16 and int8 products."""
+"""What the card does at best: a large copy, and large products on the tensor and CUDA cores."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,7 @@ from bench.case import Case, Settings
 from fusedops.devtools.inputs import Inputs
 
 COPY, PRODUCT, INT8_PRODUCT = "ceiling/copy", "ceiling/bf16-product", "ceiling/int8-product"
+FP32_PRODUCT = "ceiling/fp32-product"
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -26,4 +27,12 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield Case(PRODUCT, side, matrices, lambda pair: partial(torch.mm, *pair), flops=flops)
     yield Case(
         INT8_PRODUCT, side, int8_matrices, lambda ab: partial(torch._int_mm, *ab), flops=flops
+    )
+    # True fp32 runs on the CUDA cores, whose rate beside int8's is APEX4's rho.
+    yield Case(
+        FP32_PRODUCT,
+        side,
+        lambda make: [matrix.float() for matrix in matrices(make)],
+        lambda pair: partial(torch.mm, *pair),
+        flops=flops,
     )

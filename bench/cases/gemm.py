@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import fusedops
-from bench.case import Case, Settings, Unavailable
+from bench.case import OURS, Case, Implementation, Settings, Unavailable
 from bench.cases.peers import compiled, need_gpu, on_tensors
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B
 from fusedops.devtools.timing import Call
+from fusedops.engine.quantizing.recipes import RECIPES
 
 # Peers round differently, so they agree with 4-bit codes only to within those codes' error.
 QUANTIZATION_NOISE = 0.5
@@ -27,23 +29,31 @@ def cases(settings: Settings) -> Iterator[Case]:
         }
         for layer, (channels, depth) in layers.items():
             for tokens in settings.sizes(4096, 1, 16, 256):
+                peers: dict[str, Implementation] = {
+                    "cublas-bf16": on_tensors(F.linear),
+                    "torch._scaled_mm": _fp8,
+                    "torch._int_mm": _int8,
+                    "torch._weight_int4pack_mm": _w4a16,
+                }
+                if model is not LLAMA_3_70B:
+                    for name, recipe in RECIPES.items():
+                        if options := recipe.sensitive if layer == "down" else recipe.usual:
+                            peers[f"{OURS}, {name}"] = partial(_ours, options)
                 yield Case(
                     f"w4a4_linear/{model.name}/{layer}",
                     tokens,
                     partial(_inputs, tokens, channels, depth),
-                    lambda xw: partial(
-                        fusedops.w4a4_linear, xw[0], fusedops.quantize_weight(xw[1])
-                    ),
-                    {
-                        "cublas-bf16": on_tensors(F.linear),
-                        "torch._scaled_mm": _fp8,
-                        "torch._int_mm": _int8,
-                        "torch._weight_int4pack_mm": _w4a16,
-                    },
+                    partial(_ours, {}),
+                    peers,
                     flops=2 * tokens * channels * depth,
                     nbytes=channels * depth * 33 // 64 + 2 * tokens * (channels + depth),
                     peer_tolerance=QUANTIZATION_NOISE,
                 )
+
+
+def _ours(options: dict[str, Any], inputs: tuple[Tensor, Tensor]) -> Call:
+    x, w = inputs
+    return partial(fusedops.w4a4_linear, x, fusedops.quantize_weight(w, **options))
 
 
 def _inputs(tokens: int, channels: int, depth: int, make: Inputs) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,12 @@ import typer
 from fusedops.cli.generate import generate
 from fusedops.cli.info import info
 from fusedops.cli.inspect import inspect
+from fusedops.cli.perplexity import perplexity
+from fusedops.cli.quantize import quantize
 from fusedops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, inspect, tune, info):
+for command in (generate, quantize, perplexity, inspect, tune, info):
     app.command()(command)
 
 

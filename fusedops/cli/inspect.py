@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import track
 from rich.table import Column, Table
 
 from fusedops.cli import options
+from fusedops.cli.progress import with_progress
 from fusedops.devtools.workloads import select_workloads
 from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import KNOWN_DEVICES
@@ -38,10 +38,7 @@ def inspect(
     workloads = select_workloads(shapes, families)
     from fusedops.devtools.inspection import inspect_workload  # needs Triton
 
-    stderr = Console(stderr=True)
-    progress = track(
-        workloads, "Compiling", console=stderr, transient=True, disable=not stderr.is_terminal
-    )
+    progress = with_progress(workloads, "Compiling", len(workloads))
     rows = [row for workload in progress for row in inspect_workload(workload, arch)]
     if as_json:
         print(json.dumps(rows, indent=1))

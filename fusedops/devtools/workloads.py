@@ -19,7 +19,13 @@ from fusedops.attention.ops import (
 )
 from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, TINY, ModelShape
-from fusedops.gemm.ops import quantize_activation, quantize_weight, w4a4_linear
+from fusedops.gemm.ops import (
+    norm_quantize,
+    quantize_activation,
+    quantize_weight,
+    swiglu_quantize,
+    w4a4_linear,
+)
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice
@@ -201,6 +207,19 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         experts = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
         if form == "train":
             return with_backward(partial(fused_moe, ids=ids), x, *experts, weights)
+        if form == "gpt-oss":
+            biases = {
+                "gate_up_bias": make.normal(count, 2 * width),
+                "down_bias": make.normal(count, hidden),
+            }
+            options: dict[str, Any] = {
+                "ids": ids,
+                "activation": "gpt_oss",
+                "interleaved": True,
+                **biases,
+            }
+            transposed = (w.mT.contiguous().mT for w in experts)
+            return with_backward(partial(fused_moe, **options), x, *transposed, weights)
         if form == "w4a8":
             # With 4 bits, a rounding of the activation could tip a code, and no two runs agree.
             gate_up, down = map(quantize_weight, experts)
@@ -210,7 +229,7 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
     yield Workload("route", model, "train", routing)
     yield Workload("grouped_gemm", model, "train", product, 512)
     forms = [(1, "forward"), (32, "forward"), (64, "forward"), (8192, "forward"), (8192, "train")]
-    for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8")):
+    for tokens, form in (*forms, (8192, "gpt-oss"), (16, "w4a8"), (8192, "w4a8")):
         rows = max(1, tokens * model.top_k // count)
         yield Workload(
             "fused_moe", model, f"{tokens}-tokens-{form}", partial(layer, tokens, form), rows
@@ -221,14 +240,33 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
     attention_out = (model.hidden, model.q_heads * model.head_dim)
     down = attention_out if model.num_experts else (model.hidden, model.intermediate)
 
-    def quantizer(make: Inputs) -> Call:
-        weight = quantize_weight(make.weight(1, down[1]))
-        return partial(quantize_activation, make.normal(_scaled(model, 4096), down[1]), weight)
+    def quantizer(producer: str, make: Inputs) -> Call:
+        tokens, depth = _scaled(model, 4096), model.hidden if producer == "norm" else down[1]
+        weight = quantize_weight(make.weight(1, depth))
+        # Dequantized, and in 8 bits after a producer, so that one tipped code is no disagreement.
+        if producer == "norm":
+            args = make.normal(tokens, depth), make.normal(tokens, depth), make.normal(depth), 1e-6
+            return lambda: norm_quantize(*args, weight, 8)[0].dequantize()
+        if producer == "swiglu":
+            both = make.normal(tokens, 2 * depth)
+            return lambda: swiglu_quantize(both, weight, 8).dequantize()
+        return partial(quantize_activation, make.normal(tokens, depth), weight)
 
-    def linear(tokens: int, make: Inputs) -> Call:
+    def linear(tokens: int, scales: str, make: Inputs) -> Call:
         x = make.normal(_scaled(model, tokens), down[1])
-        return partial(w4a4_linear, x, quantize_weight(make.weight(*down)))
+        return partial(w4a4_linear, x, quantize_weight(make.weight(*down), scales=scales))
 
-    yield Workload("quantize_activation", model, "prefill", quantizer)
-    for tokens in (1, 32, 64, 256, 4096):
-        yield Workload("w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens), tokens)
+    def training(make: Inputs) -> Call:
+        layer = partial(w4a4_linear, weight=quantize_weight(make.weight(*down)))
+        return with_backward(layer, make.normal(_scaled(model, 4096), down[1]))
+
+    for producer in ("alone", "norm", "swiglu"):
+        yield Workload("quantize_activation", model, producer, partial(quantizer, producer))
+    for tokens in (1, 32, 64, 128, 4096):
+        yield Workload(
+            "w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens, "integer"), tokens
+        )
+    for tokens in (16, 4096):
+        case = f"{tokens}-tokens-float-scales"
+        yield Workload("w4a4_linear", model, case, partial(linear, tokens, "float"), tokens)
+    yield Workload("w4a4_linear", model, "train", training)

@@ -5,6 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+OWN_METHOD, COMPRESSED_TENSORS = "fusedops", "compressed-tensors"
+FOLDER_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a checkpoint that is already quantized says it is."""
+
+    method: str
+    act_bits: int
+    group_sizes: frozenset[int] = frozenset()  # compressed-tensors keeps these in its config
+
 
 @dataclass(frozen=True)
 class ExpertConfig:
@@ -40,6 +52,7 @@ class ModelConfig:
     logits_divisor: float
     dtype: torch.dtype | None
     end_tokens: frozenset[int]
+    quantization: Quantization | None
 
     @property
     def num_layers(self) -> int:

@@ -1,14 +1,15 @@
 """A model's weights, fused as the ops want them, and the blocks that apply them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.activation.ops import swiglu
 from fusedops.engine.config import ExpertConfig
-from fusedops.engine.linear import Linear
-from fusedops.gemm.ops import Int4Weight
+from fusedops.engine.linear import Linear, QuantizedLinear
+from fusedops.gemm.ops import Int4Weight, swiglu_quantize
 from fusedops.moe.ops import fused_moe, route
 
 
@@ -17,8 +18,12 @@ class Mlp:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(x)))
+    def __call__(self, x: Any) -> Tensor:
+        """`x` is already quantized, if `gate_up` is."""
+        both, down = self.gate_up(x), self.down
+        if isinstance(down, QuantizedLinear):
+            return down(swiglu_quantize(both, down.weight, down.act_bits))
+        return down(swiglu(both))
 
     @property
     def bytes_per_token(self) -> int:
@@ -33,10 +38,13 @@ class Experts:
     down: Tensor | Int4Weight
     act_bits: int = 4
 
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return route(
+            F.linear(x, self.router), self.config.top_k, renormalize=self.config.renormalize
+        )
+
     def __call__(self, x: Tensor) -> Tensor:
-        logits = F.linear(x, self.router)
-        weights, ids = route(logits, self.config.top_k, renormalize=self.config.renormalize)
-        return fused_moe(x, self.gate_up, self.down, weights, ids, act_bits=self.act_bits)
+        return fused_moe(x, self.gate_up, self.down, *self.route(x), act_bits=self.act_bits)
 
     @property
     def bytes_per_token(self) -> int:

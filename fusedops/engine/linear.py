@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm.ops import Int4Weight, w4a4_linear
+from fusedops.gemm.ops import Int4Weight, QuantizedActivation, w4a4_linear
 
 
 @dataclass
@@ -40,7 +40,7 @@ class QuantizedLinear:
     bias: Tensor | None
     act_bits: int
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor | QuantizedActivation) -> Tensor:
         return w4a4_linear(x, self.weight, self.bias, act_bits=self.act_bits)
 
     @property
@@ -48,7 +48,21 @@ class QuantizedLinear:
         return self.weight.nbytes
 
 
-Linear = DenseLinear | QuantizedLinear
+@dataclass
+class SplitLinear:
+    """Projections that share an input, and can't share a weight because their scales differ."""
+
+    parts: list[DenseLinear | QuantizedLinear]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=-1)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(part.bytes_per_token for part in self.parts)
+
+
+Linear = DenseLinear | QuantizedLinear | SplitLinear
 
 
 def dense_linear(weight: Tensor, bias: Tensor | None = None) -> DenseLinear:

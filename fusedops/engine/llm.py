@@ -14,7 +14,7 @@ from fusedops.engine.model import Decoder
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.pages import PagePool
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.placement import auto_dtype, choose_device, parse_dtype
+from fusedops.engine.placement import choose_device, parse_dtype
 from fusedops.engine.prompts import Conversation, Prompt, as_conversations, make_request
 from fusedops.engine.scheduler import Scheduler
 from fusedops.runtime.checks import check_choice, check_range
@@ -34,7 +34,8 @@ class LLM:
         dtype: ``"bfloat16"``, ``"float16"``, ``"float32"``, or ``"auto"``: the checkpoint's on a
             GPU, and the fastest on CPU.
         device: ``"auto"`` takes a GPU if there is one.
-        quantization: ``"w4a4"`` or ``"w4a8"`` rounds the weights to 4 bits as they load.
+        quantization: ``"w4a4"`` or ``"w4a8"`` rounds float weights to 4 bits as they load. A
+            quantized folder needs neither; given one, it sets the activations' bits.
         max_model_len: the most tokens in a prompt and its completion; the model's by default.
         page_size: tokens in a page of the cache.
         num_pages: the cache's size; by default what fits in memory.
@@ -67,29 +68,20 @@ class LLM:
         device, chosen_dtype = choose_device(device), parse_dtype(dtype)
 
         # Imported here, so that `import fusedops` needs and loads no model library.
-        from fusedops.engine.loading import checkpoint, settings, source, tokenizer, weights
+        from fusedops.engine.loading.opened import OpenedModel
 
-        files = source.ModelSource(model)
-        transformers_config = settings.read_transformers_config(files.folder)
-        config = settings.model_config(transformers_config, files.folder)
-        max_model_len = max_model_len or config.max_positions
-        check_range("max_model_len", max_model_len, 1, config.max_positions)
-        text_codec = tokenizer.load_tokenizer(files.folder, transformers_config)
-        loader = weights.WeightLoader(
-            checkpoint.Checkpoint(files.fetch_weights()),
-            config,
-            chosen_dtype or auto_dtype(config.dtype, device),
-            device,
-            _ACT_BITS[quantization],
-        )
-        decoder = Decoder(config, loader.load(), max_model_len)
+        opened = OpenedModel(model)
+        max_model_len = max_model_len or opened.config.max_positions
+        check_range("max_model_len", max_model_len, 1, opened.config.max_positions)
+        weights = opened.loader(chosen_dtype, device, _ACT_BITS[quantization]).load()
+        decoder = Decoder(opened.config, weights, max_model_len)
 
         num_pages = num_pages or default_num_pages(
             decoder, page_size, max_model_len, max_num_seqs, max_num_batched_tokens
         )
         cache = allocate_cache(decoder, num_pages, page_size)
         scheduler = Scheduler(PagePool(num_pages, page_size), max_num_seqs, max_num_batched_tokens)
-        self._engine = Engine(decoder, cache, scheduler, text_codec, max_model_len, seed)
+        self._engine = Engine(decoder, cache, scheduler, opened.tokenizer, max_model_len, seed)
         self._one_caller_at_a_time = threading.Lock()
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:

@@ -1,6 +1,7 @@
 """The one decoder that serves every supported family."""
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from fusedops.attention.ops import norm_rope_append, paged_attention
 from fusedops.engine.batch import Batch
 from fusedops.engine.config import ModelConfig
-from fusedops.engine.layers import Layer, Weights
+from fusedops.engine.layers import Layer, Mlp, Weights
+from fusedops.engine.linear import Linear, QuantizedLinear
+from fusedops.gemm.ops import norm_quantize
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.registry import trusted_arguments
 
@@ -34,20 +37,44 @@ class Decoder:
         return logits
 
     def _forward(self, batch: Batch, cache: KvCache) -> Tensor:
-        config, weights, eps = self.config, self.weights, self.config.norm_eps
-        residual = _scaled(weights.embedding[batch.token_ids], config.embedding_scale)
-        x = rms_norm(residual, weights.layers[0].attention_norm, eps)
-        # Each block's output is added to the residual by the norm that follows it.
-        next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
-        layers = zip(weights.layers, cache, config.windows, next_norms, strict=True)
-        for layer, layer_cache, window, next_norm in layers:
-            x = self._attention(x, layer, batch, layer_cache, window)
-            x, residual = add_rms_norm(
-                _scaled(x, config.residual_scale), residual, layer.mlp_norm, eps
-            )
-            x = layer.mlp(x)
-            x, residual = add_rms_norm(_scaled(x, config.residual_scale), residual, next_norm, eps)
+        config, weights = self.config, self.weights
+        x, residual = self.embed(batch), None
+        for layer, layer_cache, window in zip(weights.layers, cache, config.windows, strict=True):
+            x, residual = self.run_layer(layer, x, residual, batch, layer_cache, window)
+        x, _ = self._norm(x, residual, weights.final_norm, None)
         return _scaled(weights.head(x.index_select(0, batch.logit_rows)), 1 / config.logits_divisor)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return _scaled(self.weights.embedding[batch.token_ids], self.config.embedding_scale)
+
+    def run_layer(
+        self,
+        layer: Layer,
+        x: Tensor,
+        residual: Tensor | None,
+        batch: Batch,
+        cache: tuple[Tensor, Tensor],
+        window: int | None,
+    ) -> tuple[Tensor, Tensor]:
+        """A block's output is added to the residual by the norm after it, so they travel apart."""
+        normed, residual = self._norm(x, residual, layer.attention_norm, layer.qkv)
+        x = _scaled(
+            self._attention(normed, layer, batch, cache, window), self.config.residual_scale
+        )
+        reader = layer.mlp.gate_up if isinstance(layer.mlp, Mlp) else None
+        normed, residual = self._norm(x, residual, layer.mlp_norm, reader)
+        return _scaled(layer.mlp(normed), self.config.residual_scale), residual
+
+    def _norm(
+        self, x: Tensor, residual: Tensor | None, gain: Tensor, reader: Linear | None
+    ) -> tuple[Any, Tensor]:
+        """Its output comes quantized, if the linear that reads it is."""
+        eps = self.config.norm_eps
+        if isinstance(reader, QuantizedLinear):
+            return norm_quantize(x, residual, gain, eps, reader.weight, reader.act_bits)
+        if residual is None:
+            return rms_norm(x, gain, eps), x
+        return add_rms_norm(x, residual, gain, eps)
 
     def _attention(
         self,

@@ -1,14 +1,16 @@
 """The 4-bit format, and how a weight lies in memory.
 
-A value is ``row scale * multiplier * code``: a float a row, an integer from 1 to 16 a group, and
-a code from -8 to 7. Multiplier times code fits int8, so a whole product accumulates in int32.
+A value is ``row scale * group scale * code``, with a code from -8 to 7. An *integer* group scale
+is from 1 to 16: times a code it fits int8, so a whole product accumulates in int32. A *float* one
+must be applied inside the product's main loop.
 
-The memory layout serves the GEMM, and may change with it:
+The memory layout serves the GEMM, and may change with it. What users store is in stored.py.
 
 - ``codes`` is int32 [..., N, padded K / 8]. Each run of 128 features takes 64 bytes. Byte j
   holds feature j in its low nibble and feature 64 + j in its high one, both as code + 8.
-- ``multipliers`` is int32 [..., ceil(K / 256), N], so that a tile's words are neighbours. Nibble
-  i holds multiplier - 1 for the word's i-th 32 features, repeated across a larger group.
+- Integer ``group_scales`` are int32 [..., ceil(K / 256), N], so that a tile's words are
+  neighbours. Nibble i holds scale - 1 for the word's i-th 32 features, repeated across a group.
+- Float ``group_scales`` are fp32 [..., padded K / group size, N].
 """
 
 from typing import NamedTuple
@@ -21,53 +23,97 @@ from torch import Tensor
 from fusedops.runtime.sizes import ceil_div
 
 GROUP_SIZES = (32, 64, 128)
-MAX_MULTIPLIER = 16
+MAX_GROUP_SCALE = 16
+SMALLEST_FLOAT_SCALE = 2.0**-10
 # A group's largest value over its step. 7 would never clip; clipping at 0.9 loses less overall.
 STEPS_IN_PEAK = {4: 7 / 0.9, 8: 127.0}
 SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a step finite
 RUN = 128
-MULTIPLIER_SPAN = 32
+_NIBBLE_SPAN = 32
 # A row must fit in a program's registers, and its int32 sums must not overflow.
 MAX_FEATURES = 65536
 
+ROUNDING_SCHEMA = "Tensor? smoothing, int? group_size, int rotation, bool float_scales, int bits"
 
-class Basis(NamedTuple):
-    """What a weight and an activation must agree on."""
 
-    features: int
+class Rounding(NamedTuple):
+    """How rows are brought into a weight's basis and rounded. Ops take it flat, in this order."""
+
+    smoothing: Tensor | None  # [K], multiplies activations and divides the weight
     group_size: int | None  # None: one scale for the whole row
     rotation: int  # the size of a Hadamard block; 1 is no rotation
+    float_scales: bool
+    bits: int
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.bits == 4 and self.group_size is not None
+
+    @property
+    def largest_group_scale(self) -> int:
+        return MAX_GROUP_SCALE if self.is_grouped else 1
+
+    @property
+    def peak_to_row_scale(self) -> float:
+        return self.rotation**-0.5 / STEPS_IN_PEAK[self.bits] / self.largest_group_scale
+
+    def float_groups(self, features: int) -> int:
+        """How many group scales a row of activations keeps apart from its values."""
+        has_any = self.float_scales and self.is_grouped
+        return padded(features) // (self.group_size or RUN) if has_any else 0
 
 
 def padded(features: int) -> int:
     return ceil_div(features, RUN) * RUN
 
 
-def pack_codes(codes: Tensor) -> Tensor:
-    """From int8 [..., N, padded K]."""
-    low, high = rearrange(
-        (codes + 8).to(torch.uint8), "... (r h j) -> h ... (r j)", h=2, j=RUN // 2
+def empty_activation(x: Tensor, features: int, rounding: Rounding) -> tuple[Tensor, Tensor, Tensor]:
+    """int8 values, row scales and float group scales, for the rows of `x`."""
+    rows = x.shape[:-1]
+    return (
+        x.new_empty(*rows, padded(features), dtype=torch.int8),
+        x.new_empty(rows, dtype=torch.float32),
+        x.new_empty(*rows, rounding.float_groups(features), dtype=torch.float32),
     )
-    return (low | (high << 4)).contiguous().view(torch.int32)
 
 
-def pack_multipliers(multipliers: Tensor, group_size: int) -> Tensor:
-    """From [..., N, padded K / group_size]."""
-    nibbles = (multipliers.to(torch.uint8) - 1).repeat_interleave(group_size // MULTIPLIER_SPAN, -1)
-    nibbles = F.pad(nibbles, (0, -nibbles.shape[-1] % 8))
-    words = (nibbles[..., ::2] | (nibbles[..., 1::2] << 4)).contiguous().view(torch.int32)
-    return words.mT.contiguous()
+def pack_codes(codes: Tensor) -> Tensor:
+    """From int8 [..., N, K]."""
+    biased = (F.pad(codes, (0, -codes.shape[-1] % RUN)) + 8).to(torch.uint8)
+    low, high = rearrange(biased, "... (r h j) -> h ... (r j)", h=2, j=RUN // 2)
+    return _as_words(low | (high << 4))
 
 
-def unpack(codes: Tensor, multipliers: Tensor) -> Tensor:
-    """Multiplier times code: int8 [..., N, padded K]."""
-    pairs = _bytes(codes).unflatten(-1, (-1, 1, RUN // 2))
-    values = torch.cat([pairs & 15, pairs >> 4], dim=-2).view(torch.int8) - 8
-    values = values.flatten(-3).unflatten(-1, (-1, MULTIPLIER_SPAN))
-    pairs = _bytes(multipliers.mT)
-    factors = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2).view(torch.int8) + 1
-    return (values * factors[..., : values.shape[-2], None]).flatten(-2)
+def unpack_codes(words: Tensor) -> Tensor:
+    """int8 [..., N, padded K]."""
+    pairs = _as_bytes(words).unflatten(-1, (-1, 1, RUN // 2))
+    return torch.cat([pairs & 15, pairs >> 4], dim=-2).view(torch.int8).flatten(-3) - 8
 
 
-def _bytes(words: Tensor) -> Tensor:
-    return words.flatten().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
+def pack_group_scales(scales: Tensor, group_size: int | None, features: int) -> Tensor:
+    """From uint8 or fp32 [..., N, groups]."""
+    span = group_size or RUN
+    scales = F.pad(scales, (0, padded(features) // span - scales.shape[-1]), value=1)
+    if not scales.is_floating_point():
+        nibbles = (scales - 1).repeat_interleave(span // _NIBBLE_SPAN, -1)
+        nibbles = F.pad(nibbles, (0, -nibbles.shape[-1] % 8))
+        scales = _as_words(nibbles[..., ::2] | (nibbles[..., 1::2] << 4))
+    return scales.mT.clone(memory_format=torch.contiguous_format)
+
+
+def unpack_group_scales(packed: Tensor, group_size: int | None, features: int) -> Tensor:
+    """uint8 or fp32 [..., N, padded K / group size], in runs if there are no groups."""
+    if packed.is_floating_point():
+        return packed.mT
+    pairs, span = _as_bytes(packed.mT), group_size or RUN
+    nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+    return nibbles[..., : padded(features) // _NIBBLE_SPAN : span // _NIBBLE_SPAN] + 1
+
+
+def _as_words(pairs: Tensor) -> Tensor:
+    return pairs.flatten().view(torch.int32).view(*pairs.shape[:-1], pairs.shape[-1] // 4)
+
+
+def _as_bytes(words: Tensor) -> Tensor:
+    flat = words.clone(memory_format=torch.contiguous_format) if words.stride(-1) != 1 else words
+    return flat.flatten().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])

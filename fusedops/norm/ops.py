@@ -49,19 +49,16 @@ def add_rms_norm(
     return _add_rms_norm(x, residual, weight, eps)
 
 
-def _check(x: Tensor, weight: Tensor, eps: float) -> None:
+def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:
     check_not_scalar("x", x)
     check_dtype("x", x, FLOATS)
     check_range("x's last dimension", x.shape[-1], 0, MAX_HIDDEN)
     check_shape("weight", weight, H=x.shape[-1])
     check_dtype("weight", weight, (x.dtype, torch.float32))
     check_range("eps", eps, 0)
-
-
-def _check_add(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    _check(x, weight, eps)
-    check_same_shape("residual", residual, "x", x)
-    check_dtype("residual", residual, (x.dtype, torch.float32))
+    if residual is not None:
+        check_same_shape("residual", residual, "x", x)
+        check_dtype("residual", residual, (x.dtype, torch.float32))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -91,7 +88,7 @@ _rms_norm = register(
         reference=reference.rms_norm,
         kernel="fusedops.norm.kernels.forward:rms_norm",
         fake=lambda x, weight, eps: x.new_empty(x.shape),
-        check=_check,
+        check=lambda x, weight, eps: check_norm(x, None, weight, eps),
         gradient=Gradient(_save, _backward),
     )
 )
@@ -102,7 +99,7 @@ _add_rms_norm = register(
         reference=reference.add_rms_norm,
         kernel="fusedops.norm.kernels.forward:add_rms_norm",
         fake=lambda x, residual, weight, eps: (x.new_empty(x.shape), residual.new_empty(x.shape)),
-        check=_check_add,
+        check=check_norm,
         gradient=Gradient(_save_add, _backward_add),
     )
 )

@@ -8,6 +8,8 @@ import random
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import fusedops
 from fusedops.devtools.inputs import Inputs
@@ -15,6 +17,7 @@ from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN3_30B_A3B
 from fusedops.devtools.workloads import select_workloads, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.launch import launch
 from fusedops.runtime.tuning import forced, lookups_of
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
@@ -91,6 +94,31 @@ def test_every_candidate_compiles_for_sm_90(workload):
                 with forced(lookup, config):
                     call()
     assert binaries
+
+
+@triton.jit
+def plain_int8_kernel(x, w, y, depth):
+    rows = tl.arange(0, 128)
+    offsets = rows[:, None] * depth + rows[None, :]
+    sums = tl.zeros((128, 128), tl.int32)
+    for start in range(0, depth, 128):
+        left, right = tl.load(w + offsets + start), tl.load(x + offsets + start)
+        sums = tl.dot(left, tl.trans(right), sums, out_dtype=tl.int32)
+    tl.store(y + rows[:, None] * 128 + rows[None, :], sums)
+
+
+def test_the_integer_scale_loop_is_short_and_has_no_floats():
+    make = Inputs("meta")
+    with compile_for("sm_90") as binaries:
+        fusedops.w4a4_linear(
+            make.normal(128, 4096), fusedops.quantize_weight(make.weight(4096, 4096))
+        )
+        x = make.normal(1, dtype=torch.int8)
+        launch(plain_int8_kernel, (1,), x, x, x.int(), 4096, num_warps=8, num_stages=3)
+    _, ours, plain = (binary.main_loop for binary in binaries)
+    assert not [op for op in ours if op.startswith(("F", "H", "I2F", "MUFU", "STS", "STL"))]
+    # Our loop covers 256 features, twice the plain one's.
+    assert ours.total() / 2 <= 1.75 * plain.total()
 
 
 def test_e4m3_is_refused_by_name_where_the_card_lacks_it():

@@ -27,7 +27,10 @@ FAULTS = {
     "rope": (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope' is not"),
     "old rope": (config(rope_scaling={"type": "dynamic", "factor": 2}), "RoPE type 'dynamic'"),
     "activation": (config(hidden_act="relu"), "activation 'relu' is not supported"),
-    "gptq": (config(quantization_config={"quant_method": "gptq"}), "quantized with 'gptq'"),
+    "gptq": (
+        config(quantization_config={"quant_method": "gptq"}),
+        "quantization method 'gptq' is not supported",
+    ),
     "bad field": (config(hidden_size="wide"), "config.json is not a valid llama config"),
     "no layers": (config(num_hidden_layers=0), "num_hidden_layers is 0"),
     "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),

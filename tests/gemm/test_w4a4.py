@@ -1,9 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 
 import fusedops
 from fusedops import quantize_activation, quantize_weight, w4a4_linear
-from fusedops.gemm import format, reference
+from fusedops.gemm import reference
+from fusedops.gemm.ops import Int4Weight, Parts, norm_quantize, swiglu_quantize
 from tests.support import DEVICE, assert_accurate, counted, every_dtype, randn
 
 GROUP_SIZES = [32, 64, 128, None]
@@ -27,8 +30,11 @@ def relative_error(approximation, exact):
 @every_dtype
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
-def test_equals_the_dequantized_product(backend, dtype, bits, group_size):
-    weight = quantize_weight(randn(70, 640) * randn(640).exp(), group_size=group_size)
+@pytest.mark.parametrize("scales", ["integer", "float"])
+def test_equals_the_dequantized_product(backend, dtype, bits, group_size, scales):
+    weight = quantize_weight(
+        randn(70, 640) * randn(640).exp(), group_size=group_size, scales=scales
+    )
     check_product(randn(3, 640, dtype=dtype), weight, randn(70, dtype=dtype), bits)
 
 
@@ -42,9 +48,10 @@ def test_every_tile_class(backend, tokens):
 
 
 @pytest.mark.parametrize(("features", "group_size"), [(48, 32), (576, "auto"), (1, 64), (77, None)])
-def test_ragged_depth(backend, features, group_size):
+@pytest.mark.parametrize("scales", ["integer", "float"])
+def test_ragged_depth(backend, features, group_size, scales):
     w = randn(20, features)
-    weight = quantize_weight(w, group_size=group_size)
+    weight = quantize_weight(w, group_size=group_size, scales=scales)
     assert weight.shape == w.shape
     assert relative_error(weight.dequantize(), w) < 0.15
     check_product(randn(2, 3, features), weight)
@@ -52,9 +59,12 @@ def test_ragged_depth(backend, features, group_size):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
-@pytest.mark.parametrize("rotate", [True, False])
-def test_the_quantizer_gives_the_same_bits_on_both_backends(kernels, bits, group_size, rotate):
-    weight = quantize_weight(randn(1, 1152), group_size=group_size, rotate=rotate)
+@pytest.mark.parametrize("form", ["rotated", "plain", "smoothed-float"])
+def test_the_quantizer_gives_the_same_bits_on_both_backends(kernels, bits, group_size, form):
+    options = {"scales": "float", "inputs": randn(4, 1152)} if form == "smoothed-float" else {}
+    weight = quantize_weight(
+        randn(1, 1152), group_size=group_size, rotate=form != "plain", **options
+    )
     x = (randn(4, 2304) * randn(2304).exp()).bfloat16()[:, 1152:]
     x[0], x[1] = x[0] * 1e-36, x[1].round()
     result = quantize_activation(x, weight, bits=bits)
@@ -62,6 +72,7 @@ def test_the_quantizer_gives_the_same_bits_on_both_backends(kernels, bits, group
         expected = quantize_activation(x, weight, bits=bits)
     assert torch.equal(result._values, expected._values)
     assert torch.equal(result._row_scales, expected._row_scales)
+    assert torch.equal(result._group_scales, expected._group_scales)
 
 
 @pytest.mark.parametrize("group_size", [32, 64, 128])
@@ -70,13 +81,86 @@ def test_every_code_meets_every_multiplier(backend, group_size):
     multipliers = ((torch.arange(16)[:, None] + torch.arange(512 // group_size)) % 16 + 1).to(
         DEVICE
     )
-    packed = format.pack_codes(codes), format.pack_multipliers(multipliers, group_size)
-    identity = torch.eye(512, dtype=torch.int8, device=DEVICE)
     ones = torch.ones(512, device=DEVICE)
-    values = torch.ops.fusedops._w4a4_gemm(
-        identity, ones, *packed, ones[:16], None, group_size, torch.float32
+    weight = Int4Weight._from_parts(
+        Parts(codes, multipliers.byte(), ones[:16], None, group_size, 1)
     )
+    identity = dataclasses.replace(
+        quantize_activation(ones.diag(), weight), _values=ones.diag().char(), _row_scales=ones
+    )
+    values = w4a4_linear(identity, weight)
     assert torch.equal(values.T, (codes * multipliers.repeat_interleave(group_size, 1)).float())
+
+
+@pytest.mark.parametrize("scales", ["integer", "float"])
+def test_few_rows_split_the_depth(kernels, scales):
+    x, weight = randn(2, 2048), quantize_weight(randn(70, 2048), scales=scales)
+    check_product(x, weight, randn(70))
+    with counted() as launches:
+        w4a4_linear(x.cpu(), weight.to("cpu"))
+    assert [len(launch.programs) for launch in launches] == [2, 2 * 4, 2]
+
+
+@every_dtype
+@pytest.mark.parametrize("scales", ["integer", "float"])
+def test_the_fused_quantizers_equal_their_two_steps(backend, dtype, scales):
+    weight = quantize_weight(randn(8, 192), scales=scales, inputs=randn(50, 192))
+    x, residual, both = (randn(3, size, dtype=dtype) for size in (192, 192, 384))
+    gain = randn(192, dtype=dtype)
+    normed, total = fusedops.add_rms_norm(x, residual, gain)
+    fused, fused_total = norm_quantize(x, residual, gain, 1e-6, weight, 4)
+    assert torch.equal(fused_total, total)
+    for result, floats in (
+        (fused, normed),
+        (norm_quantize(x, None, gain, 1e-6, weight, 4)[0], fusedops.rms_norm(x, gain)),
+        (swiglu_quantize(both, weight, 4), fusedops.swiglu(both)),
+    ):
+        expected = quantize_activation(floats, weight)
+        assert torch.equal(result._values, expected._values)
+        torch.testing.assert_close(result.dequantize(), expected.dequantize())
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("group_size", "scales"), [(32, "integer"), (64, "float"), (None, "integer")]
+)
+def test_gradients_go_straight_through(backend, dtype, group_size, scales):
+    weight = quantize_weight(
+        randn(40, 416), group_size=group_size, scales=scales, inputs=randn(9, 416)
+    )
+    x, bias = (
+        randn(2, 3, 416, dtype=dtype).requires_grad_(),
+        randn(40, dtype=dtype).requires_grad_(),
+    )
+    seed, matrix = randn(2, 3, 40, dtype=dtype), weight.dequantize()
+    for given in (x, quantize_activation(x, weight)):
+        y = w4a4_linear(given, weight, bias)
+        kept = [tensor for tensor in y.grad_fn.saved_tensors if tensor is not None]
+        assert sum(tensor.nbytes for tensor in kept) == weight.nbytes
+        grad_x, grad_bias = torch.autograd.grad(y, (x, bias), seed)
+        assert_accurate(grad_x, seed @ matrix.to(dtype), seed.double() @ matrix.double(), 3)
+        assert_accurate(grad_bias, seed.sum((0, 1)), seed.double().sum((0, 1)), 3)
+
+
+def test_samples_cut_the_error_on_other_inputs_of_their_kind():
+    mixing = randn(24, 256) * randn(256, std=1.5).exp()
+    samples, x = (randn(n, 24) @ mixing + randn(n, 256, std=0.5) for n in (2000, 200))
+    w = randn(64, 256)
+    nearest, fitted = quantize_weight(w), quantize_weight(w, inputs=samples)
+    for bits, gain in ((4, 0.6), (8, 0.3)):
+        errors = [
+            relative_error(w4a4_linear(x, q, act_bits=bits), x @ w.T) for q in (nearest, fitted)
+        ]
+        assert errors[1] < gain * errors[0]
+    with pytest.raises(ValueError, match="'smoothing': None"):
+        w4a4_linear(quantize_activation(x, nearest), fitted)
+
+
+@pytest.mark.parametrize("samples", ["zeros", "one-row", "dead-features"])
+def test_poor_samples_still_give_a_sound_weight(samples):
+    w, inputs = randn(16, 128), randn(1 if samples == "one-row" else 300, 128)
+    inputs[:, : {"zeros": 128, "one-row": 0, "dead-features": 40}[samples]] = 0
+    assert relative_error(quantize_weight(w, inputs=inputs).dequantize(), w) < 0.3
 
 
 def test_the_rotation_is_orthogonal_and_spreads_an_outlier():
@@ -104,10 +188,11 @@ def test_groups_whose_scales_differ_eightfold(backend):
     check_product(randn(4, 256) * sizes, weight)
 
 
-def test_zero_rows_groups_and_channels(backend):
+@pytest.mark.parametrize("scales", ["integer", "float"])
+def test_zero_rows_groups_and_channels(backend, scales):
     x, w, bias = randn(3, 128), randn(8, 128), randn(8)
     x[0] = x[1, :64] = w[2] = w[3, 64:] = 0
-    y = check_product(x, quantize_weight(w), bias)
+    y = check_product(x, quantize_weight(w, scales=scales), bias)
     assert torch.equal(y[0], bias)
     assert torch.equal(y[:, 2], bias[2].expand(3))
 
@@ -127,7 +212,9 @@ def test_a_quantized_activation_serves_several_weights(backend):
     x, first, second = randn(2, 128), quantize_weight(randn(8, 128)), quantize_weight(randn(4, 128))
     shared = quantize_activation(x, first, bits=8)
     assert torch.equal(w4a4_linear(shared, second), w4a4_linear(x, second, act_bits=8))
-    with pytest.raises(ValueError, match=r"group_size=64.* expected weight's .*group_size=32"):
+    with pytest.raises(
+        ValueError, match=r"'group_size': 64.* expected weight's .*'group_size': 32"
+    ):
         w4a4_linear(shared, quantize_weight(randn(4, 128), group_size=32))
 
 
@@ -154,7 +241,7 @@ def test_decode_reads_the_packed_weight_once(kernels):
     with counted() as launches:
         w4a4_linear(torch.randn(4, 512), weight)
     loaded = launches[1].total.loaded
-    assert loaded["codes"] + loaded["multipliers"] + loaded["w_scales"] == weight.nbytes
+    assert loaded["w"] == weight.nbytes
 
 
 @pytest.mark.parametrize(

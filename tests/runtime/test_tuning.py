@@ -38,7 +38,7 @@ VERSION_1 = {
             }
         },
         "w4a4_gemm": {
-            "tokens=256 channels=4096 depth=14336": {
+            "tokens=256 channels=4096 depth=14336 float_scales=0": {
                 "block_tokens": 128,
                 "block_channels": 256,
                 "num_warps": 8,

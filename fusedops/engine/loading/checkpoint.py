@@ -25,23 +25,33 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """A float tensor that must have this shape. It is backed by the file until it is copied."""
-        if name not in self._files:
-            raise ValueError(f"{self.folder}: tensor {name} is missing from the checkpoint")
-        path, file = self._files[name]
+    def path_of(self, name: str) -> Path:
+        return self._files[name][0] if name in self._files else self.folder
+
+    def raw(self, name: str) -> Tensor:
+        """It is backed by the file until it is copied."""
+        return self._entry(name)[1].get_tensor(name)
+
+    def read(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
+        """A tensor that must have this shape, and one of these safetensors types."""
+        path, file = self._entry(name)
         stored = file.get_slice(name)
         if stored.get_shape() != list(shape):
             raise ValueError(
                 f"{path}: tensor {name} has shape {stored.get_shape()}, "
                 f"and config.json implies {list(shape)}"
             )
-        if stored.get_dtype() not in _FLOAT_TYPES:
+        if stored.get_dtype() not in types:
             raise ValueError(
                 f"{path}: tensor {name} has dtype {stored.get_dtype()}, "
-                f"expected one of {', '.join(_FLOAT_TYPES)}"
+                f"expected one of {', '.join(types)}"
             )
         return file.get_tensor(name)
+
+    def _entry(self, name: str) -> tuple[Path, Any]:
+        if name not in self._files:
+            raise ValueError(f"{self.folder}: tensor {name} is missing from the checkpoint")
+        return self._files[name]
 
 
 def _weight_files(folder: Path) -> list[Path]:

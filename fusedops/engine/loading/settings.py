@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fusedops.engine.config import ExpertConfig, ModelConfig
+from fusedops.engine.loading.schemes import read_quantization
 from fusedops.engine.loading.source import blame, read_json
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe")
@@ -24,9 +25,6 @@ def read_transformers_config(folder: Path) -> Any:
     rope = settings.get("rope_scaling") or settings.get("rope_parameters")
     if isinstance(rope, dict):
         _require(path, "RoPE type", rope.get("rope_type", rope.get("type", "default")), ROPE_TYPES)
-    if scheme := settings.get("quantization_config"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-        raise ValueError(f"{path}: checkpoints quantized with {method!r} are not supported")
     with blame(f"{path} is not a valid {settings['model_type']} config"):
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     _require(path, "activation", config.hidden_act, ("silu", "swish"))
@@ -72,6 +70,9 @@ def model_config(config: Any, folder: Path) -> ModelConfig:
         logits_divisor=config.logits_scaling if is_granite else 1.0,
         dtype=config.dtype if isinstance(config.dtype, torch.dtype) else None,
         end_tokens=_end_tokens(config, folder / "generation_config.json"),
+        quantization=read_quantization(
+            getattr(config, "quantization_config", None), folder / "config.json"
+        ),
     )
 
 

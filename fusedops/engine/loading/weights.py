@@ -1,17 +1,25 @@
 """From a checkpoint's tensor names to the decoder's weights, a layer at a time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedops.engine.config import ExpertConfig, ModelConfig
+from fusedops.engine.config import COMPRESSED_TENSORS, OWN_METHOD, ExpertConfig, ModelConfig
 from fusedops.engine.layers import Experts, Layer, Mlp, Weights
-from fusedops.engine.linear import Linear, QuantizedLinear, dense_linear
+from fusedops.engine.linear import DenseLinear, Linear, QuantizedLinear, SplitLinear, dense_linear
 from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.gemm.ops import quantize_weight
+from fusedops.engine.loading.packed import is_compressed, join_rows, read_compressed, read_own
+from fusedops.gemm.ops import Int4Weight, Parts, quantize_weight
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+# What our own folders call projections that are quantized together.
+_FUSED_NAMES = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("q_proj", "k_proj"): "qk_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
+}
 # transformers writes experts in any of these ways, depending on the family and the version.
 _ROUTERS = ("gate.weight", "router.layer.weight", "router.weight")
 _STACKED_EXPERTS = (
@@ -27,22 +35,30 @@ class WeightLoader:
     dtype: torch.dtype
     device: torch.device
     act_bits: int | None  # None leaves the weights unquantized
+    keeps_plain_tensors: bool = False  # for the quantizer, which reads them
 
     def load(self) -> Weights:
-        config = self.config
+        embedding, final_norm, *head = (
+            tensor.to(self.device, self.dtype, copy=True)
+            for tensor in self.outer_tensors().values()
+        )
+        layers = [self.layer(index) for index in range(self.config.num_layers)]
+        return Weights(embedding, layers, final_norm, dense_linear(head[0] if head else embedding))
+
+    def outer_tensors(self) -> dict[str, Tensor]:
+        """As they are stored: the embedding, the last norm, and the head unless it is tied."""
+        config, read = self.config, self.checkpoint.read
         table_shape = (config.vocab_size, config.hidden_size)
         # A tied checkpoint may keep its one table under either name.
         stored = [name for name in (_EMBEDDING, _HEAD) if name in self.checkpoint]
         is_shared = config.tied_embeddings and len(stored) == 1
-        embedding = self._tensor(stored[0] if is_shared else _EMBEDDING, *table_shape)
-        return Weights(
-            embedding,
-            [self._layer(index) for index in range(config.num_layers)],
-            self._tensor("model.norm.weight", config.hidden_size),
-            dense_linear(embedding if is_shared else self._tensor(_HEAD, *table_shape)),
-        )
+        return {
+            _EMBEDDING: read(stored[0] if is_shared else _EMBEDDING, *table_shape),
+            _FINAL_NORM: read(_FINAL_NORM, config.hidden_size),
+            **({} if is_shared else {_HEAD: read(_HEAD, *table_shape)}),
+        }
 
-    def _layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> Layer:
         config, layer = self.config, f"model.layers.{index}"
         hidden, attention = config.hidden_size, f"{layer}.self_attn"
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
@@ -80,40 +96,88 @@ class WeightLoader:
         block, name = next((p for p in places if ".".join(p) in self.checkpoint), places[0])
         router = self._tensor(f"{block}.{name}", count, hidden)
 
-        for gate_up_name, down_name in _STACKED_EXPERTS:
-            if any(f"{block}.{name}" in self.checkpoint for name in (gate_up_name, down_name)):
-                gate_up = self._tensor(f"{block}.{gate_up_name}", count, 2 * width, hidden)
-                down = self._tensor(f"{block}.{down_name}", count, hidden, width)
-                return self._as_experts(experts, router, gate_up, down)
+        shapes = (count, 2 * width, hidden), (count, hidden, width)
+        if self._method == OWN_METHOD:
+            names = (f"{block}.{name}" for name in _STACKED_EXPERTS[0])
+            parts = (read_own(self.checkpoint, n, *s) for n, s in zip(names, shapes, strict=True))
+            matrices = [self._placed(each) for each in parts]
+        else:
+            matrices = self._expert_matrices(block, shapes)
+        return Experts(experts, router, matrices[0], matrices[1], self.act_bits or 4)
 
+    def _expert_matrices(self, block: str, shapes: tuple[tuple[int, int, int], ...]) -> list[Any]:
+        for names in _STACKED_EXPERTS:
+            if any(f"{block}.{name}" in self.checkpoint for name in names):
+                pairs = zip(names, shapes, strict=True)
+                return [self._rounded(self._tensor(f"{block}.{n}", *shape)) for n, shape in pairs]
         is_mixtral = block.endswith("block_sparse_moe")
-        *gate_and_up, out = (
-            ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+        projections = (
+            (("w1", "w3"), ("w2",)) if is_mixtral else (("gate_proj", "up_proj"), ("down_proj",))
         )
-        each = [f"{block}.experts.{expert}" for expert in range(count)]
-        gate_up = self._join({f"{e}.{n}.weight": width for e in each for n in gate_and_up}, hidden)
-        down = self._join({f"{e}.{out}.weight": hidden for e in each}, width)
-        return self._as_experts(
-            experts, router, gate_up.view(count, -1, hidden), down.view(count, -1, width)
-        )
-
-    def _as_experts(
-        self, config: ExpertConfig, router: Tensor, gate_up: Tensor, down: Tensor
-    ) -> Experts:
-        if self.act_bits is None:
-            return Experts(config, router, gate_up, down)
-        return Experts(
-            config, router, quantize_weight(gate_up), quantize_weight(down), self.act_bits
-        )
+        matrices = []
+        for each, (count, height, features) in zip(projections, shapes, strict=True):
+            rows = {
+                f"{block}.experts.{e}.{n}": height // len(each) for e in range(count) for n in each
+            }
+            if parts := self._compressed(rows, features):
+                stacked = (tensor.unflatten(0, (count, height)) for tensor in parts[:3])
+                matrices.append(self._placed(Parts._make((*stacked, *parts[3:]))))
+            else:
+                joined = self._join({f"{name}.weight": n for name, n in rows.items()}, features)
+                matrices.append(self._rounded(joined.view(count, height, features)))
+        return matrices
 
     def _linear(self, module: str, features: int, has_bias: bool, **rows: int) -> Linear:
         """One linear for all the projections in `rows`, which share an input."""
-        weight = self._join({f"{module}.{name}.weight": n for name, n in rows.items()}, features)
-        biases = {f"{module}.{name}.bias": n for name, n in rows.items()}
-        bias = self._join(biases) if has_bias else None
-        if self.act_bits is None:
-            return dense_linear(weight, bias)
-        return QuantizedLinear(quantize_weight(weight), bias, self.act_bits)
+
+        def split(*groups: list[str]) -> SplitLinear:
+            parts: list[Any] = [
+                self._linear(module, features, has_bias, **{name: rows[name] for name in group})
+                for group in groups
+            ]
+            return SplitLinear(parts)
+
+        named = {f"{module}.{name}": count for name, count in rows.items()}
+        weight: Tensor | Int4Weight
+        if self._method == OWN_METHOD:
+            if len(rows) == 3 and f"{module}.v_proj.codes" in self.checkpoint:
+                return split(["q_proj", "k_proj"], ["v_proj"])
+            name = f"{module}.{_FUSED_NAMES.get(tuple(rows), next(iter(rows)))}"
+            named = {name: sum(rows.values())}
+            weight = self._placed(read_own(self.checkpoint, name, named[name], features))
+        elif parts := self._compressed(named, features):
+            weight = self._placed(parts)
+        elif len(rows) > 1 and self._method == COMPRESSED_TENSORS:
+            return split(*([name] for name in rows))
+        else:
+            weight = self._rounded(
+                self._join({f"{n}.weight": c for n, c in named.items()}, features)
+            )
+
+        bias = self._join({f"{n}.bias": count for n, count in named.items()}) if has_bias else None
+        if isinstance(weight, Int4Weight):
+            return QuantizedLinear(weight, bias, self.act_bits or 4)
+        return DenseLinear(weight, bias) if self.keeps_plain_tensors else dense_linear(weight, bias)
+
+    @property
+    def _method(self) -> str | None:
+        return None if self.config.quantization is None else self.config.quantization.method
+
+    def _compressed(self, rows: dict[str, int], features: int) -> Parts | None:
+        """The projections joined, if compressed-tensors quantized them all, and alike."""
+        scheme = self.config.quantization
+        if scheme is None or not all(is_compressed(self.checkpoint, name) for name in rows):
+            return None
+        return join_rows(
+            [read_compressed(self.checkpoint, n, c, features, scheme) for n, c in rows.items()]
+        )
+
+    def _placed(self, parts: Parts) -> Int4Weight:
+        return Int4Weight._from_parts(parts).to(self.device)
+
+    def _rounded(self, weight: Tensor) -> Tensor | Int4Weight:
+        """What a quantized checkpoint left in floats stays so."""
+        return weight if self.act_bits is None or self._method else quantize_weight(weight)
 
     def _tensor(self, name: str, rows: int, *trailing: int) -> Tensor:
         return self._join({name: rows}, *trailing)

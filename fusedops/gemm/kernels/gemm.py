@@ -1,4 +1,6 @@
-"""The W4A4 product. Its main loop is integers alone; floats first appear in the epilogue."""
+"""The W4A4 product. With few tokens, its depth is split among programs to keep every SM loading."""
+
+from typing import Any
 
 import torch
 import triton
@@ -7,60 +9,92 @@ from torch import Tensor
 
 from fusedops.gemm.configs import gemm_config, token_class
 from fusedops.gemm.format import RUN
-from fusedops.gemm.kernels.unpack import multiply_int4
-from fusedops.runtime.launch import device_facts, launch, strided_or_none
+from fusedops.gemm.kernels.products import multiply_quantized, operand
+from fusedops.runtime.launch import device_facts, launch, product_options, strided_or_none
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import banded_tile, load_vector
 
 _BAND = tl.constexpr(8)
+_FINISH_CHANNELS = 512
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None, y: tl.tensor,
+    tokens: tl.tensor, channels: tl.tensor, num_tokens: tl.tensor, CHANNELS: tl.constexpr,
+) -> None:
+    """Scale and store sums. `tokens` and `channels` broadcast to their shape."""
+    is_token, is_channel = tokens < num_tokens, channels < CHANNELS
+    result = sums.to(tl.float32) * tl.load(w_scales + channels, is_channel, other=0.0)
+    result *= tl.load(x_scales + tokens, is_token, other=0.0)
+    if bias is not None:
+        result += load_vector(bias, channels, is_channel)
+    tl.store(y + tokens.to(tl.int64) * CHANNELS + channels, result, is_channel & is_token)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def w4a4_gemm_kernel(
-    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, multipliers: tl.tensor,
-    w_scales: tl.tensor, bias: tl.tuple | None, y: tl.tensor, num_tokens: tl.tensor,
-    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, out: tl.tensor, num_tokens: tl.tensor,
+    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     token_tile, channel_tile = banded_tile(tl.cdiv(num_tokens, BLOCK_TOKENS), CHANNEL_TILES, _BAND)
     tokens = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     channels = channel_tile * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    is_token = tokens < num_tokens
-    is_channel = channels < CHANNELS
     # Rows past the end repeat the first, so that the loop needs no mask. They are never stored.
-    inputs = x + tl.where(is_token, tokens, 0).to(tl.int64) * DEPTH
-    rows = channels if CHANNELS % BLOCK_CHANNELS == 0 else tl.where(is_channel, channels, 0)
-    words = codes + rows.to(tl.int64) * (DEPTH // 8)
-    sums = multiply_int4(words, multipliers + rows, inputs, CHANNELS, DEPTH, GROUP_SIZE)
+    x_rows, w_rows = tl.where(tokens < num_tokens, tokens, 0), channels
+    if CHANNELS % BLOCK_CHANNELS != 0:
+        w_rows = tl.where(channels < CHANNELS, channels, 0)
+    split = tl.program_id(1) if SPLITS > 1 else 0
+    sums = multiply_quantized(x, x_rows, w, 0, w_rows, split, CHANNELS, DEPTH, GROUP_SIZE, SPLITS)
 
-    result = sums.to(tl.float32) * tl.load(w_scales + channels, is_channel, other=0.0)[:, None]
-    result *= tl.load(x_scales + tokens, is_token, other=0.0)[None, :]
-    if bias is not None:
-        result += load_vector(bias, channels, is_channel)[:, None]
-    targets = y + tokens[None, :].to(tl.int64) * CHANNELS + channels[:, None]
-    tl.store(targets, result, is_channel[:, None] & is_token[None, :])
+    tokens, channels = tokens[None, :], channels[:, None]
+    if SPLITS == 1:
+        finish(sums, x[1], w[1], bias, out, tokens, channels, num_tokens, CHANNELS)
+    else:
+        targets = out + (tokens.to(tl.int64) * SPLITS + split) * CHANNELS + channels
+        tl.store(targets, sums, (tokens < num_tokens) & (channels < CHANNELS))
 
 
-def w4a4_gemm(
-    x_values: Tensor,
-    x_scales: Tensor,
-    codes: Tensor,
-    multipliers: Tensor,
-    w_scales: Tensor,
-    bias: Tensor | None,
-    group_size: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    num_tokens, channels, depth = x_scales.numel(), codes.shape[0], x_values.shape[-1]
-    y = x_values.new_empty(*x_scales.shape, channels, dtype=dtype)
-    config = gemm_config(token_class(num_tokens), channels, depth, device_facts(y))
+@triton.jit
+def add_splits_kernel(
+    partials: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None,
+    y: tl.tensor, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    token, channels = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    partials += token.to(tl.int64) * (SPLITS * CHANNELS) + channels
+    sums = tl.zeros((BLOCK,), partials.dtype.element_ty)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(partials + split * CHANNELS, channels < CHANNELS, other=0)
+    finish(sums, x_scales, w_scales, bias, y, token, channels, tl.num_programs(0), CHANNELS)
+
+
+def w4a4_gemm(*args: Any) -> Tensor:
+    x, w, (bias, group_size, dtype) = operand(*args[:3]), operand(*args[3:6]), args[6:9]
+    (values, x_scales), (codes, w_scales, group_scales) = args[:2], args[3:6]
+    num_tokens, channels, depth = x_scales.numel(), codes.shape[0], values.shape[-1]
+    y = values.new_empty(*x_scales.shape, channels, dtype=dtype)
+    is_float = group_scales.is_floating_point()
+    config = gemm_config(token_class(num_tokens), channels, depth, int(is_float), device_facts(y))
+    out = y
+    if config.splits > 1:
+        sums = torch.float32 if is_float else torch.int32
+        out = y.new_empty(num_tokens, config.splits, channels, dtype=sums)
+    tiles = ceil_div(num_tokens, config.block_tokens) * ceil_div(channels, config.block_channels)
     launch(
         w4a4_gemm_kernel,
-        (ceil_div(num_tokens, config.block_tokens) * ceil_div(channels, config.block_channels),),
-        x_values, x_scales, codes, multipliers, w_scales, strided_or_none(bias), y, num_tokens,
-        CHANNELS=channels, DEPTH=depth, GROUP_SIZE=group_size or RUN,
+        (tiles, config.splits),
+        x, w, strided_or_none(bias), out, num_tokens,
+        CHANNELS=channels, DEPTH=depth, GROUP_SIZE=group_size or RUN, SPLITS=config.splits,
         BLOCK_TOKENS=config.block_tokens, BLOCK_CHANNELS=config.block_channels,
-        num_warps=config.num_warps, num_stages=config.num_stages,
+        **product_options(config),
     )
+    if config.splits > 1:
+        launch(
+            add_splits_kernel,
+            (num_tokens, ceil_div(channels, _FINISH_CHANNELS)),
+            out, x_scales, w_scales, strided_or_none(bias), y,
+            CHANNELS=channels, SPLITS=config.splits, BLOCK=_FINISH_CHANNELS,
+        )
     return y

@@ -1,11 +1,20 @@
-"""Device code that widens 4-bit weights to int8, four at a time in 32-bit arithmetic."""
+"""Device code for products with 4-bit weights, which it widens four at a time in 32-bit words."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
+_HIGH_NIBBLES = tl.constexpr(0xF0F0F0F0 - 2**32)
 _EIGHTS = tl.constexpr(0x08080808)
 _SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
+
+
+def operand(values: Tensor, row_scales: Tensor, group_scales: Tensor) -> tuple[Any, ...]:
+    """A kernel argument for quantized activations or weights. Activations may lack the third."""
+    return (values, row_scales, group_scales) if group_scales.numel() else (values, row_scales)
 
 
 @triton.jit
@@ -59,11 +68,10 @@ def multiply_runs(
 
 
 @triton.jit
-def multiply_int4(
+def multiply_integer_groups(
     codes: tl.tensor, multipliers: tl.tensor, x: tl.tensor,
     CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The int32 [channels, tokens] product. The arguments point at the start of each row."""
     codes = codes[:, None] + tl.arange(0, 16)[None, :]
     x = x[:, None] + tl.arange(0, 64)[None, :]
     sums = tl.zeros((codes.shape[0], x.shape[0]), tl.int32)
@@ -74,4 +82,58 @@ def multiply_int4(
         x += 256
     if DEPTH % 256 != 0:
         sums = multiply_runs(sums, codes, multipliers, x, 1, GROUP_SIZE)
+    return sums
+
+
+@triton.jit
+def multiply_float_groups(
+    codes: tl.tensor, w_scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
+    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Every group's sums pass through the CUDA cores, to be converted and scaled."""
+    PIECE: tl.constexpr = 32 if GROUP_SIZE == 32 else 64
+    codes = codes[:, None] + tl.arange(0, PIECE // 4)[None, :]
+    x = x[:, None] + tl.arange(0, PIECE)[None, :]
+    total = tl.zeros((codes.shape[0], x.shape[0]), tl.float32)
+    for run in range(DEPTH // 128):
+        for start in tl.static_range(0, 128, GROUP_SIZE):
+            sums = tl.zeros(total.shape, tl.int32)
+            for first in tl.static_range(start, start + GROUP_SIZE, PIECE):
+                words = tl.load(codes + first % 64 // 4) << (4 - first // 64 * 4)
+                # Left in the high nibble, a code is a signed byte of 16 times its value.
+                weights = split_words((words & _HIGH_NIBBLES) ^ _SIGN_BITS)
+                sums = tl.dot(weights, tl.trans(tl.load(x + first)), sums, out_dtype=tl.int32)
+            group = run * (128 // GROUP_SIZE) + start // GROUP_SIZE
+            scaled = sums.to(tl.float32)
+            if x_scales is not None:
+                scaled *= tl.load(x_scales + group)[None, :]
+            total += scaled * tl.load(w_scales + group * CHANNELS)[:, None]
+        codes += 16
+        x += 128
+    return total * 0.0625
+
+
+@triton.jit
+def multiply_quantized(
+    x: tl.tuple, tokens: tl.tensor, w: tl.tuple, expert: tl.tensor, channels: tl.tensor,
+    split: tl.tensor, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """One split's [channels, tokens] sums, before the row scales: int32, or fp32 if the group
+    scales are floats. `x` and `w` are `operand`s, and every token and channel must exist.
+    """
+    SPAN: tl.constexpr = DEPTH // SPLITS
+    tokens, expert, first = tokens.to(tl.int64), tl.cast(expert, tl.int64), split * SPAN
+    inputs = x[0] + first + tokens * DEPTH
+    codes = w[0] + split * (SPAN // 8) + (expert * CHANNELS + channels) * (DEPTH // 8)
+    if w[2].dtype.element_ty == tl.int32:
+        w_scales = w[2] + (expert * ((DEPTH + 255) // 256) + first // 256) * CHANNELS + channels
+        sums = multiply_integer_groups(codes, w_scales, inputs, CHANNELS, SPAN, GROUP_SIZE)
+    else:
+        GROUPS: tl.constexpr = DEPTH // GROUP_SIZE
+        w_scales = w[2] + (expert * GROUPS + first // GROUP_SIZE) * CHANNELS + channels
+        x_scales = None
+        if len(x) == 3:
+            x_scales = x[2] + first // GROUP_SIZE + tokens * GROUPS
+        sums = multiply_float_groups(codes, w_scales, inputs, x_scales, CHANNELS, SPAN, GROUP_SIZE)
     return sums

@@ -1,0 +1,48 @@
+"""`fusedops perplexity`."""
+
+import json
+import math
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusedops.cli import options
+from fusedops.cli.progress import with_progress
+from fusedops.engine.corpus import read_text, windows_of
+from fusedops.engine.llm import LLM
+from fusedops.engine.perplexity import window_losses
+from fusedops.runtime import backends
+from fusedops.runtime.checks import check_range
+
+
+def perplexity(
+    model: options.Model,
+    text: Annotated[Path, typer.Option(help="A UTF-8 text file of up to 64 MiB.")],
+    context: Annotated[int, typer.Option(help="Tokens in a window.")] = 512,
+    max_windows: Annotated[int | None, typer.Option(help="Score only the first ones.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print an object.")] = False,
+    backend: options.Backend = None,
+    quantization: options.Quantization = None,
+    dtype: options.Dtype = None,
+    device: options.Device = "auto",
+) -> None:
+    """Measure a model's perplexity on a text, in windows that don't overlap."""
+    check_range("context", context, 2)
+    if max_windows is not None:
+        check_range("max_windows", max_windows, 1)
+    content, dtype = read_text(text), dtype or options.default_dtype(device)
+    with backends.backend(backend or backends.current_backend()):
+        engine = LLM(
+            model, dtype=dtype, device=device, quantization=quantization, num_pages=1
+        )._engine
+        windows = windows_of(content, engine.tokenizer, context)[:max_windows]
+        check_range(f"the number of tokens in {text}", len(windows[0]), 2)
+        check_range("context", len(windows[0]), 2, engine.max_model_len)
+        losses = list(with_progress(window_losses(engine.model, windows), "Scoring", len(windows)))
+    value, scored = math.exp(statistics.fmean(losses)), len(windows) * (len(windows[0]) - 1)
+    if as_json:
+        print(json.dumps({"perplexity": value, "windows": len(windows), "tokens": scored}))
+    else:
+        print(f"perplexity {value:.3f} over {scored} tokens in {len(windows)} windows")

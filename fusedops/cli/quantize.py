@@ -1,0 +1,46 @@
+"""`fusedops quantize`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusedops.cli import options
+from fusedops.cli.progress import with_progress
+from fusedops.engine.placement import choose_device
+from fusedops.engine.quantizing.recipes import RECIPES
+
+
+def quantize(
+    model: options.Model,
+    out: Annotated[Path, typer.Option(help="The folder to make. It must be absent or empty.")],
+    calibration: Annotated[
+        Path | None, typer.Option(help="A UTF-8 text file.", show_default="the model's own text")
+    ] = None,
+    act_bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
+    recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "integer",
+    samples: Annotated[
+        int | None, typer.Option(help="Windows of 512 tokens.", show_default="16 to 128, by size")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For the model's own text.")] = 0,
+    device: options.Device = "auto",
+) -> None:
+    """Quantize a model to 4 bits with smoothing, rotation, clip search and GPTQ."""
+    import fusedops.engine.loading  # noqa: F401  (names a missing extra)
+    from fusedops.engine.quantizing.pipeline import quantize_model
+
+    if calibration is None and sys.stderr.isatty():
+        print("Generating calibration text first.", file=sys.stderr)
+    quantize_model(
+        model,
+        out,
+        calibration=calibration,
+        act_bits=act_bits,
+        recipe=recipe,
+        count=samples,
+        seed=seed,
+        device=choose_device(device),
+        progress=lambda layers, total: with_progress(layers, "Quantizing layers", total),
+    )
+    print(out)

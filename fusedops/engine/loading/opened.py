@@ -1,0 +1,31 @@
+"""A model whose settings and tokenizer are read, and whose weights are yet to be."""
+
+import os
+
+import torch
+
+from fusedops.engine.loading.checkpoint import Checkpoint
+from fusedops.engine.loading.settings import model_config, read_transformers_config
+from fusedops.engine.loading.source import ModelSource
+from fusedops.engine.loading.tokenizer import load_tokenizer
+from fusedops.engine.loading.weights import WeightLoader
+from fusedops.engine.placement import auto_dtype
+
+
+class OpenedModel:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.source = ModelSource(model)
+        settings = read_transformers_config(self.source.folder)
+        self.config = model_config(settings, self.source.folder)
+        self.tokenizer = load_tokenizer(self.source.folder, settings)
+
+    def loader(
+        self, dtype: torch.dtype | None, device: torch.device, act_bits: int | None = None
+    ) -> WeightLoader:
+        """`act_bits` quantizes a float checkpoint, and overrides what a quantized one says."""
+        if act_bits is None and self.config.quantization is not None:
+            act_bits = self.config.quantization.act_bits
+        dtype = dtype or auto_dtype(self.config.dtype, device)
+        return WeightLoader(
+            Checkpoint(self.source.fetch_weights()), self.config, dtype, device, act_bits
+        )

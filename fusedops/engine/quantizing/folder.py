@@ -1,0 +1,107 @@
+"""Writes a quantized folder. docs/w4a4.md describes the format."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fusedops.engine.config import FOLDER_VERSION, OWN_METHOD
+from fusedops.engine.layers import Experts, Layer
+from fusedops.engine.linear import SplitLinear
+from fusedops.engine.loading.source import read_json
+from fusedops.gemm.ops import Int4Weight
+from fusedops.runtime.files import write_json
+
+_SHARD_BYTES = 2 * 2**30
+_KEPT_FILES = (
+    *("generation_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer*", "vocab.json", "merges.txt", "chat_template.*"),
+)
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A draft to fill, which becomes `out` in one rename, or vanishes if anything goes wrong."""
+    out = out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FileExistsError(f"{out} exists and is not an empty folder: choose another --out")
+    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(out)  # refuses a folder that has been filled meanwhile
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> None:
+    for pattern in _KEPT_FILES:
+        for path in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
+    scheme = {"quant_method": OWN_METHOD, "format_version": FOLDER_VERSION}
+    scheme |= {"act_bits": act_bits, "recipe": recipe}
+    write_json(
+        folder / "config.json", read_json(source / "config.json") | {"quantization_config": scheme}
+    )
+
+
+def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
+    """In shards, as the Hub names them. Only one shard is held in memory."""
+    drafts: list[tuple[Path, list[str]]] = []
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        drafts.append((folder / f"shard-{len(drafts)}", list(held)))
+        save_file(held, drafts[-1][0], {"format": "pt"})
+        held.clear()
+
+    for group in groups:
+        if sum(tensor.nbytes for tensor in held.values()) >= _SHARD_BYTES:
+            flush()
+        held.update(
+            {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in group.items()}
+        )
+    flush()
+    if len(drafts) == 1:
+        drafts[0][0].rename(folder / "model.safetensors")
+        return
+    weight_map = {}
+    for number, (path, names) in enumerate(drafts, 1):
+        shard = path.rename(folder / f"model-{number:05}-of-{len(drafts):05}.safetensors")
+        weight_map.update(dict.fromkeys(names, shard.name))
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+
+
+def tensors_of(layer: Layer, index: int) -> dict[str, Tensor]:
+    linears: dict[str, Any] = {"self_attn.o_proj": layer.out}
+    if isinstance(layer.qkv, SplitLinear):
+        linears["self_attn.qk_proj"], linears["self_attn.v_proj"] = layer.qkv.parts
+    else:
+        linears["self_attn.qkv_proj"] = layer.qkv
+    values: dict[str, Any] = {
+        "input_layernorm.weight": layer.attention_norm,
+        "post_attention_layernorm.weight": layer.mlp_norm,
+        "self_attn.q_norm.weight": layer.q_norm,
+        "self_attn.k_norm.weight": layer.k_norm,
+    }
+    if isinstance(layer.mlp, Experts):
+        values["mlp.gate.weight"] = layer.mlp.router
+        values["mlp.experts.gate_up_proj"] = layer.mlp.gate_up
+        values["mlp.experts.down_proj"] = layer.mlp.down
+    else:
+        linears |= {"mlp.gate_up_proj": layer.mlp.gate_up, "mlp.down_proj": layer.mlp.down}
+    for name, linear in linears.items():
+        values[name], values[f"{name}.bias"] = linear.weight, linear.bias
+
+    tensors = {}
+    for name, value in values.items():
+        if isinstance(value, Int4Weight):
+            tensors.update({f"{name}.{key}": tensor for key, tensor in value.state_dict().items()})
+        elif value is not None:
+            tensors[name] = value
+    return {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items()}

@@ -1,0 +1,69 @@
+"""From a float model to a quantized folder."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from fusedops.engine.corpus import read_text, windows_of
+from fusedops.engine.layers import Layer
+from fusedops.engine.llm import LLM
+from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.quantizing import folder, samples
+from fusedops.engine.quantizing.calibration import quantized_layers
+from fusedops.engine.quantizing.recipes import RECIPES
+from fusedops.runtime.checks import check_choice, check_range
+
+_FEWEST_TOKENS = 64
+_MOST_SAMPLES = 1024
+
+
+@torch.inference_mode()
+def quantize_model(
+    model: str,
+    out: Path,
+    *,
+    calibration: Path | None,
+    act_bits: int,
+    recipe: str,
+    count: int | None,
+    seed: int,
+    device: torch.device,
+    progress: Callable[[Iterable[Layer], int], Iterable[Layer]],
+) -> None:
+    check_choice("act_bits", act_bits, (4, 8))
+    check_choice("recipe", recipe, RECIPES)
+    if count is not None:
+        check_range("samples", count, 1, _MOST_SAMPLES)
+    text = None if calibration is None else read_text(calibration)
+    with folder.new_folder(out) as draft:
+        opened = OpenedModel(model)
+        config = opened.config
+        if config.quantization is not None:
+            raise ValueError(f"model {model} is already quantized: start from its float weights")
+        count, size = (
+            count or samples.default_count(config),
+            min(samples.WINDOW, config.max_positions),
+        )
+        if text is None:
+            llm = LLM(model, device=device, max_model_len=size, max_num_seqs=count, seed=seed)
+            windows = samples.generated(llm, count, size, seed)
+            del llm
+        else:
+            windows = samples.spread(windows_of(text, opened.tokenizer, size), count)
+            if len(windows[0]) < min(_FEWEST_TOKENS, size):
+                raise ValueError(
+                    f"{calibration} has {len(windows[0])} tokens, and needs {_FEWEST_TOKENS}"
+                )
+
+        # On CPU the products of many tokens are fastest, and exact, in fp32.
+        loader = opened.loader(torch.float32 if device.type == "cpu" else None, device)
+        loader = dataclasses.replace(loader, keeps_plain_tensors=True)
+        outer = loader.outer_tensors()
+        embedding = next(iter(outer.values())).to(device, loader.dtype)
+        layers = quantized_layers(loader, embedding, windows, RECIPES[recipe], act_bits)
+        numbered = enumerate(progress(layers, config.num_layers))
+        folder.write_tensors(chain([outer], (folder.tensors_of(x, i) for i, x in numbered)), draft)
+        folder.write_settings(opened.source.folder, draft, act_bits, recipe)

@@ -1,0 +1,109 @@
+"""A quantized weight as users store it. This is a promise: every later release must read it.
+
+Version 1, for a weight [..., N, K]:
+
+- ``layout``: int64 [4]: the version, K, the group size (0 for none) and the Hadamard block.
+- ``codes``: uint8 [..., N, ceil(K / 2)], code + 8, the lower feature in the low nibble.
+- ``group_scales``: [..., N, ceil(K / group size)]: uint8 from 1 to 16, or fp32. One column of
+  ones if there are no groups.
+- ``row_scales``: fp32 [..., N].
+- ``smoothing``: fp32 [K], or absent.
+
+Row scale times group scale times code, through the orthogonal Hadamard transform of each block and
+then times the smoothing, is the weight.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedops.gemm.format import GROUP_SIZES, MAX_FEATURES, MAX_GROUP_SCALE, RUN
+from fusedops.runtime.sizes import ceil_div
+
+VERSION = 1
+KEYS = ("layout", "codes", "group_scales", "row_scales", "smoothing")
+
+
+class Parts(NamedTuple):
+    """A weight with a byte for each code, which is the easiest form to cut and join."""
+
+    codes: Tensor  # int8 [..., N, K]
+    group_scales: Tensor
+    row_scales: Tensor
+    smoothing: Tensor | None
+    group_size: int | None
+    rotation: int
+
+
+def count_groups(features: int, group_size: int | None) -> int:
+    return ceil_div(features, group_size) if group_size else 1
+
+
+def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
+    """From uint8 [..., at least K / 2], lower feature first."""
+    nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+    return nibbles[..., :features].view(torch.int8) - 8
+
+
+def to_state(parts: Parts) -> dict[str, Tensor]:
+    features = parts.codes.shape[-1]
+    biased = (F.pad(parts.codes, (0, features % 2)) + 8).to(torch.uint8)
+    state = {
+        "layout": torch.tensor([VERSION, features, parts.group_size or 0, parts.rotation]),
+        "codes": biased[..., ::2] | (biased[..., 1::2] << 4),
+        "group_scales": parts.group_scales,
+        "row_scales": parts.row_scales,
+        "smoothing": parts.smoothing,
+    }
+    return {key: tensor.contiguous() for key, tensor in state.items() if tensor is not None}
+
+
+def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
+    """Raises a ValueError that names the faulty tensor, with `prefix` before its key."""
+
+    def require(key: str, holds: bool, fault: str) -> None:
+        if not holds:
+            raise ValueError(f"tensor {prefix}{key} {fault}")
+
+    def take(key: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Tensor:
+        require(key, key in state, "is missing")
+        tensor = state[key]
+        require(key, tensor.dtype in dtypes, f"has dtype {tensor.dtype}, expected {dtypes[0]}")
+        if shape is not None:
+            actual = list(tensor.shape)
+            require(key, actual == list(shape), f"has shape {actual}, expected {list(shape)}")
+        if tensor.is_floating_point():
+            require(key, bool(tensor.isfinite().all()), "holds an infinity or a NaN")
+        return tensor
+
+    version, *_ = take("layout", None, torch.int64).flatten().tolist() or [None]
+    require("layout", version == VERSION, f"has format version {version}, expected {VERSION}")
+    features, group_size, rotation = take("layout", (4,), torch.int64).tolist()[1:]
+    require(
+        "layout", 0 < features <= MAX_FEATURES, f"has K={features}, expected 1 to {MAX_FEATURES}"
+    )
+    require(
+        "layout",
+        group_size in (0, *GROUP_SIZES),
+        f"has group size {group_size}, expected 32, 64 or 128",
+    )
+    is_block = 0 < rotation <= (group_size or RUN) and rotation.bit_count() == 1
+    require(
+        "layout", is_block and features % rotation == 0, f"has a bad Hadamard block, {rotation}"
+    )
+
+    row_scales = take("row_scales", None, torch.float32)
+    require("row_scales", row_scales.ndim in (1, 2), "is neither [N] nor [E, N]")
+    codes = take("codes", (*row_scales.shape, ceil_div(features, 2)), torch.uint8)
+    groups = (*row_scales.shape, count_groups(features, group_size))
+    group_scales = take("group_scales", groups, torch.uint8, *[torch.float32] * bool(group_size))
+    if group_scales.dtype == torch.uint8:
+        largest = MAX_GROUP_SCALE if group_size else 1
+        is_inside = ((group_scales >= 1) & (group_scales <= largest)).all()
+        require("group_scales", bool(is_inside), f"has a value outside 1 to {largest}")
+    smoothing = take("smoothing", (features,), torch.float32) if "smoothing" in state else None
+    codes = nibbles_to_codes(codes, features)
+    return Parts(codes, group_scales, row_scales, smoothing, group_size or None, rotation)

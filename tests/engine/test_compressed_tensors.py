@@ -1,0 +1,103 @@
+"""Checkpoints written by the compressed-tensors library itself."""
+
+import json
+
+import pytest
+import torch
+
+from fusedops import LLM
+from fusedops.engine.linear import QuantizedLinear, SplitLinear
+from tests.engine.tiny import edit_json, greedy, save_tiny
+
+quantization = pytest.importorskip("compressed_tensors.quantization")
+compressors = pytest.importorskip("compressed_tensors.compressors")
+
+
+def save_compressed(folder, ignore=(), act_bits=None, **weights):
+    """Returns the weights that the checkpoint stands for."""
+    model = save_tiny(folder, hidden_size=256, intermediate_size=512, num_hidden_layers=1)
+    inputs = act_bits and {
+        "num_bits": act_bits,
+        "type": "int",
+        "strategy": "token",
+        "dynamic": True,
+    }
+    scheme = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 4, **weights},
+        "input_activations": inputs,
+    }
+    config = quantization.QuantizationConfig(
+        config_groups={"g": scheme}, ignore=["lm_head", *ignore]
+    )
+    quantization.apply_quantization_config(model, config)
+    expected = {}
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_scale"):
+            groups = module.weight.unflatten(1, (module.weight_scale.shape[1], -1))
+            scales = groups.abs().amax(-1, keepdim=True) / 7.5
+            module.weight_scale.copy_(scales[..., 0])
+            module.quantization_status = quantization.QuantizationStatus.FROZEN
+            expected[name] = ((groups / scales).round().clamp(-8, 7) * scales).flatten(1)
+    compressor = compressors.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return {name.rpartition(".")[2]: weight for name, weight in expected.items()}
+
+
+@pytest.mark.parametrize(
+    ("weights", "act_bits"),
+    [
+        ({"strategy": "group", "group_size": 32}, None),
+        ({"strategy": "group", "group_size": 256}, 8),
+        ({"strategy": "group", "group_size": 128}, 4),
+        ({"strategy": "channel"}, None),
+    ],
+    ids=["32", "256-a8", "128-a4", "channel"],
+)
+def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):
+    expected = save_compressed(tmp_path, act_bits=act_bits, **weights)
+    llm = LLM(tmp_path, device="cpu")
+    (layer,) = llm._engine.model.weights.layers
+    for linear, names in (
+        (layer.qkv, ["q_proj", "k_proj", "v_proj"]),
+        (layer.out, ["o_proj"]),
+        (layer.mlp.gate_up, ["gate_proj", "up_proj"]),
+        (layer.mlp.down, ["down_proj"]),
+    ):
+        assert torch.equal(
+            linear.weight.dequantize(), torch.cat([expected[name] for name in names])
+        )
+        assert (linear.act_bits, linear.bias is None) == (act_bits or 8, False)
+    assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2
+
+
+def test_an_ignored_projection_stays_in_floats(tmp_path):
+    save_compressed(tmp_path, ignore=["re:.*k_proj"], strategy="group", group_size=64)
+    llm = LLM(tmp_path)
+    qkv = llm._engine.model.weights.layers[0].qkv
+    assert isinstance(qkv, SplitLinear)
+    assert [isinstance(part, QuantizedLinear) for part in qkv.parts] == [True, False, True]
+    assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("symmetric", False),
+        ("num_bits", 8),
+        ("type", "float"),
+        ("actorder", "group"),
+        ("group_size", 16),
+    ],
+)
+def test_other_schemes_are_refused_by_name(tmp_path, field, value):
+    save_compressed(tmp_path, strategy="group", group_size=64)
+    scheme = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    next(iter(scheme["config_groups"].values()))["weights"][field] = value
+    edit_json(tmp_path / "config.json", quantization_config=scheme)
+    with pytest.raises(
+        ValueError, match=f"compressed-tensors weights with {field} {value!r} is not"
+    ):
+        LLM(tmp_path)

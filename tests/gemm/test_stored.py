@@ -1,0 +1,116 @@
+"""State dicts, shards and `W4A4Linear`."""
+
+import io
+
+import pytest
+import torch
+
+from fusedops import Int4Weight, quantize_weight, w4a4_linear
+from fusedops.nn import W4A4Linear
+from tests.support import DEVICE, randn
+
+FORMS = {
+    "default": lambda: quantize_weight(randn(6, 256)),
+    "odd": lambda: quantize_weight(randn(6, 77), group_size=32),
+    "channel": lambda: quantize_weight(randn(6, 256), group_size=None),
+    "smoothed-float-experts": lambda: quantize_weight(
+        randn(2, 6, 256), scales="float", inputs=randn(9, 256)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_state_dict_round_trips(form):
+    weight = FORMS[form]()
+    loaded = Int4Weight.from_state_dict(weight.state_dict() | {})
+    assert torch.equal(loaded.dequantize(), weight.dequantize())
+    assert repr(loaded) == repr(weight)
+
+
+def test_version_1_means_what_it_says():
+    """Users keep tensors like these. Every later release must read them the same."""
+    state = {
+        "layout": torch.tensor([1, 4, 32, 2]),
+        "codes": torch.tensor([[0x9B, 0x0F]], dtype=torch.uint8),  # 3, 1, 7, -8
+        "group_scales": torch.tensor([[5]], dtype=torch.uint8),
+        "row_scales": torch.tensor([2.0**0.5]),
+        "smoothing": torch.tensor([1.0, 1, 1, 2]),
+    }
+    expected = 5 * torch.tensor([[3.0 + 1, 3 - 1, 7 - 8, 2 * (7 + 8)]])
+    torch.testing.assert_close(Int4Weight.from_state_dict(state).dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("layout", torch.tensor([2, 256, 64, 64, 0]), "layout has format version 2, expected 1"),
+        ("layout", torch.tensor([1, 256, 48, 16]), "layout has group size 48"),
+        (
+            "layout",
+            torch.tensor([1, 256, 32, 32]),
+            r"group_scales has shape \[6, 4\], expected \[6, 8\]",
+        ),
+        ("layout", torch.tensor([1, 256, 64, 3]), "layout has a bad Hadamard block"),
+        ("codes", torch.zeros(6, 64, dtype=torch.uint8), r"codes has shape \[6, 64\]"),
+        ("codes", None, "codes is missing"),
+        ("row_scales", torch.ones(6).half(), "row_scales has dtype torch.float16"),
+        ("row_scales", torch.full((6,), torch.nan), "row_scales holds an infinity or a NaN"),
+        ("group_scales", torch.full((6, 4), 17, dtype=torch.uint8), "outside 1 to 16"),
+    ],
+)
+def test_a_faulty_tensor_is_named(key, value, message):
+    state = FORMS["default"]().state_dict() | {key: value}
+    with pytest.raises(ValueError, match=message):
+        Int4Weight.from_state_dict({k: v for k, v in state.items() if v is not None})
+
+
+@pytest.mark.parametrize("form", ["default", "channel", "smoothed-float-experts"])
+def test_shards_are_slices(form):
+    weight = FORMS[form]()
+    for dim in range(-len(weight.shape), 0):
+        shards = [weight.shard(dim, rank, 2).dequantize() for rank in range(2)]
+        assert torch.equal(torch.cat(shards, dim), weight.dequantize())
+    with pytest.raises(ValueError, match="doesn't cut 256 into multiples of"):
+        weight.shard(-1, 0, 8)
+
+
+def test_the_module_round_trips_and_survives_casts(backend):
+    linear, x = torch.nn.Linear(128, 24, device=DEVICE), randn(5, 128)
+    layer = W4A4Linear.from_linear(linear, act_bits=8, scales="float", inputs=randn(200, 128))
+    torch.testing.assert_close(layer(x), linear(x), rtol=0, atol=0.3)
+    file = io.BytesIO()
+    torch.save(torch.nn.Sequential(layer).state_dict(), file)
+    file.seek(0)
+    fresh = torch.nn.Sequential(W4A4Linear(128, 24, device=DEVICE))
+    assert not fresh(x).any()
+    fresh.load_state_dict(torch.load(file, weights_only=True))
+    assert torch.equal(fresh(x), layer(x))
+    assert torch.equal(fresh.bfloat16()[0].weight.dequantize(), layer.weight.dequantize())
+    assert fresh(x.bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match=r"weight has shape \[24, 128\], expected \[8, 128\]"):
+        W4A4Linear(128, 8, bias=False).load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match=r"Missing key.*weight\.codes"):
+        layer.load_state_dict({"bias": linear.bias})
+
+
+def test_the_module_compiles_whole():
+    layer, x = W4A4Linear.from_linear(torch.nn.Linear(64, 8, device=DEVICE)), randn(3, 64)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), w4a4_linear(x, layer.weight, layer.bias))
+
+
+def test_lora_trains_through_a_quantized_layer():
+    frozen = W4A4Linear.from_linear(torch.nn.Linear(64, 64, bias=False, device=DEVICE), act_bits=8)
+    down, up = (
+        randn(64, 4, std=0.1).requires_grad_(),
+        torch.zeros(4, 64, device=DEVICE, requires_grad=True),
+    )
+    x = randn(128, 64)
+    target = frozen(x + x @ randn(64, 4, std=0.3) @ randn(4, 64, std=0.3))
+    optimizer, losses = torch.optim.Adam([down, up], lr=0.03), []
+    for _ in range(80):
+        optimizer.zero_grad()
+        losses.append((frozen(x + x @ down @ up) - target).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.05 * losses[0]
