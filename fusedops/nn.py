@@ -1,6 +1,7 @@
 """Thin modules over the ops."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -95,6 +96,16 @@ class W4A4Linear(torch.nn.Module):
             bits = None if tensor is None else tensor.view(torch.int32)
             self.register_buffer(name, bits, persistent=False)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def spare_bits(tensor: Tensor) -> Tensor:
+            # Module.type converts integer buffers too.
+            result = fn(tensor)
+            is_spoilt = tensor.dtype == torch.int32 != result.dtype
+            return tensor.to(result.device) if is_spoilt else result
+
+        super()._apply(spare_bits, recurse)
+        return self
+
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
@@ -104,7 +115,7 @@ class W4A4Linear(torch.nn.Module):
         destination[f"{prefix}act_bits"] = torch.tensor(self.act_bits)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state: dict[str, Any],
         prefix: str,
@@ -119,7 +130,7 @@ class W4A4Linear(torch.nn.Module):
         act_bits = int(state.pop(f"{prefix}act_bits", self.act_bits))
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         if not ours:
-            missing.extend(name for key, name in names.items() if key != "smoothing")
+            missing.extend(names.values())
             return
         try:
             check_choice(f"{prefix}act_bits", act_bits, (4, 8))

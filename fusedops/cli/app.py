@@ -33,7 +33,8 @@ def main() -> None:
         sys.exit(1)
     except torch.OutOfMemoryError:
         print(
-            "error: the GPU is out of memory: try a smaller model or --quantization",
+            "error: the GPU is out of memory: try a smaller model, --quantization, "
+            "or for quantize, --calibration and fewer --samples",
             file=sys.stderr,
         )
         sys.exit(1)

@@ -9,7 +9,8 @@ The memory layout serves the GEMM, and may change with it. What users store is i
 - ``codes`` is int32 [..., N, padded K / 8]. Each run of 128 features takes 64 bytes. Byte j
   holds feature j in its low nibble and feature 64 + j in its high one, both as code + 8.
 - Integer ``group_scales`` are int32 [..., ceil(K / 256), N], so that a tile's words are
-  neighbours. Nibble i holds scale - 1 for the word's i-th 32 features, repeated across a group.
+  neighbours. Byte i holds the scale of the word's i-th 64 features; with groups of 32, its two
+  nibbles each hold a scale - 1.
 - Float ``group_scales`` are fp32 [..., padded K / group size, N].
 """
 
@@ -29,7 +30,7 @@ SMALLEST_FLOAT_SCALE = 2.0**-10
 STEPS_IN_PEAK = {4: 7 / 0.9, 8: 127.0}
 SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a step finite
 RUN = 128
-_NIBBLE_SPAN = 32
+_BYTE_SPAN = 64
 # A row must fit in a program's registers, and its int32 sums must not overflow.
 MAX_FEATURES = 65536
 
@@ -95,9 +96,11 @@ def pack_group_scales(scales: Tensor, group_size: int | None, features: int) -> 
     span = group_size or RUN
     scales = F.pad(scales, (0, padded(features) // span - scales.shape[-1]), value=1)
     if not scales.is_floating_point():
-        nibbles = (scales - 1).repeat_interleave(span // _NIBBLE_SPAN, -1)
-        nibbles = F.pad(nibbles, (0, -nibbles.shape[-1] % 8))
-        scales = _as_words(nibbles[..., ::2] | (nibbles[..., 1::2] << 4))
+        if span < _BYTE_SPAN:
+            scales = (scales[..., ::2] - 1) | ((scales[..., 1::2] - 1) << 4)
+        else:
+            scales = scales.repeat_interleave(span // _BYTE_SPAN, -1)
+        scales = _as_words(F.pad(scales, (0, -scales.shape[-1] % 4)))
     return scales.mT.clone(memory_format=torch.contiguous_format)
 
 
@@ -105,9 +108,10 @@ def unpack_group_scales(packed: Tensor, group_size: int | None, features: int) -
     """uint8 or fp32 [..., N, padded K / group size], in runs if there are no groups."""
     if packed.is_floating_point():
         return packed.mT
-    pairs, span = _as_bytes(packed.mT), group_size or RUN
-    nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
-    return nibbles[..., : padded(features) // _NIBBLE_SPAN : span // _NIBBLE_SPAN] + 1
+    scales, span = _as_bytes(packed.mT)[..., : padded(features) // _BYTE_SPAN], group_size or RUN
+    if span < _BYTE_SPAN:
+        return torch.stack([scales & 15, scales >> 4], dim=-1).flatten(-2) + 1
+    return scales[..., :: span // _BYTE_SPAN]
 
 
 def _as_words(pairs: Tensor) -> Tensor:

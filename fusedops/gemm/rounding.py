@@ -3,6 +3,7 @@
 Smoothing is SmoothQuant's idea (Xiao et al.), and the error feedback is GPTQ (Frantar et al.).
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -60,10 +61,10 @@ def _nearest(values: Tensor) -> Tensor:
     return values.round().clamp(-8, 7)
 
 
-def _unit_rows(inputs: Tensor) -> list[Tensor]:
+def _unit_rows(inputs: Tensor) -> Iterator[Tensor]:
     """Each token is scaled by itself, so each should count alike, however large its outliers."""
     slices = inputs.split(_VALUES_AT_ONCE // inputs.shape[1])
-    return [F.normalize(rows.float(), dim=1) for rows in slices]
+    return (F.normalize(rows.float(), dim=1) for rows in slices)
 
 
 def _smoothing(weight_slices: tuple[Tensor, ...], inputs: Tensor) -> Tensor:
@@ -72,10 +73,14 @@ def _smoothing(weight_slices: tuple[Tensor, ...], inputs: Tensor) -> Tensor:
     """
     weight_power = torch.stack([rows.float().square().sum(0) for rows in weight_slices]).sum(0)
     input_power = torch.stack([rows.square().sum(0) for rows in _unit_rows(inputs)]).sum(0)
-    # A feature that the samples never light may still be lit by other text.
-    weight_power, input_power = (p + p.median() / 100 + 1e-30 for p in (weight_power, input_power))
-    logs = (weight_power.log() - input_power.log()) / 4
+    logs = (_floored(weight_power).log() - _floored(input_power).log()) / 4
     return (logs - logs.median()).exp().clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
+
+
+def _floored(power: Tensor) -> Tensor:
+    """A feature that the samples never light may still be lit by other text."""
+    usual = power.where(power > 0, torch.nan).nanmedian().nan_to_num()
+    return power + usual / 100 + 1e-30
 
 
 def _feedback(inputs: Tensor, smoothing: Tensor, rotation: int) -> Feedback:

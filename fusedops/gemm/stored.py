@@ -7,10 +7,10 @@ Version 1, for a weight [..., N, K]:
 - ``group_scales``: [..., N, ceil(K / group size)]: uint8 from 1 to 16, or fp32. One column of
   ones if there are no groups.
 - ``row_scales``: fp32 [..., N].
-- ``smoothing``: fp32 [K], or absent.
+- ``smoothing``: fp32 [K]; ones if there is none, so that every weight has the same keys.
 
-Row scale times group scale times code, through the orthogonal Hadamard transform of each block and
-then times the smoothing, is the weight.
+Row scale times group scale times code, through the orthogonal Hadamard transform of each block (in
+Sylvester's order) and then times the smoothing, is the weight.
 """
 
 from collections.abc import Mapping
@@ -20,11 +20,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm.format import GROUP_SIZES, MAX_FEATURES, MAX_GROUP_SCALE, RUN
 from fusedops.runtime.sizes import ceil_div
 
 VERSION = 1
 KEYS = ("layout", "codes", "group_scales", "row_scales", "smoothing")
+# The format's own limits: they stay as they are when the kernels' change.
+_GROUP_SIZES = (32, 64, 128)
+_MAX_FEATURES = 65536
+_MAX_GROUP_SCALE = 16
+_MAX_ROTATION = 128
 
 
 class Parts(NamedTuple):
@@ -49,16 +53,16 @@ def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
 
 
 def to_state(parts: Parts) -> dict[str, Tensor]:
-    features = parts.codes.shape[-1]
+    features, smoothing = parts.codes.shape[-1], parts.smoothing
     biased = (F.pad(parts.codes, (0, features % 2)) + 8).to(torch.uint8)
     state = {
         "layout": torch.tensor([VERSION, features, parts.group_size or 0, parts.rotation]),
         "codes": biased[..., ::2] | (biased[..., 1::2] << 4),
         "group_scales": parts.group_scales,
         "row_scales": parts.row_scales,
-        "smoothing": parts.smoothing,
+        "smoothing": parts.row_scales.new_ones(features) if smoothing is None else smoothing,
     }
-    return {key: tensor.contiguous() for key, tensor in state.items() if tensor is not None}
+    return {key: tensor.contiguous() for key, tensor in state.items()}
 
 
 def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
@@ -83,14 +87,14 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
     require("layout", version == VERSION, f"has format version {version}, expected {VERSION}")
     features, group_size, rotation = take("layout", (4,), torch.int64).tolist()[1:]
     require(
-        "layout", 0 < features <= MAX_FEATURES, f"has K={features}, expected 1 to {MAX_FEATURES}"
+        "layout", 0 < features <= _MAX_FEATURES, f"has K={features}, expected 1 to {_MAX_FEATURES}"
     )
     require(
         "layout",
-        group_size in (0, *GROUP_SIZES),
+        group_size in (0, *_GROUP_SIZES),
         f"has group size {group_size}, expected 32, 64 or 128",
     )
-    is_block = 0 < rotation <= (group_size or RUN) and rotation.bit_count() == 1
+    is_block = 0 < rotation <= (group_size or _MAX_ROTATION) and rotation.bit_count() == 1
     require(
         "layout", is_block and features % rotation == 0, f"has a bad Hadamard block, {rotation}"
     )
@@ -101,9 +105,10 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
     groups = (*row_scales.shape, count_groups(features, group_size))
     group_scales = take("group_scales", groups, torch.uint8, *[torch.float32] * bool(group_size))
     if group_scales.dtype == torch.uint8:
-        largest = MAX_GROUP_SCALE if group_size else 1
+        largest = _MAX_GROUP_SCALE if group_size else 1
         is_inside = ((group_scales >= 1) & (group_scales <= largest)).all()
         require("group_scales", bool(is_inside), f"has a value outside 1 to {largest}")
-    smoothing = take("smoothing", (features,), torch.float32) if "smoothing" in state else None
+    smoothing = take("smoothing", (features,), torch.float32)
+    needed = None if (smoothing == 1).all() else smoothing
     codes = nibbles_to_codes(codes, features)
-    return Parts(codes, group_scales, row_scales, smoothing, group_size or None, rotation)
+    return Parts(codes, group_scales, row_scales, needed, group_size or None, rotation)

@@ -105,6 +105,29 @@ def test_a_failure_leaves_nothing_and_a_full_folder_is_kept(tmp_path, run, text,
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_finished_work_is_kept_if_the_folder_fills_meanwhile(tmp_path):
+    def fill(out):
+        with folder.new_folder(out) as draft:
+            (draft / "weights").write_text("done")
+            out.mkdir()
+            (out / "log").touch()
+
+    with pytest.raises(OSError, match="The finished model is in") as failure:
+        fill(tmp_path / "q")
+    assert (Path(str(failure.value).partition(" is in ")[2]) / "weights").read_text() == "done"
+
+
+def test_the_folder_has_the_licence_and_templates_and_usual_permissions(tmp_path, run, text):
+    (source, *_), out = tiny(tmp_path), tmp_path / "q"
+    kept = ("LICENSE", "additional_chat_templates/tools.jinja")
+    for name in kept:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    assert run("quantize", "--model", source, "--out", out, "--calibration", text)[0] == 0
+    assert tuple((out / name).read_text() for name in kept) == kept
+    assert (out / "model.safetensors").stat().st_mode == text.stat().st_mode
+
+
 def test_perplexity_equals_transformers_however_the_text_was_saved(tmp_path, run, text):
     source, model, tokenizer = tiny(tmp_path)
     windows = torch.tensor(tokenizer.encode(TEXT)[:150]).view(3, 50)

@@ -46,8 +46,11 @@ def check_for_hopper(workload, needs_wgmma=True):
             assert binary.uses_wgmma, binary.name
         # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
         # The 32-bit loads that remain are of indices and scales.
-        assert binary.count(NARROW_LOADS) == 0, binary.name
-        assert binary.bulk_load_share >= 0.5 or binary.name.startswith(MOSTLY_INDICES), binary.name
+        biases = "gpt-oss" in workload.case  # a tile's bias is at most one value a thread
+        assert binary.count(NARROW_LOADS) <= biases, binary.name
+        # Float groups of activations come with a scale for every token, each in a row of its own.
+        if not binary.name.startswith(MOSTLY_INDICES) and "float-scales" not in workload.case:
+            assert binary.bulk_load_share >= 0.5, binary.name
 
 
 @each(MAIN)

@@ -13,7 +13,7 @@ quantization = pytest.importorskip("compressed_tensors.quantization")
 compressors = pytest.importorskip("compressed_tensors.compressors")
 
 
-def save_compressed(folder, ignore=(), act_bits=None, **weights):
+def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
     """Returns the weights that the checkpoint stands for."""
     model = save_tiny(folder, hidden_size=256, intermediate_size=512, num_hidden_layers=1)
     inputs = act_bits and {
@@ -27,9 +27,7 @@ def save_compressed(folder, ignore=(), act_bits=None, **weights):
         "weights": {"num_bits": 4, **weights},
         "input_activations": inputs,
     }
-    config = quantization.QuantizationConfig(
-        config_groups={"g": scheme}, ignore=["lm_head", *ignore]
-    )
+    config = quantization.QuantizationConfig(config_groups={"g": scheme}, ignore=list(ignore))
     quantization.apply_quantization_config(model, config)
     expected = {}
     for name, module in model.named_modules():
@@ -73,8 +71,14 @@ def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):
     assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2
 
 
+def test_a_quantized_head_is_refused_by_name(tmp_path):
+    save_compressed(tmp_path, ignore=[], strategy="channel")
+    with pytest.raises(ValueError, match="a quantized lm_head is not supported"):
+        LLM(tmp_path)
+
+
 def test_an_ignored_projection_stays_in_floats(tmp_path):
-    save_compressed(tmp_path, ignore=["re:.*k_proj"], strategy="group", group_size=64)
+    save_compressed(tmp_path, ignore=["lm_head", "re:.*k_proj"], strategy="group", group_size=64)
     llm = LLM(tmp_path)
     qkv = llm._engine.model.weights.layers[0].qkv
     assert isinstance(qkv, SplitLinear)

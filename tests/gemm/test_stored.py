@@ -38,6 +38,10 @@ def test_version_1_means_what_it_says():
     }
     expected = 5 * torch.tensor([[3.0 + 1, 3 - 1, 7 - 8, 2 * (7 + 8)]])
     torch.testing.assert_close(Int4Weight.from_state_dict(state).dequantize(), expected)
+    layer, rest = W4A4Linear(4, 1), {"act_bits": torch.tensor(8), "bias": torch.tensor([0.5])}
+    layer.load_state_dict({f"weight.{key}": tensor for key, tensor in state.items()} | rest)
+    torch.testing.assert_close(layer.weight.dequantize(), expected)
+    assert (layer.act_bits, layer.bias.item()) == (8, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +57,7 @@ def test_version_1_means_what_it_says():
         ("layout", torch.tensor([1, 256, 64, 3]), "layout has a bad Hadamard block"),
         ("codes", torch.zeros(6, 64, dtype=torch.uint8), r"codes has shape \[6, 64\]"),
         ("codes", None, "codes is missing"),
+        ("smoothing", None, "smoothing is missing"),
         ("row_scales", torch.ones(6).half(), "row_scales has dtype torch.float16"),
         ("row_scales", torch.full((6,), torch.nan), "row_scales holds an infinity or a NaN"),
         ("group_scales", torch.full((6, 4), 17, dtype=torch.uint8), "outside 1 to 16"),
@@ -83,8 +88,10 @@ def test_the_module_round_trips_and_survives_casts(backend):
     file.seek(0)
     fresh = torch.nn.Sequential(W4A4Linear(128, 24, device=DEVICE))
     assert not fresh(x).any()
+    assert fresh[0].state_dict().keys() == layer.state_dict().keys()  # for loaders that fill it
     fresh.load_state_dict(torch.load(file, weights_only=True))
     assert torch.equal(fresh(x), layer(x))
+    assert torch.equal(fresh.type(torch.float32)(x), layer(x))
     assert torch.equal(fresh.bfloat16()[0].weight.dequantize(), layer.weight.dequantize())
     assert fresh(x.bfloat16()).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match=r"weight has shape \[24, 128\], expected \[8, 128\]"):

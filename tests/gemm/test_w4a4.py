@@ -156,10 +156,10 @@ def test_samples_cut_the_error_on_other_inputs_of_their_kind():
         w4a4_linear(quantize_activation(x, nearest), fitted)
 
 
-@pytest.mark.parametrize("samples", ["zeros", "one-row", "dead-features"])
+@pytest.mark.parametrize("samples", ["zeros", "one-row", "dead-features", "mostly-dead"])
 def test_poor_samples_still_give_a_sound_weight(samples):
     w, inputs = randn(16, 128), randn(1 if samples == "one-row" else 300, 128)
-    inputs[:, : {"zeros": 128, "one-row": 0, "dead-features": 40}[samples]] = 0
+    inputs[:, : {"zeros": 128, "one-row": 0, "dead-features": 40, "mostly-dead": 70}[samples]] = 0
     assert relative_error(quantize_weight(w, inputs=inputs).dequantize(), w) < 0.3
 
 

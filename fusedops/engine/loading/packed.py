@@ -70,5 +70,5 @@ def join_rows(parts: list[Parts]) -> Parts | None:
     """compressed-tensors weights end to end; None if their groups differ."""
     if len({each.group_size for each in parts}) > 1:
         return None
-    codes, group_scales, row_scales = (torch.cat([each[i] for each in parts]) for i in range(3))
+    codes, group_scales, row_scales = map(torch.cat, zip(*(p[:3] for p in parts), strict=True))
     return parts[0]._replace(codes=codes, group_scales=group_scales, row_scales=row_scales)

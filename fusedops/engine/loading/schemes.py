@@ -15,7 +15,7 @@ def read_quantization(scheme: Any, path: Path) -> Quantization | None:
             expected = " or ".join(map(repr, allowed))
             raise ValueError(f"{path}: {what} {value!r} is not supported; expected {expected}")
 
-    method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+    method: Any = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
     require("quantization method", method, OWN_METHOD, COMPRESSED_TENSORS)
     if method == OWN_METHOD:
         require("format_version", scheme.get("format_version"), FOLDER_VERSION)
@@ -43,7 +43,7 @@ def read_quantization(scheme: Any, path: Path) -> Quantization | None:
         layout = group.get("format") or scheme.get("format")
         require(f"{method} format", layout, "pack-quantized", "int-quantized")
         if weights["strategy"] == "group":
-            size = weights.get("group_size")
+            size: Any = weights.get("group_size")
             if not isinstance(size, int) or size < 1 or size % 128:
                 require(f"{method} weights with group_size", size, 32, 64, 128)
             group_sizes.add(size)

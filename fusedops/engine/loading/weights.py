@@ -49,6 +49,10 @@ class WeightLoader:
         """As they are stored: the embedding, the last norm, and the head unless it is tied."""
         config, read = self.config, self.checkpoint.read
         table_shape = (config.vocab_size, config.hidden_size)
+        for name in (_EMBEDDING, _HEAD):
+            if is_compressed(self.checkpoint, module := name.removesuffix(".weight")):
+                place = self.checkpoint.path_of(f"{name}_scale")
+                raise ValueError(f"{place}: a quantized {module} is not supported")
         # A tied checkpoint may keep its one table under either name.
         stored = [name for name in (_EMBEDDING, _HEAD) if name in self.checkpoint]
         is_shared = config.tied_embeddings and len(stored) == 1
@@ -114,7 +118,7 @@ class WeightLoader:
         projections = (
             (("w1", "w3"), ("w2",)) if is_mixtral else (("gate_proj", "up_proj"), ("down_proj",))
         )
-        matrices = []
+        matrices: list[Tensor | Int4Weight] = []
         for each, (count, height, features) in zip(projections, shapes, strict=True):
             rows = {
                 f"{block}.experts.{e}.{n}": height // len(each) for e in range(count) for n in each

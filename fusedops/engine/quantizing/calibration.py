@@ -19,6 +19,13 @@ from fusedops.engine.model import Decoder
 from fusedops.engine.quantizing.recipes import Recipe
 from fusedops.gemm.ops import quantize_weight
 
+_TOKENS_AT_ONCE = 8192
+
+
+def _in_slices(block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The intermediates of all the samples at once would be several times the layer's size."""
+    return torch.cat([block(rows) for rows in x.split(_TOKENS_AT_ONCE)])
+
 
 class _Pending:
     """Stands in for a block until it is called, and is then quantized with that input."""
@@ -28,7 +35,7 @@ class _Pending:
 
     def __call__(self, x: Tensor) -> Tensor:
         self.block = self.quantize(x)
-        return self.block(x)
+        return _in_slices(self.block, x)
 
 
 def quantized_layers(
@@ -47,9 +54,11 @@ def quantized_layers(
     for index, window in enumerate(config.windows):
         layer = loader.layer(index)
         pending: dict[str, Any] = quantizer.blocks_of(layer)
-        x, residual = model.run_layer(
-            dataclasses.replace(layer, **pending), x, residual, batch, (k_cache, v_cache), window
-        )
+        layer, caches = dataclasses.replace(layer, **pending), (k_cache, v_cache)
+        try:
+            x, residual = model.run_layer(layer, x, residual, batch, caches, window)
+        except ValueError as error:
+            raise ValueError(f"model.layers.{index}: {error}") from None
         yield dataclasses.replace(layer, **{name: each.block for name, each in pending.items()})
 
 
@@ -85,7 +94,8 @@ class _Quantizer:
 
     def _mlp(self, mlp: Mlp, x: Tensor) -> Mlp:
         gate_up = self._linear(mlp.gate_up, x, self.recipe.usual)
-        return Mlp(gate_up, self._linear(mlp.down, swiglu(gate_up(x)), self.recipe.sensitive))
+        hidden = _in_slices(lambda rows: swiglu(gate_up(rows)), x)
+        return Mlp(gate_up, self._linear(mlp.down, hidden, self.recipe.sensitive))
 
     def _experts(self, experts: Experts, x: Tensor) -> Experts:
         """A layer's experts share their statistics, so one that few samples reach is sound."""

@@ -1,6 +1,7 @@
 """Writes a quantized folder. docs/w4a4.md describes the format."""
 
 import contextlib
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -21,28 +22,41 @@ _SHARD_BYTES = 2 * 2**30
 _KEPT_FILES = (
     *("generation_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer*", "vocab.json", "merges.txt", "chat_template.*"),
+    *("additional_chat_templates/*", "LICENSE*", "NOTICE*"),
 )
 
 
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A draft to fill, which becomes `out` in one rename, or vanishes if anything goes wrong."""
+    """A draft to fill, which becomes `out` in one rename, or vanishes if filling it fails."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} exists and is not an empty folder: choose another --out")
+    if out.is_mount() or out == Path.cwd():
+        raise ValueError(f"{out} is in use and can't be replaced: set --out to a folder inside it")
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     draft.mkdir(parents=True)
     try:
         yield draft
-        draft.rename(out)  # refuses a folder that has been filled meanwhile
-    finally:
+        for path in filter(Path.is_file, draft.rglob("*")):
+            path.chmod(draft.stat().st_mode & 0o666)  # safetensors' own are for the owner alone
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
+        raise
+    try:
+        draft.rename(out)  # refuses a folder that has been filled meanwhile
+    except OSError as error:
+        raise OSError(f"{out}: {error.strerror}. The finished model is in {draft}") from None
 
 
 def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> None:
     for pattern in _KEPT_FILES:
         for path in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(path, folder / path.name)
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     scheme = {"quant_method": OWN_METHOD, "format_version": FOLDER_VERSION}
     scheme |= {"act_bits": act_bits, "recipe": recipe}
     write_json(

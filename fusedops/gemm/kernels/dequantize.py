@@ -32,7 +32,10 @@ def dequantize_kernel(
         scales = tl.load(group_scales + groups * CHANNELS + channels, is_channel, other=0.0)
     else:
         words = tl.load(group_scales + run // 2 * CHANNELS + channels, is_channel, other=0)
-        scales = (((words >> (spans % 8 * 4)) & 15) + 1).to(tl.float32)
+        if GROUP_SIZE == 32:
+            scales = (((words >> (spans % 8 * 4)) & 15) + 1).to(tl.float32)
+        else:
+            scales = ((words >> (spans % 8 // 2 * 8)) & 255).to(tl.float32)
     values = hadamard(tl.reshape(values * scales[:, :, None], (BLOCK, 128)), ROTATION)
     values *= tl.load(row_scales + channels, is_channel, other=0.0) * NORM
     features = run * 128 + tl.arange(0, 128)[None, :]

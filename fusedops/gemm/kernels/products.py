@@ -33,15 +33,14 @@ def widen_nibbles(
 
     `FIRST` is their first feature among the 256 that the row's word of multipliers covers.
     """
-    nibbles = ((multipliers >> (FIRST // 8)) & 15)[:, None]
+    factors = ((multipliers >> (FIRST // 8)) & 255)[:, None]
     if GROUP_SIZE == 32:
-        pair = tl.join(nibbles, ((multipliers >> (FIRST // 8 + 4)) & 15)[:, None])
-        nibbles = tl.broadcast_to(tl.permute(pair, (0, 2, 1)), (words.shape[0], 2, 8))
-        nibbles = tl.reshape(nibbles, words.shape)
-    # In each byte, (code + 8) * m + 8 * (16 - m) lies in 0..240, so no carry crosses into the
-    # next, and flipping the top bit takes the 128 off. Written with a minus, 16 - m would be
-    # factored out by the compiler at the cost of an instruction a word.
-    factors, offsets = nibbles + 1, (nibbles ^ 15) * _EIGHTS
+        pair = tl.join(factors & 15, factors >> 4) + 1
+        factors = tl.broadcast_to(tl.permute(pair, (0, 2, 1)), (words.shape[0], 2, 8))
+        factors = tl.reshape(factors, words.shape)
+    # In each byte, (code + 8) * m + 128 - 8 * m lies in 0..240, so no carry crosses into the
+    # next, and flipping the top bit takes the 128 off.
+    offsets = _SIGN_BITS - factors * _EIGHTS
     return split_words(((words & _LOW_NIBBLES) * factors + offsets) ^ _SIGN_BITS)
 
 
