@@ -55,7 +55,10 @@ def planned(*args):
 def planned_args(t):
     args = paged_args(t)
     sizes = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "page_size": 4}
-    return *args, fo.plan_attention(*args[3:], **sizes, causal=True, max_tokens=40, num_workers=3)
+    # Updated, as a compiled model's is: a new plan may pick another of the three tile heights.
+    plan = fo.plan_attention(*paged_args(5)[3:], **sizes, causal=True, max_tokens=40, num_workers=3)
+    plan.update(*args[3:])
+    return *args, plan
 
 
 def moe_args(t):

@@ -88,6 +88,8 @@ def _planned_rule(
     if (rows, itemsize, max(head_dim, value_dim)) == (64, 2, 128):
         # Four warps can't hold the loop over items beside the addresses of 64 keys.
         return _fitted((64, 32, 4, 5), head_dim, value_dim, itemsize, facts)
+    if (rows, itemsize, max(head_dim, value_dim)) == (64, 2, 256):
+        return _fitted((64, 16, 8, 4), head_dim, value_dim, itemsize, facts)
     return _rule(rows, head_dim, value_dim, itemsize, facts)
 
 

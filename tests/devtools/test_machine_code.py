@@ -119,7 +119,8 @@ def test_the_integer_scale_loop_is_short_and_has_no_floats():
         x = make.normal(1, dtype=torch.int8)
         launch(plain_int8_kernel, (1,), x, x, x.int(), 4096, num_warps=8, num_stages=3)
     _, ours, plain = (binary.main_loop for binary in binaries)
-    assert not [op for op in ours if op.startswith(("F", "H", "I2F", "MUFU", "STS", "STL"))]
+    banned = ("F", "H", "I2F", "MUFU", "STS", "STL")
+    assert not [op for op in ours if op.startswith(banned) and not op.startswith("FENCE")]
     # Our loop covers 256 features, twice the plain one's.
     assert ours.total() / 2 <= 1.75 * plain.total()
 
