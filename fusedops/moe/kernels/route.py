@@ -71,12 +71,15 @@ def route_kernel(
     num_tokens: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    IS_DENSE: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = tl.arange(0, triton.next_power_of_2(EXPERTS))
     experts = columns[None, :]
     is_token = (tokens < num_tokens)[:, None]
-    values = load_rows(logits, tokens, columns, is_token & (experts < EXPERTS))
+    # Triton sees alignment only in strides that 16 divides, and Mixtral's is 8.
+    matrix = (logits[0], EXPERTS) if IS_DENSE else logits
+    values = load_rows(matrix, tokens, columns, is_token & (experts < EXPERTS))
     if SIGMOID:
         scores = tl.sigmoid(values)
     else:
@@ -127,6 +130,7 @@ def route(
         as_matrix(logits), strided_or_none(bias), weights, ids, num_tokens, scale,
         EXPERTS=num_experts, TOP_K=top_k, SIGMOID=scoring == "sigmoid", RENORMALIZE=renormalize,
         GROUPS=num_groups, TOP_GROUPS=top_groups, BLOCK_TOKENS=block_tokens,
+        IS_DENSE=logits.is_contiguous(),
         num_warps=1,
     )
     return weights, ids

@@ -16,12 +16,13 @@ def route_backward_kernel(
     logits: tl.tuple, ids: tl.tensor, grad_weights: tl.tensor, grad_logits: tl.tensor,
     num_tokens: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, IS_DENSE: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = tl.arange(0, triton.next_power_of_2(EXPERTS))
     experts, is_token = columns[None, :], (tokens < num_tokens)[:, None]
-    values = load_rows(logits, tokens, columns, is_token & (experts < EXPERTS))
+    matrix = (logits[0], EXPERTS) if IS_DENSE else logits  # as in the forward
+    values = load_rows(matrix, tokens, columns, is_token & (experts < EXPERTS))
     grads = tl.zeros(values.shape, tl.float32)
     is_chosen = tl.zeros(values.shape, tl.int1)
     for rank in range(TOP_K):
@@ -56,6 +57,7 @@ def route_backward(
         (ceil_div(num_tokens, block_tokens),),
         as_matrix(logits), ids.contiguous(), grad_weights.contiguous(), grad_logits, num_tokens,
         scale, EXPERTS=num_experts, TOP_K=ids.shape[1], SIGMOID=scoring == "sigmoid",
-        RENORMALIZE=renormalize, BLOCK_TOKENS=block_tokens, num_warps=1,
+        RENORMALIZE=renormalize, BLOCK_TOKENS=block_tokens, IS_DENSE=logits.is_contiguous(),
+        num_warps=1,
     )
     return grad_logits
