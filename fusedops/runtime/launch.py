@@ -43,12 +43,18 @@ def device_facts(tensor: Tensor) -> DeviceFacts:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel[grid](*args, **options)` where its first tensor lives."""
+    """Run `kernel[grid](*args, **options)` where its first tensor lives.
+
+    A tuple that mixes plain values with tuples that hold a constant, such as a stride of 1, must
+    end with None. Triton 3.6 otherwise loses those constants when a kernel passes it on.
+    """
     if 0 in grid:
         return
     # Stated, because Triton's default depends on its version.
     options.setdefault("enable_fp_fusion", True)
-    first = args[0][0] if isinstance(args[0], tuple) else args[0]
+    first = args[0]
+    while isinstance(first, tuple):
+        first = first[0]
     if "maxnreg" in options and not device_facts(first).is_nvidia:
         del options["maxnreg"]
     if first.is_cuda:

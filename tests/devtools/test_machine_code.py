@@ -156,3 +156,13 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
         variants.setdefault(binary.name.removesuffix("_kernel"), set()).add(binary.compiled.hash)
     most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_slots": 2}
     assert {name: len(v) for name, v in variants.items() if len(v) > most.get(name, 1)} == {}
+
+
+def test_attention_compiles_with_every_option():
+    make = Inputs("meta")
+    q, per_head = make.normal(64, 8, 64).requires_grad_(), make.normal(8, dtype=torch.float32)
+    options = {"window": (9, 0), "softcap": 3.0, "sinks": per_head, "alibi_slopes": per_head}
+    with compile_for("sm_90") as binaries:
+        out = fusedops.packed_attention(q, q, q, make.boundaries([64]), causal=True, **options)
+        out.sum().backward()
+    assert len(binaries) >= 3

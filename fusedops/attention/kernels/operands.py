@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     v_scale: tl.tuple | None
     sinks: tl.tuple | None
     alibi_slopes: tl.tuple | None  # with a stride of 0 for sequences, if they all have the same
+    end: None = None  # see `runtime.launch.launch`
 
 
 class Sizes(NamedTuple):

@@ -71,8 +71,14 @@ def _argument(name: str, value: Any, do_not_specialize: bool = False) -> Any:
         address = np.array([value.data_ptr()], np.uint64)
         return tl.tensor(TensorHandle(address, ArgumentPointer(dtype.element_ty, extent)), dtype)
     if isinstance(value, tuple):
+        nested = [item for item in value if isinstance(item, tuple)]
+        has_constant = any(x is None or (type(x) is int and x == 1) for t in nested for x in t)
+        if has_constant and len(nested) < len(value) and value[-1] is not None:
+            raise TypeError(f"{name} holds a tuple with a constant, so it must end with None")
         if hasattr(value, "_fields"):
             return type(value)(*map(_argument, value._fields, value))
+        if all(isinstance(item, Tensor) for item in value):
+            return tuple(_argument(f"{name}[{i}]", item) for i, item in enumerate(value))
         return tuple(_argument(name, item) for item in value)
     if isinstance(value, TensorDescriptor):
         return SEMANTIC.make_tensor_descriptor(

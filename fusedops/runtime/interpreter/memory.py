@@ -1,9 +1,11 @@
 """A builder whose every memory access is checked and counted."""
 
+import time
 from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
@@ -48,6 +50,9 @@ class CheckedBuilder(GpuArithmetic):
         self, op: Any, pointers: TensorHandle, values: TensorHandle, mask: Any, *args: Any
     ) -> TensorHandle:
         mask = self._access("atomic", pointers, mask)
+        if args == (ir.MEM_SEMANTIC.ACQUIRE, ir.MEM_SYNC_SCOPE.SYSTEM):
+            # It polls for another process, which may need this core.
+            time.sleep(0.001)
         return super().create_atomic_rmw(op, pointers, values, mask, *args)
 
     def create_atomic_cas(self, pointers: TensorHandle, *args: Any) -> TensorHandle:
