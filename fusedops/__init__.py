@@ -14,6 +14,7 @@ from fusedops.attention.ops import (
     plan_attention,
     rope,
 )
+from fusedops.comm.ops import Communicator, all_reduce_rms_norm, copy_to_ranks
 from fusedops.engine.llm import LLM
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AttentionPlan",
+    "Communicator",
     "CompletionOutput",
     "Int4Weight",
     "Logprob",
@@ -40,8 +42,10 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "add_rms_norm",
+    "all_reduce_rms_norm",
     "append_kv",
     "backend",
+    "copy_to_ranks",
     "fused_moe",
     "grouped_gemm",
     "merge_attention",

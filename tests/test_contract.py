@@ -22,6 +22,7 @@ class Example:
     make_args: object  # from a number of tokens
     differentiable: tuple = ()  # the arguments that take gradients
     is_product: bool = False
+    is_exportable: bool = True
 
     def args(self, tokens=5, grad=False):
         args = self.make_args(tokens)
@@ -76,10 +77,29 @@ def fused_quantizers(x, gain, weight):
     return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
 
 
+COMMUNICATORS = {
+    device: fo.Communicator(max_tokens=16, hidden=32, dtype=torch.float32, device=device)
+    for device in (DEVICE, "meta")
+}
+
+
+def reduce_and_fork(x, residual, weight):
+    comm = COMMUNICATORS[x.device.type]
+    y, total = fo.all_reduce_rms_norm(x, residual, weight, comm, algorithm="two_shot")
+    return fo.copy_to_ranks(y, comm) * 2, total
+
+
 EXAMPLES = {
     "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
     "add_rms_norm": Example(
         fo.add_rms_norm, lambda t: (randn(t, 32), randn(t, 32), randn(32)), (0, 1, 2)
+    ),
+    # A communicator lives in one process, so no exported program can hold one.
+    "all_reduce_rms_norm": Example(
+        reduce_and_fork,
+        lambda t: (randn(t, 32), randn(t, 32), randn(32)),
+        (0, 1, 2),
+        is_exportable=False,
     ),
     "swiglu": Example(fo.swiglu, lambda t: (randn(t, 32), randn(t, 32)), (0, 1)),
     "rope": Example(
@@ -192,8 +212,10 @@ def test_compiles_whole_and_once_for_every_length(example):
         torch.testing.assert_close(result, outputs_and_gradients(example.function, args))
 
 
-@every_example
-def test_exports(example):
+@pytest.mark.parametrize("name", [name for name, each in EXAMPLES.items() if each.is_exportable])
+def test_exports(name):
+    example = EXAMPLES[name]
+
     class Module(torch.nn.Module):
         def forward(self, args):
             return example.function(*args)

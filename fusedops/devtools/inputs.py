@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fusedops.attention.ops import AttentionPlan, plan_attention
+from fusedops.comm.memory import bytes_needed, regions_of
+from fusedops.comm.ops import Communicator
 from fusedops.devtools.shapes import ModelShape
 from fusedops.runtime.sizes import ceil_div
 
@@ -56,6 +58,19 @@ class Inputs:
         logits = torch.randn(num_tokens, model.num_experts, generator=self._host_rng)
         best, ids = logits.topk(model.top_k)
         return best.softmax(-1).to(self.device), self.indices(ids)
+
+    def communicator(self, tokens: int, hidden: int, multimem: bool = False) -> Communicator:
+        """On the meta device it stands for one of eight ranks."""
+        sizes: dict[str, Any] = {"max_tokens": tokens, "hidden": hidden, "dtype": self.dtype}
+        if self.device.type != "meta":
+            return Communicator(**sizes, device=self.device, multimem=multimem)
+        comm = Communicator(**sizes, device=self.device)
+        nbytes = bytes_needed(tokens * hidden, self.dtype)
+        memories = [self.normal(nbytes, dtype=torch.uint8) for _ in range(8)]
+        comm._link.regions = regions_of(memories, self.dtype, multicast=2**40)
+        comm._link.ranks.size = comm.world_size = len(memories)
+        comm._link.has_multimem = multimem
+        return comm
 
     def paged_batch(
         self,

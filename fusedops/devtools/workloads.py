@@ -17,6 +17,7 @@ from fusedops.attention.ops import (
     paged_attention,
     rope,
 )
+from fusedops.comm.ops import all_reduce_rms_norm
 from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, TINY, ModelShape
 from fusedops.gemm.ops import (
@@ -39,6 +40,7 @@ FAMILIES = {
     "gemm": ("quantize_activation", "w4a4_linear"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
+    "comm": ("all_reduce_rms_norm",),
 }
 
 
@@ -60,7 +62,13 @@ class Workload:
 
 
 def workloads(model: ModelShape) -> list[Workload]:
-    groups = [_attention, *[_experts] * bool(model.num_experts), _quantized, _streaming]
+    groups = [
+        _attention,
+        *[_experts] * bool(model.num_experts),
+        _quantized,
+        _streaming,
+        _between_ranks,
+    ]
     return [workload for group in groups for workload in group(model)]
 
 
@@ -270,3 +278,18 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
         case = f"{tokens}-tokens-float-scales"
         yield Workload("w4a4_linear", model, case, partial(linear, tokens, "float"), tokens)
     yield Workload("w4a4_linear", model, "train", training)
+
+
+def _between_ranks(model: ModelShape) -> Iterator[Workload]:
+    def exchange(algorithm: str, is_sharded: bool, make: Inputs) -> Call:
+        shape = _scaled(model, 1024), model.hidden
+        tensors = make.normal(*shape), make.normal(*shape), make.normal(model.hidden)
+        options: dict[str, Any] = {"algorithm": algorithm, "sharded_residual": is_sharded}
+        return partial(all_reduce_rms_norm, *tensors, make.communicator(*shape), **options)
+
+    for case, algorithm, is_sharded in (
+        ("one-shot", "one_shot", False),
+        ("two-shot", "two_shot", False),
+        ("two-shot-sharded", "two_shot", True),
+    ):
+        yield Workload("all_reduce_rms_norm", model, case, partial(exchange, algorithm, is_sharded))

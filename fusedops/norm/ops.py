@@ -67,7 +67,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_weight = _rms_norm_backward(grad_y, None, *ctx.saved_tensors, ctx.eps)
+    grad_x, grad_weight = rms_norm_backward(grad_y, None, *ctx.saved_tensors, ctx.eps)
     return grad_x, grad_weight, None
 
 
@@ -78,7 +78,7 @@ def _save_add(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _backward_add(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
-    grad_sum, grad_weight = _rms_norm_backward(grad_y, grad_residual, *ctx.saved_tensors, ctx.eps)
+    grad_sum, grad_weight = rms_norm_backward(grad_y, grad_residual, *ctx.saved_tensors, ctx.eps)
     return grad_sum.to(ctx.x_dtype), grad_sum, grad_weight, None
 
 
@@ -104,7 +104,7 @@ _add_rms_norm = register(
     )
 )
 
-_rms_norm_backward = register(
+rms_norm_backward = register(
     Op(
         "_rms_norm_backward(Tensor grad_y, Tensor? grad_residual, Tensor x, Tensor weight,"
         " float eps) -> (Tensor, Tensor)",

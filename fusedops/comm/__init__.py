@@ -1,0 +1,1 @@
+"""AllReduce + RMSNorm between tensor-parallel ranks."""

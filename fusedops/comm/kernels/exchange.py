@@ -1,0 +1,91 @@
+"""Launches whichever algorithm a call comes to."""
+
+import functools
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.comm.configs import POLLS_A_SECOND, exchange_config
+from fusedops.comm.kernels.barrier import Call, Signals
+from fusedops.comm.kernels.one_shot import one_shot_kernel
+from fusedops.comm.kernels.rows import Operands, Spec
+from fusedops.comm.kernels.two_shot import two_shot_kernel
+from fusedops.comm.link import Link, link_named
+from fusedops.comm.reference import collective, collective_then_norm
+from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.sizes import ceil_div, next_power_of_2
+
+_KINDS = {"one_shot": 1, "two_shot": 2, "multimem": 3}
+
+
+def all_reduce_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, order: Tensor, name: str, *options: Any
+) -> tuple[Tensor, Tensor]:
+    return exchange(x, residual, weight, link_named(name), *options)
+
+
+def exchange(
+    x: Tensor, residual: Tensor, weight: Tensor, link: Link, eps: float, algorithm: str,
+    is_sharded: bool,
+) -> tuple[Tensor, Tensor]:
+    algorithm = link.resolve(algorithm, x.numel() // link.hidden, is_sharded)
+    if algorithm == "collective":
+        return collective_then_norm(x, residual, weight, link, eps, is_sharded)
+    y, total = x.new_empty(x.shape), residual.new_empty(residual.shape)
+    operands = Operands(as_matrix(x), as_matrix(residual), strided(weight), y, total, eps)
+    _launch(operands, link, algorithm, is_sharded)
+    return y, total
+
+
+def all_reduce(x: Tensor, name: str) -> Tensor:
+    link = link_named(name)
+    tokens = x.numel() // link.hidden
+    fits = x.shape[-1:] == (link.hidden,) and x.dtype == link.dtype and tokens <= link.max_tokens
+    algorithm = link.resolve("auto", tokens) if fits else "collective"
+    if algorithm == "collective":
+        return collective(x, link)
+    total = x.new_empty(x.shape)
+    _launch(Operands(as_matrix(x), None, None, None, total, 0.0), link, algorithm, False)
+    return total
+
+
+def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) -> None:
+    regions, rank, x = link.regions, link.ranks.rank, operands.x[0]
+    assert regions is not None
+    config = exchange_config(link.hidden, algorithm)
+    spec = spec_for(link.hidden, config.block_rows)
+    signals = Signals(regions.flags, regions.flags[rank], link.rounds, link.failure)
+    results = regions.scratch[link.dtype if is_sharded else operands.total.dtype]
+    is_wide = results[0].dtype != x.dtype
+    signature = len(x) << 4 | _KINDS[algorithm] << 2 | is_sharded << 1 | is_wide
+    polls = link.timeout * POLLS_A_SECOND["cpu" if x.is_cpu else "cuda"]
+    call = Call(rank, len(x), signature, int(min(polls + 1, 2**62)))
+
+    def grid(rows: int) -> tuple[int]:
+        return (min(ceil_div(rows, config.block_rows), link.max_programs),)
+
+    if algorithm == "one_shot":
+        slots = regions.scratch[link.dtype]
+        launch(
+            one_shot_kernel, grid(len(x)), operands, slots, slots[rank], len(slots[rank]) // 2,
+            signals, spec, *call, num_warps=config.num_warps,
+        )
+        return
+    own_input = regions.inputs[rank]
+    is_in_place = x.data_ptr() == own_input.data_ptr() and x.is_contiguous() and not x.is_meta
+    if not is_in_place and 0 <= x.data_ptr() - own_input.data_ptr() < own_input.nbytes:
+        # Another part of the buffer: staging it would overwrite rows that are yet to be read.
+        operands = operands._replace(x=as_matrix(x.clone()))
+    launch(
+        two_shot_kernel, grid(ceil_div(len(x), link.ranks.size)), operands, regions.inputs,
+        None if is_in_place else own_input, results, results[rank],
+        regions.multicast if algorithm == "multimem" else None, signals, spec, is_sharded, *call,
+        # Left to itself, ptxas spills to fit a second program on an SM, where none will come.
+        num_warps=config.num_warps, maxnreg=128,
+    )
+
+
+@functools.cache
+def spec_for(hidden: int, block_rows: int) -> Spec:
+    return Spec(*map(tl.constexpr, (hidden, block_rows, next_power_of_2(hidden))))

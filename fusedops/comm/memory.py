@@ -1,0 +1,122 @@
+"""Memory that every rank can address, and what lies where in it."""
+
+import mmap
+import os
+import socket
+import uuid
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS
+from fusedops.comm.ranks import Ranks
+from fusedops.runtime.sizes import ceil_div
+
+_FLAG_BYTES = 2 * MAX_PROGRAMS * MAX_RANKS * 8
+
+
+class NoPeerMemory(Exception):
+    """Every rank raises it together, with the same reason."""
+
+
+class Regions(NamedTuple):
+    """Views of each rank's memory."""
+
+    flags: tuple[Tensor, ...]  # int64 [2, programs, ranks]
+    inputs: tuple[Tensor, ...]  # the partial sums that two-shot reads
+    # One-shot's two slots. Two-shot's results, which may be fp32, use the same bytes: a peer
+    # writes them only after a barrier, which no rank reaches before its last call is over.
+    scratch: dict[torch.dtype, tuple[Tensor, ...]]
+    multicast: tuple[int, int] | None  # addresses of `inputs` and `scratch` on all ranks at once
+
+
+def bytes_needed(values: int, dtype: torch.dtype) -> int:
+    return _FLAG_BYTES + 3 * _slot_bytes(values, dtype)
+
+
+def regions_of(memories: list[Tensor], dtype: torch.dtype, multicast: int = 0) -> Regions:
+    scratch_start = _FLAG_BYTES + (len(memories[0]) - _FLAG_BYTES) // 3
+
+    def views(start: int, end: int | None, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return tuple(memory[start:end].view(dtype) for memory in memories)
+
+    return Regions(
+        views(0, _FLAG_BYTES, torch.int64),
+        views(_FLAG_BYTES, scratch_start, dtype),
+        {each: views(scratch_start, None, each) for each in (dtype, torch.float32)},
+        (multicast + _FLAG_BYTES, multicast + scratch_start) if multicast else None,
+    )
+
+
+def share_memory(ranks: Ranks, values: int, dtype: torch.dtype, device: torch.device) -> Regions:
+    """All ranks call it together. The flags are zero when it returns."""
+    nbytes = bytes_needed(values, dtype)
+    if ranks.size == 1:
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        memory[:_FLAG_BYTES] = 0
+        return regions_of([memory], dtype)
+    if ranks.size > MAX_RANKS:
+        raise NoPeerMemory(f"there are {ranks.size} ranks, and the kernels take {MAX_RANKS}")
+    if len(set(ranks.exchange(socket.gethostname()))) > 1:
+        raise NoPeerMemory("the ranks are on several nodes")
+    if device.type == "cuda":
+        memories, multicast = _between_gpus(ranks, nbytes, device)
+        return regions_of(memories, dtype, multicast)
+    return regions_of(_between_processes(ranks, nbytes), dtype)
+
+
+def _slot_bytes(values: int, dtype: torch.dtype) -> int:
+    return ceil_div(values * dtype.itemsize, 512) * 512
+
+
+def _agree(ranks: Ranks, complaint: str | None) -> None:
+    if reason := ranks.first_complaint(complaint):
+        raise NoPeerMemory(reason)
+
+
+def _between_processes(ranks: Ranks, nbytes: int) -> list[Tensor]:
+    """A memfd has no name in any folder, so only its owner reaches it, and no crash leaves it."""
+    _agree(ranks, None if hasattr(os, "memfd_create") else "sharing memory needs Linux")
+    name = f"fusedops-{uuid.uuid4().hex}"
+    with open(os.memfd_create(name), "r+b") as own:
+        os.fchmod(own.fileno(), 0o600)
+        own.truncate(nbytes)
+        places = ranks.exchange([f"/proc/{os.getpid()}/fd/{own.fileno()}", name])
+        memories, complaint = [], None
+        try:
+            for path, expected in places:
+                # In another container the same process id is someone else's.
+                if expected not in os.readlink(path):
+                    raise OSError(f"{path} is not that rank's memory")
+                with open(path, "r+b") as file:
+                    mapped = mmap.mmap(file.fileno(), nbytes)
+                memories.append(torch.frombuffer(mapped, dtype=torch.uint8))
+        except OSError as error:
+            complaint = f"a peer's memory can't be opened ({error})"
+        _agree(ranks, complaint)
+    return memories
+
+
+def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list[Tensor], int]:
+    import torch.distributed._symmetric_memory as symmetric
+
+    complaint = None
+    try:
+        own = symmetric.empty(nbytes, dtype=torch.uint8, device=device)
+        own[:_FLAG_BYTES] = 0
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        complaint = f"symmetric memory can't be allocated ({error})"
+    # A rank that has failed would leave the others waiting in the rendezvous.
+    _agree(ranks, complaint)
+    try:
+        handle = symmetric.rendezvous(own, ranks.group)
+        # The tensor may be a part of a pooled allocation.
+        offset = own.data_ptr() - handle.buffer_ptrs[ranks.rank]
+        memories = [handle.get_buffer(r, (nbytes,), torch.uint8, offset) for r in range(ranks.size)]
+        memories[ranks.rank] = own  # which keeps the allocation and its mappings alive
+    except RuntimeError as error:
+        complaint = f"the GPUs can't map one another's memory ({error})"
+    _agree(ranks, complaint)
+    return memories, handle.multicast_ptr and handle.multicast_ptr + offset

@@ -1,0 +1,104 @@
+"""AllReduce + RMSNorm in plain PyTorch, over torch.distributed."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusedops.comm.link import Link, link_named, share_of
+from fusedops.comm.ranks import RankFailure, out_of_step
+from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.precision import widen
+
+
+def all_reduce(x: Tensor, name: str) -> Tensor:
+    return _sum_in_fp32(x, link_named(name)).to(x.dtype)
+
+
+def all_reduce_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    order: Tensor,
+    name: str,
+    eps: float,
+    algorithm: str,
+    is_sharded: bool,
+) -> tuple[Tensor, Tensor]:
+    link = link_named(name)
+    if link.ranks.size == 1 or link.resolve(algorithm, 0) == "collective":
+        return collective_then_norm(x, residual, weight, link, eps, is_sharded)
+    if is_sharded:
+        own = _own_rows(x, link)
+        total = _sum_in_fp32(_with_own_rows(widen(x), residual, own), link).to(residual.dtype)
+        return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
+    total = (_sum_in_fp32(x, link) + residual).to(residual.dtype).contiguous()
+    return rms_norm(total, widen(weight), eps).to(x.dtype), total
+
+
+def collective_then_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, link: Link, eps: float, is_sharded: bool
+) -> tuple[Tensor, Tensor]:
+    """The fallback on every backend."""
+    if not is_sharded:
+        return add_rms_norm(
+            x if link.ranks.size == 1 else collective(x, link), residual, weight, eps
+        )
+    own = _own_rows(x, link)
+    total = collective(_with_own_rows(x.to(residual.dtype), residual, own), link)
+    return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
+
+
+def collective(x: Tensor, link: Link) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    if link.ranks.size == 1 or not total.numel():
+        return total
+    if not x.is_cpu:
+        # NCCL's watchdog bounds this wait, by the group's timeout.
+        dist.all_reduce(total, group=link.ranks.group)
+    elif link.host_failure is None:
+        try:
+            _meet(x, link)
+            work = dist.all_reduce(total, group=link.ranks.group, async_op=True)
+            work.wait(timedelta(seconds=link.ranks.patience))
+        except RuntimeError as error:
+            link.host_failure = str(error)
+    return total.fill_(torch.nan) if link.host_failure else total
+
+
+def _sum_in_fp32(x: Tensor, link: Link) -> Tensor:
+    """On CPU, in the order of the ranks."""
+    if not x.is_cpu or link.ranks.size == 1 or link.regions is None or not x.numel():
+        return collective(widen(x), link)
+    if link.host_failure is None:
+        try:
+            _meet(x, link)
+            first, *others = link.ranks.gather(x.contiguous(), link.timeout)
+            return sum(others, start=widen(first))
+        except RankFailure as error:
+            link.host_failure = str(error)
+    return torch.full(x.shape, torch.nan, device=x.device)
+
+
+def _meet(x: Tensor, link: Link) -> None:
+    """gloo would abort the process over a message of another size, and name no missing rank."""
+    size = torch.tensor([x.nbytes], device="cpu")
+    for rank, other in enumerate(link.ranks.gather(size, link.timeout)):
+        if other != size:
+            raise RankFailure(out_of_step(rank))
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.view(-1, x.shape[-1])
+
+
+def _own_rows(x: Tensor, link: Link) -> slice:
+    return share_of(x.numel() // link.hidden, link.ranks.rank, link.ranks.size)
+
+
+def _with_own_rows(x: Tensor, residual: Tensor, own: slice) -> Tensor:
+    """Each token's residual joins the sum on the rank that has it."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    _rows(x)[own] += residual
+    return x

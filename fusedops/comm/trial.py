@@ -1,0 +1,51 @@
+"""Tries the peer kernels on the real interconnect, against an algorithm that is trusted."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from fusedops.comm.link import Link, share_of
+
+_ROUNDS = 3  # the third reuses the first's slot, where a stale read would show
+_TIMEOUT = 60.0  # ranks compile at their own pace
+
+
+def kernel_fault(link: Link, algorithms: Sequence[str], trusted: str) -> str | None:
+    """All ranks call it together, and get the same answer."""
+    timeout, link.timeout = link.timeout, max(link.timeout, _TIMEOUT)
+    try:
+        for algorithm, is_sharded, seed in product(algorithms, (False, True), range(_ROUNDS)):
+            if not (is_sharded and algorithm == "one_shot"):
+                complaint = _complaint(link, algorithm, trusted, is_sharded, seed)
+                if fault := link.ranks.first_complaint(complaint):
+                    return fault
+    finally:
+        link.timeout = timeout
+    return None
+
+
+def _complaint(link: Link, algorithm: str, trusted: str, is_sharded: bool, seed: int) -> str | None:
+    from fusedops.comm.kernels.exchange import exchange
+
+    rank, size = link.ranks.rank, link.ranks.size
+    tokens = min(link.max_tokens, 2 * link.max_programs * size + 1)
+
+    def integers(seed: int) -> Tensor:
+        """Small, so that their sums are exact in any order and dtype."""
+        generator = torch.Generator(link.device).manual_seed(seed)
+        shape = (tokens, link.hidden)
+        return torch.randint(-8, 9, shape, generator=generator, device=link.device).to(link.dtype)
+
+    x, residual = integers(_ROUNDS * (1 + rank) + seed), integers(seed)
+    weight = residual[0] / 8
+    if is_sharded:
+        residual = residual[share_of(tokens, rank, size)]
+    expected_y, expected_sum = exchange(x, residual, weight, link, 1e-6, trusted, is_sharded)
+    try:
+        y, total = exchange(x, residual, weight, link, 1e-6, algorithm, is_sharded)
+    except Exception as error:  # whatever stops a kernel here, the collective still works
+        return f"{algorithm} could not run ({error})"
+    is_right = torch.equal(total, expected_sum) and torch.allclose(y, expected_y, 2**-7, 1e-6)
+    return link.fault() or (None if is_right else f"{algorithm} disagreed with {trusted}")
