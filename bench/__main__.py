@@ -1,5 +1,6 @@
 """`python -m bench`: compile, test, tune and time, within a budget."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 from bench import plots
 from bench.case import make_settings
 from bench.parts import SHARES, plan_parts, run_parts
+from bench.ranks import start_ranks, time_between_ranks
 from bench.report import render_run, summary
 from bench.store import read_results, start_or_resume
 from fusedops.cli import options
@@ -32,7 +34,10 @@ def main(
     commit: Annotated[str | None, typer.Option(help="To record, in a copy without git.")] = None,
     smoke: Annotated[bool, typer.Option(help="Rehearse on CPU with tiny shapes.")] = False,
 ) -> None:
-    """Compile on every core, run the GPU tests, tune, and time each op beside its peers."""
+    """Compile on every core, run the GPU tests, tune, and time each op beside its peers.
+
+    Under torchrun, time AllReduce + RMSNorm between the ranks instead.
+    """
     start, out, trace = time.monotonic(), out.resolve(), trace and trace.resolve()
     try:
         for family in families or ():
@@ -42,20 +47,34 @@ def main(
         check_range("minutes", minutes, 0)
         if not smoke and not torch.cuda.is_available():
             raise ValueError("torch finds no GPU: rehearse with --smoke")
-        start_or_resume(out / "results.json", smoke, make_settings(smoke, trace).trace.name, commit)
+        settings = make_settings(smoke, trace)
+        device = start_ranks(smoke) if "LOCAL_RANK" in os.environ else None
+        is_first = os.environ.get("RANK", "0") == "0"
+        if is_first:
+            start_or_resume(out / "results.json", smoke, settings.trace.name, commit)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    chosen = [family for family in FAMILIES if family in (families or FAMILIES)]
-    parts = plan_parts(out, chosen, phases or list(SHARES), smoke, trace)
-    run_parts(parts, out, 60 * minutes - (time.monotonic() - start) - _REPORT_SECONDS)
+    if device is not None:
+        has_failed = not time_between_ranks(settings, device, out / "results.json")
+        torch.distributed.destroy_process_group()
+    else:
+        chosen = [family for family in FAMILIES if family in (families or FAMILIES)]
+        parts = plan_parts(out, chosen, phases or list(SHARES), smoke, trace)
+        run_parts(parts, out, 60 * minutes - (time.monotonic() - start) - _REPORT_SECONDS)
+        ended = read_results(out / "results.json")["parts"]
+        has_failed = any(ended[part.name]["status"] == "failed" for part in parts)
+    if is_first:
+        _report(out)
+    sys.exit(has_failed)
 
+
+def _report(out: Path) -> None:
     results = read_results(out / "results.json")
     plots.draw(results, out / "roofline.png", out / "ratios.png")
     report = render_run(results, ["roofline.png", "ratios.png"])
     (out / "report.md").write_text(report, encoding="utf-8")
     print(*summary(results), f"The full tables are in {out / 'report.md'}.", sep="\n")
-    sys.exit(any(results["parts"][part.name]["status"] == "failed" for part in parts))
 
 
 typer.run(main)

@@ -37,6 +37,11 @@ class Case:
     def implementations(self) -> dict[str, Implementation]:
         return {OURS: self.ours, **self.peers}
 
+    def row(self, family: str, implementation: str) -> dict[str, Any]:
+        """What a row of results says before anything is measured."""
+        names = {"family": family, "series": self.series, "implementation": implementation}
+        return names | {"size": self.size, "flops": self.flops, "bytes": self.nbytes}
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -128,12 +128,7 @@ def _record(
             key = f"{case.name} {implementation}"
             attempts = results["rows"].get(key, {}).get("attempts", 0)
             results["rows"][key] = {
-                "family": family,
-                "series": case.series,
-                "size": case.size,
-                "implementation": implementation,
-                "flops": case.flops,
-                "bytes": case.nbytes,
+                **case.row(family, implementation),
                 "attempts": attempts + (fields["status"] == "unfinished"),
                 **fields,
             }

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -106,3 +107,13 @@ def test_a_loss_is_published_like_a_win(path, tmp_path):
 
 def test_the_performance_page_is_generated_from_the_kept_results():
     assert publish.PAGE.read_text(encoding="utf-8") == publish.render_page(publish.RESULTS)
+
+
+def test_under_torchrun_the_ranks_are_timed_against_the_collective(tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node=2", "-m", "bench", "--smoke"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*command, f"--out={tmp_path}"], check=True, cwd=store.ROOT, env=environment)
+    rows = store.read_results(tmp_path / "results.json")["rows"].values()
+    assert [row["status"] for row in rows] == ["ok"] * 4 + ["unavailable"]
+    assert "all_reduce_rms_norm/tiny/2-ranks" in (tmp_path / "report.md").read_text()

@@ -1,0 +1,69 @@
+"""`torchrun -m bench`: the AllReduce cases between several cards. Rank 0 keeps the results."""
+
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import fusedops
+from bench.case import Case, Settings, Unavailable
+from bench.cases import comm
+from bench.store import updating
+from fusedops.devtools.agreement import disagreement
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.timing import timer_for
+
+_CALLS_A_REPLAY = 8  # so that the ranks' skew in launching a graph counts for little
+
+
+def start_ranks(smoke: bool) -> torch.device:
+    device = torch.device("cpu" if smoke else f"cuda:{os.environ['LOCAL_RANK']}")
+    if not smoke:
+        torch.cuda.set_device(device)
+    dist.init_process_group("gloo" if smoke else "nccl")
+    return device
+
+
+def time_between_ranks(settings: Settings, device: torch.device, path: Path) -> bool:
+    """Whether every result was right."""
+    is_right = True
+    for case in comm.cases(settings):
+        inputs = case.make(Inputs(device))
+        with fusedops.backend("reference"):
+            expected = case.ours(inputs)()
+        for name in case.implementations:
+            with fusedops.backend("triton"):
+                figures = _measure(case, name, inputs, expected, device)
+            is_right &= figures["status"] != "failed"
+            if dist.get_rank() == 0:
+                with updating(path) as results:
+                    results["rows"][f"{case.name} {name}"] = case.row("comm", name) | figures
+    return is_right
+
+
+def _measure(
+    case: Case, name: str, inputs: Any, expected: Any, device: torch.device
+) -> dict[str, Any]:
+    def worst(values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, device=device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    try:
+        call = case.implementations[name](inputs)
+        fault = disagreement(call(), expected)
+    except (Unavailable, ValueError) as error:  # which every rank raises together
+        return {"status": "unavailable", "reason": str(error)[:200]}
+    if worst([float(fault is not None)])[0]:
+        return {"status": "failed", "reason": f"wrong result: {fault or 'on another rank'}"}
+    on_gpu = device.type == "cuda"
+    timer = timer_for([call] * (_CALLS_A_REPLAY if on_gpu else 1), device)
+    times = []
+    for _ in range(30 if on_gpu else 2):
+        worst([0.0])  # lines the ranks up
+        times.append(timer.seconds_per_call())
+    low, median, high = statistics.quantiles(worst(times))
+    return {"status": "ok", "seconds": median, "spread": (high - low) / median, "launches": None}
