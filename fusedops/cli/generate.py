@@ -2,17 +2,21 @@
 
 import statistics
 import time
+from functools import partial
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 from fusedops.cli import options
+from fusedops.cli.ranks import is_heard, run_on_ranks
 from fusedops.engine.llm import LLM
 from fusedops.engine.model import Decoder
 from fusedops.engine.params import SamplingParams
+from fusedops.engine.sharding import check_divides
 from fusedops.runtime import backends
+from fusedops.runtime.checks import check_range
 
 
 def generate(
@@ -27,14 +31,41 @@ def generate(
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
     dtype: options.Dtype = None,
     device: options.Device = "auto",
+    tensor_parallel_size: Annotated[int, typer.Option(help="Ranks to share the model.")] = 1,
 ) -> None:
     """Continue raw text. The text streams to stdout, and the figures follow on stderr."""
     params = SamplingParams(
         temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, max_tokens=max_tokens
     )
-    dtype = dtype or options.default_dtype(device)
-    with backends.backend(backend or backends.current_backend()):
-        llm = LLM(model, dtype=dtype, device=device, quantization=quantization, max_num_seqs=1)
+    check_range("tensor_parallel_size", tensor_parallel_size, 1)
+    settings = {
+        "dtype": dtype or options.default_dtype(device),
+        "device": device,
+        "quantization": quantization,
+        "tensor_parallel_size": tensor_parallel_size,
+    }
+    if tensor_parallel_size > 1:
+        _check_before_launch(model, tensor_parallel_size)
+    work = partial(
+        _continue, prompt, params, model, backend or backends.current_backend(), settings
+    )
+    run_on_ranks(work, tensor_parallel_size, device)
+
+
+def _check_before_launch(model: str, world_size: int) -> None:
+    from fusedops.engine.loading.opened import OpenedModel
+
+    check_divides(OpenedModel(model).config, world_size)
+
+
+def _continue(
+    prompt: str, params: SamplingParams, model: str, backend: str, settings: dict[str, Any]
+) -> None:
+    with backends.backend(backend):
+        llm = LLM(model, max_num_seqs=1, **settings)
+        if settings["tensor_parallel_size"] > 1 and not is_heard():
+            llm.generate(prompt, params)
+            return
         steps = llm._stream(prompt, params)
         output = next(steps)[0].outputs[0]
         times, printed = [time.perf_counter()], 0

@@ -13,6 +13,7 @@ from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams, stop_strings
 from fusedops.engine.sampler import sample, top_logprobs
 from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.split import split_step
 from fusedops.engine.text import Detokenizer
 
 
@@ -34,7 +35,9 @@ class Engine:
         tokenizer: Any | None,
         max_model_len: int,
         seed: int,
+        overlap_min_tokens: int | None,
     ) -> None:
+        self.overlap_min_tokens = overlap_min_tokens
         self.model = model
         self.cache = cache
         self.scheduler = scheduler
@@ -73,9 +76,14 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> None:
         chunks = self.scheduler.schedule()
-        batch = make_batch(chunks, self.scheduler.pool.page_size, self.model.device)
+        parts = split_step(chunks, self.model.config, self.model.device, self.overlap_min_tokens)
+        batches = [
+            make_batch(part, self.scheduler.pool.page_size, self.model.device) for part in parts
+        ]
         with torch.autocast(self.model.device.type, enabled=False):
-            logits = self.model(batch, self.cache)
+            logits = self.model(batches, self.cache)
+        if self.model.team:
+            self.model.team.comm.check()
         ready = [chunk.sequence for chunk in chunks if chunk.is_last]
         for chunk in chunks:
             chunk.sequence.num_computed = chunk.end

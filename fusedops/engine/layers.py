@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops.activation.ops import swiglu
 from fusedops.engine.config import ExpertConfig
-from fusedops.engine.linear import Linear, QuantizedLinear
+from fusedops.engine.linear import Linear, QuantizedLinear, apply_into
 from fusedops.gemm.ops import Int4Weight, swiglu_quantize
 from fusedops.moe.ops import fused_moe, route
 
@@ -18,12 +18,12 @@ class Mlp:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Any, target: Tensor | None = None) -> Tensor:
         """`x` is already quantized, if `gate_up` is."""
         both, down = self.gate_up(x), self.down
         if isinstance(down, QuantizedLinear):
             return down(swiglu_quantize(both, down.weight, down.act_bits))
-        return down(swiglu(both))
+        return apply_into(down, swiglu(both), target)
 
     @property
     def bytes_per_token(self) -> int:

@@ -65,6 +65,15 @@ class SplitLinear:
 Linear = DenseLinear | QuantizedLinear | SplitLinear
 
 
+def apply_into(linear: Linear, x: Tensor, target: Tensor | None) -> Tensor:
+    """`linear(x)`, written into `target` where that costs nothing."""
+    if target is None or type(linear) is not DenseLinear:
+        return linear(x)
+    if linear.bias is None:
+        return torch.mm(x, linear.weight.T, out=target)
+    return torch.addmm(linear.bias, x, linear.weight.T, out=target)
+
+
 def dense_linear(weight: Tensor, bias: Tensor | None = None) -> DenseLinear:
     suits_onednn = (
         weight.is_cpu

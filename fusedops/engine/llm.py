@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusedops.comm.ops import Communicator
 from fusedops.engine.cache import allocate_cache, default_num_pages
 from fusedops.engine.core import Engine
 from fusedops.engine.model import Decoder
@@ -17,6 +18,8 @@ from fusedops.engine.params import SamplingParams
 from fusedops.engine.placement import choose_device, parse_dtype
 from fusedops.engine.prompts import Conversation, Prompt, as_conversations, make_request
 from fusedops.engine.scheduler import Scheduler
+from fusedops.engine.sharding import check_divides
+from fusedops.engine.team import Team, join_ranks
 from fusedops.runtime.checks import check_choice, check_range
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -36,6 +39,9 @@ class LLM:
         device: ``"auto"`` takes a GPU if there is one.
         quantization: ``"w4a4"`` or ``"w4a8"`` rounds float weights to 4 bits as they load. A
             quantized folder needs neither; given one, it sets the activations' bits.
+        tensor_parallel_size: ranks to share the model. Each runs the same script, under torchrun.
+        overlap_min_tokens: between ranks, cut a step of at least this many tokens in two, so that
+            one half communicates while the other computes. TokenWeave starts at 1,024.
         max_model_len: the most tokens in a prompt and its completion; the model's by default.
         page_size: tokens in a page of the cache.
         num_pages: the cache's size; by default what fits in memory.
@@ -51,6 +57,8 @@ class LLM:
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
         quantization: str | None = None,
+        tensor_parallel_size: int = 1,
+        overlap_min_tokens: int | None = None,
         max_model_len: int | None = None,
         page_size: int = 16,
         num_pages: int | None = None,
@@ -65,6 +73,9 @@ class LLM:
             max_model_len = _size("max_model_len", max_model_len)
         if num_pages is not None:
             num_pages = _size("num_pages", num_pages)
+        if overlap_min_tokens is not None:
+            overlap_min_tokens = _size("overlap_min_tokens", overlap_min_tokens)
+        world_size = _size("tensor_parallel_size", tensor_parallel_size)
         device, chosen_dtype = choose_device(device), parse_dtype(dtype)
 
         # Imported here, so that `import fusedops` needs and loads no model library.
@@ -73,15 +84,36 @@ class LLM:
         opened = OpenedModel(model)
         max_model_len = max_model_len or opened.config.max_positions
         check_range("max_model_len", max_model_len, 1, opened.config.max_positions)
-        weights = opened.loader(chosen_dtype, device, _ACT_BITS[quantization]).load()
-        decoder = Decoder(opened.config, weights, max_model_len)
+        if opened.config.quantization is None:
+            check_divides(opened.config, world_size)  # before any weight is downloaded
+        shard, device = join_ranks(world_size, device)
+        loader = opened.loader(chosen_dtype, device, _ACT_BITS[quantization], shard)
+        weights, team = loader.load(), None
+        if world_size > 1:
+            sizes: dict[str, Any] = {
+                "max_tokens": max_num_batched_tokens,
+                "hidden": opened.config.hidden_size,
+            }
+            team = Team(Communicator(dtype=loader.dtype, device=device, **sizes))
+            limits = max_model_len, page_size, num_pages, max_num_seqs, overlap_min_tokens
+            team.check_alike("arguments", (limits, quantization, seed))
+        decoder = Decoder(shard.local(opened.config), weights, max_model_len, team)
 
         num_pages = num_pages or default_num_pages(
             decoder, page_size, max_model_len, max_num_seqs, max_num_batched_tokens
         )
+        num_pages = team.least(num_pages) if team else num_pages
         cache = allocate_cache(decoder, num_pages, page_size)
         scheduler = Scheduler(PagePool(num_pages, page_size), max_num_seqs, max_num_batched_tokens)
-        self._engine = Engine(decoder, cache, scheduler, opened.tokenizer, max_model_len, seed)
+        self._engine = Engine(
+            decoder,
+            cache,
+            scheduler,
+            opened.tokenizer,
+            max_model_len,
+            seed,
+            overlap_min_tokens if team else None,
+        )
         self._one_caller_at_a_time = threading.Lock()
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
@@ -119,6 +151,8 @@ class LLM:
                 make_request(self._engine, str(index), prompt, params[index])
                 for index, prompt in enumerate(each_prompt)
             ]
+            if team := self._engine.model.team:
+                team.check_alike("requests", ([r.prompt_token_ids for r in requests], params))
             try:
                 for request, each in zip(requests, params, strict=True):
                     self._engine.add(request, each)

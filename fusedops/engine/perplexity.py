@@ -16,5 +16,5 @@ def window_losses(model: Decoder, windows: list[list[int]]) -> Iterator[float]:
     cache = allocate_cache(model, 1, len(windows[0]))
     for window in windows:
         batch = batch_of([window], model.device)
-        logits = model(batch, cache)
+        logits = model([batch], cache)
         yield F.cross_entropy(logits[:-1].float(), batch.token_ids[1:].long()).item()

@@ -3,7 +3,7 @@
 from fusedops.gemm.activation_ops import norm_quantize, quantize_activation, swiglu_quantize
 from fusedops.gemm.linear_ops import w4a4_linear
 from fusedops.gemm.stored import KEYS as STATE_KEYS
-from fusedops.gemm.stored import Parts, from_state, nibbles_to_codes
+from fusedops.gemm.stored import Parts, from_state, nibbles_to_codes, read_layout
 from fusedops.gemm.tensors import Int4Weight, QuantizedActivation
 from fusedops.gemm.weight_ops import quantize_weight
 
@@ -17,6 +17,7 @@ __all__ = [
     "norm_quantize",
     "quantize_activation",
     "quantize_weight",
+    "read_layout",
     "swiglu_quantize",
     "w4a4_linear",
 ]

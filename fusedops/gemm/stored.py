@@ -14,6 +14,7 @@ Sylvester's order) and then times the smoothing, is the weight.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -65,24 +66,9 @@ def to_state(parts: Parts) -> dict[str, Tensor]:
     return {key: tensor.contiguous() for key, tensor in state.items()}
 
 
-def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
-    """Raises a ValueError that names the faulty tensor, with `prefix` before its key."""
-
-    def require(key: str, holds: bool, fault: str) -> None:
-        if not holds:
-            raise ValueError(f"tensor {prefix}{key} {fault}")
-
-    def take(key: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Tensor:
-        require(key, key in state, "is missing")
-        tensor = state[key]
-        require(key, tensor.dtype in dtypes, f"has dtype {tensor.dtype}, expected {dtypes[0]}")
-        if shape is not None:
-            actual = list(tensor.shape)
-            require(key, actual == list(shape), f"has shape {actual}, expected {list(shape)}")
-        if tensor.is_floating_point():
-            require(key, bool(tensor.isfinite().all()), "holds an infinity or a NaN")
-        return tensor
-
+def read_layout(state: Mapping[str, Tensor], prefix: str = "") -> tuple[int, int, int]:
+    """K, the group size (0 for none) and the Hadamard block."""
+    require, take = partial(_require, prefix), partial(_take, state, prefix)
     version, *_ = take("layout", None, torch.int64).flatten().tolist() or [None]
     require("layout", version == VERSION, f"has format version {version}, expected {VERSION}")
     features, group_size, rotation = take("layout", (4,), torch.int64).tolist()[1:]
@@ -98,7 +84,13 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
     require(
         "layout", is_block and features % rotation == 0, f"has a bad Hadamard block, {rotation}"
     )
+    return features, group_size, rotation
 
+
+def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
+    """Raises a ValueError that names the faulty tensor, with `prefix` before its key."""
+    require, take = partial(_require, prefix), partial(_take, state, prefix)
+    features, group_size, rotation = read_layout(state, prefix)
     row_scales = take("row_scales", None, torch.float32)
     require("row_scales", row_scales.ndim in (1, 2), "is neither [N] nor [E, N]")
     codes = take("codes", (*row_scales.shape, ceil_div(features, 2)), torch.uint8)
@@ -112,3 +104,27 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
     needed = None if (smoothing == 1).all() else smoothing
     codes = nibbles_to_codes(codes, features)
     return Parts(codes, group_scales, row_scales, needed, group_size or None, rotation)
+
+
+def _require(prefix: str, key: str, holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(f"tensor {prefix}{key} {fault}")
+
+
+def _take(
+    state: Mapping[str, Tensor],
+    prefix: str,
+    key: str,
+    shape: tuple[int, ...] | None,
+    *dtypes: torch.dtype,
+) -> Tensor:
+    require = partial(_require, prefix, key)
+    require(key in state, "is missing")
+    tensor = state[key]
+    require(tensor.dtype in dtypes, f"has dtype {tensor.dtype}, expected {dtypes[0]}")
+    if shape is not None:
+        actual = list(tensor.shape)
+        require(actual == list(shape), f"has shape {actual}, expected {list(shape)}")
+    if tensor.is_floating_point():
+        require(bool(tensor.isfinite().all()), "holds an infinity or a NaN")
+    return tensor

@@ -34,3 +34,13 @@ def test_a_missing_extra_is_one_line():
         result.stderr
         == "error: transformers is missing: the engine needs its extra, fusedops[engine]\n"
     )
+
+
+def test_the_command_launches_its_own_ranks(tmp_path, run):
+    save_tiny(tmp_path, vocab_size=257)
+    add_byte_tokenizer(tmp_path)
+    arguments = ["generate", "--model", str(tmp_path), "--device=cpu", "--max-tokens=5", "hi"]
+    command = [sys.executable, "-m", "fusedops", *arguments, "--tensor-parallel-size=2"]
+    assert subprocess.check_output(command).decode() == run(*arguments)[1]
+    message = "tensor_parallel_size is 3, which doesn't divide 4 attention heads: use 1, 2, 4"
+    assert run(*arguments, "--tensor-parallel-size=3") == (1, "", f"error: {message}\n")

@@ -7,6 +7,8 @@ import torch
 
 from fusedops import LLM
 from fusedops.engine.linear import QuantizedLinear, SplitLinear
+from fusedops.engine.loading.opened import OpenedModel
+from tests.engine.test_tensor_parallel import assert_shards_make_up_the_whole
 from tests.engine.tiny import edit_json, greedy, save_tiny
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
@@ -105,3 +107,11 @@ def test_other_schemes_are_refused_by_name(tmp_path, field, value):
         ValueError, match=f"compressed-tensors weights with {field} {value!r} is not"
     ):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "weights", [{"strategy": "group", "group_size": 256}, {"strategy": "channel"}]
+)
+def test_ranks_share_out_the_weights(tmp_path, weights):
+    save_compressed(tmp_path, **weights)
+    assert_shards_make_up_the_whole(OpenedModel(tmp_path))

@@ -1,5 +1,6 @@
 """Named tensors from a folder of safetensors files."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
     def path_of(self, name: str) -> Path:
         return self._files[name][0] if name in self._files else self.folder
 
@@ -33,7 +37,10 @@ class Checkpoint:
         return self._entry(name)[1].get_tensor(name)
 
     def read(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
-        """A tensor that must have this shape, and one of these safetensors types."""
+        """A tensor that must have this shape, and one of these safetensors types.
+
+        It maps the file, so only the parts that are then used are read.
+        """
         path, file = self._entry(name)
         stored = file.get_slice(name)
         if stored.get_shape() != list(shape):

@@ -10,7 +10,14 @@ from fusedops.engine.config import COMPRESSED_TENSORS, OWN_METHOD, ExpertConfig,
 from fusedops.engine.layers import Experts, Layer, Mlp, Weights
 from fusedops.engine.linear import DenseLinear, Linear, QuantizedLinear, SplitLinear, dense_linear
 from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.packed import is_compressed, join_rows, read_compressed, read_own
+from fusedops.engine.loading.packed import (
+    cut_rows,
+    is_compressed,
+    join_rows,
+    read_compressed,
+    read_own,
+)
+from fusedops.engine.sharding import Shard, Span, whole
 from fusedops.gemm.ops import Int4Weight, Parts, quantize_weight
 
 _EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -27,6 +34,11 @@ _STACKED_EXPERTS = (
     ("input_linear.weight", "output_linear.weight"),
 )
 
+_EXPERT_NAMES = {
+    "mlp": (("gate_proj", "up_proj"), ("down_proj",)),
+    "block_sparse_moe": (("w1", "w3"), ("w2",)),
+}
+
 
 @dataclass
 class WeightLoader:
@@ -35,13 +47,13 @@ class WeightLoader:
     dtype: torch.dtype
     device: torch.device
     act_bits: int | None  # None leaves the weights unquantized
+    shard: Shard
     keeps_plain_tensors: bool = False  # for the quantizer, which reads them
 
     def load(self) -> Weights:
-        embedding, final_norm, *head = (
-            tensor.to(self.device, self.dtype, copy=True)
-            for tensor in self.outer_tensors().values()
-        )
+        embedding, final_norm, *head = self.outer_tensors().values()
+        embedding, *head = map(self._own_vocabulary, (embedding, *head))
+        final_norm = self._joined([final_norm])
         layers = [self.layer(index) for index in range(self.config.num_layers)]
         return Weights(embedding, layers, final_norm, dense_linear(head[0] if head else embedding))
 
@@ -65,7 +77,9 @@ class WeightLoader:
     def layer(self, index: int) -> Layer:
         config, layer = self.config, f"model.layers.{index}"
         hidden, attention = config.hidden_size, f"{layer}.self_attn"
-        q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        q, kv = (
+            self.shard.part(n, config.head_dim) for n in (config.num_heads, config.num_kv_heads)
+        )
         q_norm, k_norm = (
             self._tensor(f"{attention}.{name}.weight", config.head_dim) if config.qk_norm else None
             for name in ("q_norm", "k_norm")
@@ -73,12 +87,10 @@ class WeightLoader:
         is_sparse = config.experts is not None and index in config.experts.layers
         return Layer(
             self._tensor(f"{layer}.input_layernorm.weight", hidden),
-            self._linear(
-                attention, hidden, config.qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
-            ),
+            self._linear(attention, whole(hidden), config.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
             q_norm,
             k_norm,
-            self._linear(attention, q_size, config.out_bias, o_proj=hidden),
+            self._linear(attention, q, config.out_bias, o_proj=whole(hidden)),
             self._tensor(f"{layer}.post_attention_layernorm.weight", hidden),
             self._experts(layer, config.experts)
             if config.experts and is_sparse
@@ -87,51 +99,42 @@ class WeightLoader:
 
     def _mlp(self, layer: str) -> Mlp:
         config, mlp = self.config, f"{layer}.mlp"
-        hidden, width = config.hidden_size, config.intermediate_size
+        hidden, width = whole(config.hidden_size), self.shard.part(config.intermediate_size)
         return Mlp(
             self._linear(mlp, hidden, config.mlp_bias, gate_proj=width, up_proj=width),
             self._linear(mlp, width, config.mlp_bias, down_proj=hidden),
         )
 
     def _experts(self, layer: str, experts: ExpertConfig) -> Experts:
-        count, width = experts.num_experts, experts.intermediate_size
-        hidden = self.config.hidden_size
-        places = [(f"{layer}.{b}", name) for b in ("mlp", "block_sparse_moe") for name in _ROUTERS]
+        count, width = experts.num_experts, self.shard.part(experts.intermediate_size)
+        hidden = whole(self.config.hidden_size)
+        places = [(f"{layer}.{b}", name) for b in _EXPERT_NAMES for name in _ROUTERS]
         block, name = next((p for p in places if ".".join(p) in self.checkpoint), places[0])
-        router = self._tensor(f"{block}.{name}", count, hidden)
+        router = self._tensor(f"{block}.{name}", count, hidden.size)
+        shapes = ([width, width], hidden), ([hidden], width)
+        gate_up, down = (self._stack(block, i, count, *shape) for i, shape in enumerate(shapes))
+        return Experts(experts, router, gate_up, down, self.act_bits or 4)
 
-        shapes = (count, 2 * width, hidden), (count, hidden, width)
+    def _stack(
+        self, block: str, which: int, count: int, rows: list[Span], features: Span
+    ) -> Tensor | Int4Weight:
+        """All the experts' gate and up projections if `which` is 0, else their down projections."""
         if self._method == OWN_METHOD:
-            names = (f"{block}.{name}" for name in _STACKED_EXPERTS[0])
-            parts = (read_own(self.checkpoint, n, *s) for n, s in zip(names, shapes, strict=True))
-            matrices = [self._placed(each) for each in parts]
-        else:
-            matrices = self._expert_matrices(block, shapes)
-        return Experts(experts, router, matrices[0], matrices[1], self.act_bits or 4)
-
-    def _expert_matrices(self, block: str, shapes: tuple[tuple[int, int, int], ...]) -> list[Any]:
+            name = f"{block}.{_STACKED_EXPERTS[0][which]}"
+            return self._placed(read_own(self.checkpoint, name, rows, features, count))
         for names in _STACKED_EXPERTS:
             if any(f"{block}.{name}" in self.checkpoint for name in names):
-                pairs = zip(names, shapes, strict=True)
-                return [self._rounded(self._tensor(f"{block}.{n}", *shape)) for n, shape in pairs]
-        is_mixtral = block.endswith("block_sparse_moe")
-        projections = (
-            (("w1", "w3"), ("w2",)) if is_mixtral else (("gate_proj", "up_proj"), ("down_proj",))
-        )
-        matrices: list[Tensor | Int4Weight] = []
-        for each, (count, height, features) in zip(projections, shapes, strict=True):
-            rows = {
-                f"{block}.experts.{e}.{n}": height // len(each) for e in range(count) for n in each
-            }
-            if parts := self._compressed(rows, features):
-                stacked = (tensor.unflatten(0, (count, height)) for tensor in parts[:3])
-                matrices.append(self._placed(Parts._make((*stacked, *parts[3:]))))
-            else:
-                joined = self._join({f"{name}.weight": n for name, n in rows.items()}, features)
-                matrices.append(self._rounded(joined.view(count, height, features)))
-        return matrices
+                shape = count, sum(span.size for span in rows), features.size
+                stored = self.checkpoint.read(f"{block}.{names[which]}", *shape)
+                return self._rounded(self._joined(cut_rows(stored[..., features.slice], rows), 1))
+        pairs = list(zip(_EXPERT_NAMES[block.rpartition(".")[2]][which], rows, strict=True))
+        named = {f"{block}.experts.{e}.{name}": span for e in range(count) for name, span in pairs}
+        if parts := self._compressed(named, features):
+            stacked = (tensor.unflatten(0, (count, -1)) for tensor in parts[:3])
+            return self._placed(Parts._make((*stacked, *parts[3:])))
+        return self._rounded(self._join(named, "weight", features).unflatten(0, (count, -1)))
 
-    def _linear(self, module: str, features: int, has_bias: bool, **rows: int) -> Linear:
+    def _linear(self, module: str, features: Span, has_bias: bool, **rows: Span) -> Linear:
         """One linear for all the projections in `rows`, which share an input."""
 
         def split(*groups: list[str]) -> SplitLinear:
@@ -141,24 +144,27 @@ class WeightLoader:
             ]
             return SplitLinear(parts)
 
-        named = {f"{module}.{name}": count for name, count in rows.items()}
+        named = {f"{module}.{name}": span for name, span in rows.items()}
         weight: Tensor | Int4Weight
         if self._method == OWN_METHOD:
             if len(rows) == 3 and f"{module}.v_proj.codes" in self.checkpoint:
                 return split(["q_proj", "k_proj"], ["v_proj"])
             name = f"{module}.{_FUSED_NAMES.get(tuple(rows), next(iter(rows)))}"
-            named = {name: sum(rows.values())}
-            weight = self._placed(read_own(self.checkpoint, name, named[name], features))
+            weight = self._placed(read_own(self.checkpoint, name, list(rows.values()), features))
         elif parts := self._compressed(named, features):
             weight = self._placed(parts)
         elif len(rows) > 1 and self._method == COMPRESSED_TENSORS:
             return split(*([name] for name in rows))
         else:
-            weight = self._rounded(
-                self._join({f"{n}.weight": c for n, c in named.items()}, features)
-            )
+            weight = self._rounded(self._join(named, "weight", features))
 
-        bias = self._join({f"{n}.bias": count for n, count in named.items()}) if has_bias else None
+        bias = None
+        # Where the ranks' outputs are summed, one of them adds the bias.
+        if has_bias and features.start == 0 and self._method == OWN_METHOD:
+            stored = self.checkpoint.read(f"{name}.bias", sum(span.size for span in rows.values()))
+            bias = self._joined(cut_rows(stored[:, None], list(rows.values())))[:, 0]
+        elif has_bias and features.start == 0:
+            bias = self._join(named, "bias")
         if isinstance(weight, Int4Weight):
             return QuantizedLinear(weight, bias, self.act_bits or 4)
         return DenseLinear(weight, bias) if self.keeps_plain_tensors else dense_linear(weight, bias)
@@ -167,7 +173,7 @@ class WeightLoader:
     def _method(self) -> str | None:
         return None if self.config.quantization is None else self.config.quantization.method
 
-    def _compressed(self, rows: dict[str, int], features: int) -> Parts | None:
+    def _compressed(self, rows: dict[str, Span], features: Span) -> Parts | None:
         """The projections joined, if compressed-tensors quantized them all, and alike."""
         scheme = self.config.quantization
         if scheme is None or not all(is_compressed(self.checkpoint, name) for name in rows):
@@ -183,13 +189,27 @@ class WeightLoader:
         """What a quantized checkpoint left in floats stays so."""
         return weight if self.act_bits is None or self._method else quantize_weight(weight)
 
-    def _tensor(self, name: str, rows: int, *trailing: int) -> Tensor:
-        return self._join({name: rows}, *trailing)
+    def _own_vocabulary(self, table: Tensor) -> Tensor:
+        span = self.shard.vocabulary(len(table))
+        rows = table[span.slice]
+        return self._joined([rows, rows.new_zeros(span.length - len(rows), rows.shape[1])])
 
-    def _join(self, rows: dict[str, int], *trailing: int) -> Tensor:
-        """The named tensors end to end, copied straight from the files into place."""
-        parts = [self.checkpoint.read(name, count, *trailing) for name, count in rows.items()]
-        joined = torch.empty(sum(rows.values()), *trailing, dtype=self.dtype, device=self.device)
-        for target, part in zip(joined.split(list(rows.values())), parts, strict=True):
+    def _tensor(self, name: str, *shape: int) -> Tensor:
+        return self._joined([self.checkpoint.read(name, *shape)])
+
+    def _join(self, rows: dict[str, Span], key: str, *features: Span) -> Tensor:
+        """This rank's part of each module's tensor, end to end."""
+        parts = []
+        for module, span in rows.items():
+            sizes, slices = zip(*((s.size, s.slice) for s in (span, *features)), strict=True)
+            parts.append(self.checkpoint.read(f"{module}.{key}", *sizes)[slices])
+        return self._joined(parts)
+
+    def _joined(self, parts: list[Tensor], dim: int = 0) -> Tensor:
+        """Copied straight from the files into place."""
+        sizes, shape = [part.shape[dim] for part in parts], list(parts[0].shape)
+        shape[dim] = sum(sizes)
+        joined = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for target, part in zip(joined.split(sizes, dim), parts, strict=True):
             target.copy_(part)
         return joined

@@ -50,13 +50,13 @@ def quantized_layers(
         2, len(windows), size, config.num_kv_heads, config.head_dim
     )
     quantizer = _Quantizer(recipe, act_bits, config.num_kv_heads * config.head_dim)
-    x, residual = model.embed(batch), None
+    streams = [model.embed(batch)]
     for index, window in enumerate(config.windows):
         layer = loader.layer(index)
         pending: dict[str, Any] = quantizer.blocks_of(layer)
         layer, caches = dataclasses.replace(layer, **pending), (k_cache, v_cache)
         try:
-            x, residual = model.run_layer(layer, x, residual, batch, caches, window)
+            streams = model.run_layer(layer, streams, caches, window)
         except ValueError as error:
             raise ValueError(f"model.layers.{index}: {error}") from None
         yield dataclasses.replace(layer, **{name: each.block for name, each in pending.items()})

@@ -1,0 +1,152 @@
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fusedops import LLM, SamplingParams
+from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.quantizing.pipeline import quantize_model
+from fusedops.engine.scheduler import Chunk
+from fusedops.engine.sharding import Shard
+from fusedops.engine.split import cut_chunks, find_cut
+from tests.engine.test_pretrained import PROMPTS, SMOLLM
+from tests.engine.tiny import edit_tensors, greedy, random_prompts, save_tiny, tokens_of
+from tests.ranks import run_ranks
+from tests.support import needs_triton
+
+ON_CPU = {"dtype": "float32", "device": "cpu"}
+CPU = torch.device("cpu")
+
+
+def generate(rank, size, models, prompts, params):
+    return [
+        tokens_of(
+            LLM(model, tensor_parallel_size=size, overlap_min_tokens=split, **ON_CPU).generate(
+                prompts, params
+            )
+        )
+        for model in models
+        for split in (None, 2)
+    ]
+
+
+def assert_one_ranks_tokens(size, models, prompts, params, backend="auto"):
+    alone = [tokens_of(LLM(model, **ON_CPU).generate(prompts, params)) for model in models]
+    expected = [tokens for tokens in alone for _ in range(2)]
+    assert run_ranks(generate, size, models, prompts, params, backend=backend) == [expected] * size
+
+
+def saved(folder, family, **options):
+    save_tiny(folder / family, family, **options)
+    return folder / family
+
+
+def test_every_family_on_two_ranks(tmp_path):
+    families = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe")
+    models = [saved(tmp_path, family, vocab_size=97) for family in families]
+    params = [greedy(6), greedy(3), SamplingParams(max_tokens=5)]
+    assert_one_ranks_tokens(2, models, random_prompts(9, 1, 20), params)
+
+
+def test_ranks_share_kv_heads_when_there_are_too_few(tmp_path):
+    fused = saved(tmp_path, "mixtral", save_options={"save_original_format": False})
+    assert_one_ranks_tokens(4, [saved(tmp_path, "llama"), fused], random_prompts(7, 2), greedy(4))
+
+
+@needs_triton
+def test_through_the_kernels(tmp_path):
+    models = [saved(tmp_path, family) for family in ("llama", "qwen3_moe")]
+    assert_one_ranks_tokens(2, models, random_prompts(6, 2), greedy(2), "triton")
+
+
+@pytest.mark.hub
+def test_smollm_on_three_ranks():
+    assert_one_ranks_tokens(3, [SMOLLM], PROMPTS, greedy(8))
+
+
+def quantized(folder, family, **sizes):
+    out = folder / f"{family}-int4"
+    options = {"calibration": None, "act_bits": 8, "recipe": "integer", "count": 2, "seed": 0}
+    source = str(saved(folder, family, **sizes))
+    quantize_model(source, out, device=CPU, progress=lambda layers, _: layers, **options)
+    return out
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_quantized_shards_make_up_the_whole(tmp_path, family):
+    opened = OpenedModel(quantized(tmp_path, family, head_dim=32, intermediate_size=128))
+    assert_shards_make_up_the_whole(opened)
+    with pytest.raises(
+        ValueError, match=r"128 quantized features into whole groups of 64: use 1, 2$"
+    ):
+        opened.loader(None, CPU, shard=Shard(0, 4))
+    first, second = run_ranks(generate, 2, [opened.source.folder], [[1, 2, 3]], greedy(3))
+    assert first == second
+
+
+def assert_shards_make_up_the_whole(opened):
+    whole, *shards = (
+        opened.loader(torch.float32, CPU, shard=shard).layer(0)
+        for shard in (Shard(), Shard(0, 2), Shard(1, 2))
+    )
+
+    def matrices(layer):
+        linears = layer.qkv, layer.mlp.gate_up, layer.out, layer.mlp.down
+        return [getattr(linear, "weight", linear).dequantize() for linear in linears]
+
+    qkv, gate_up, out, down = matrices(whole)
+    for rank, shard in enumerate(shards):
+        q_k_v, gate_and_up = qkv.split([len(qkv) // 2, *[len(qkv) // 4] * 2]), gate_up.chunk(2, -2)
+        rows = (torch.cat([p.chunk(2, -2)[rank] for p in ps], -2) for ps in (q_k_v, gate_and_up))
+        expected = [*rows, out.chunk(2, -1)[rank], down.chunk(2, -1)[rank]]
+        torch.testing.assert_close(matrices(shard), expected)
+
+
+def test_a_rank_reads_no_value_of_anothers_shard(tmp_path):
+    folder = quantized(tmp_path, "llama", head_dim=32, intermediate_size=128)
+    name = "model.layers.0.mlp.gate_up_proj.row_scales"
+    scales = load_file(folder / "model.safetensors")[name].clone()
+    scales[64:128] = torch.nan
+    edit_tensors(folder, {name: scales})
+    OpenedModel(folder).loader(None, CPU, shard=Shard(0, 2)).load()
+    with pytest.raises(ValueError, match="NaN"):
+        OpenedModel(folder).loader(None, CPU, shard=Shard(1, 2)).load()
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [(3, "doesn't divide 4 attention heads: use 1, 2, 4"), (2, "torchrun --nproc-per-node 2")],
+)
+def test_sizes_that_cant_work_are_refused(tmp_path, size, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(saved(tmp_path, "llama"), tensor_parallel_size=size)
+
+
+def go_astray(rank, size, folder):
+    llm = LLM(folder, tensor_parallel_size=size, **ON_CPU)
+    with pytest.raises(ValueError, match="rank 1 has other requests than rank 0"):
+        llm.generate([[1, rank]])
+    if rank == 1:
+        llm._engine.model.weights.layers[1].mlp = lambda x: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="rank 1 has stopped"):
+        llm.generate([[1, 2]])
+
+
+def test_other_requests_or_a_killed_rank_end_in_an_error(tmp_path):
+    run_ranks(go_astray, 2, saved(tmp_path, "llama"), may_die=[1])
+
+
+def test_a_cut_adds_no_wave_to_the_largest_product():
+    # 28 tiles across, so 132 SMs take 4.7 rows of tiles in a wave.
+    products = [(1280, 8192), (7168, 8192)]
+    assert find_cut(1024, products, 132) == 512  # 2 waves, or 1 + 1
+    assert find_cut(1152, products, 132) is None  # 2 waves, and no half of five rows fits in one
+    assert find_cut(2304, products, 132) == 1152
+    assert find_cut(1664, products, 132) == 512  # the middle would take 2 + 2 for 3
+
+
+def test_a_cut_may_fall_inside_a_chunk():
+    chunks = [Chunk("a", 4, 5), Chunk("b", 0, 6), Chunk("c", 2, 3)]
+    assert cut_chunks(chunks, 3) == [[chunks[0], ("b", 0, 2)], [("b", 2, 6), chunks[2]]]
