@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fusedops
-from bench.case import Case, Settings, Unavailable
+from bench.case import OURS, Case, Settings, Unavailable
 from bench.cases import comm
 from bench.store import updating
 from fusedops.devtools.agreement import disagreement
@@ -65,5 +65,8 @@ def _measure(
     for _ in range(30 if on_gpu else 2):
         worst([0.0])  # lines the ranks up
         times.append(timer.seconds_per_call())
+    # A communicator that has missed a rank waits for no one, which is fast.
+    if worst([float(name.startswith(OURS) and call().isnan().any())])[0]:
+        return {"status": "failed", "reason": "a rank was missed while it was timed"}
     low, median, high = statistics.quantiles(worst(times))
     return {"status": "ok", "seconds": median, "spread": (high - low) / median, "launches": None}

@@ -12,7 +12,7 @@ from fusedops.comm.memory import NoPeerMemory, share_memory
 from fusedops.comm.ranks import Ranks
 from fusedops.comm.trial import kernel_fault
 from fusedops.norm.ops import MAX_HIDDEN
-from fusedops.runtime.backends import runs_kernels
+from fusedops.runtime.backends import has_triton
 from fusedops.runtime.checks import FLOATS, check_range, check_types
 from fusedops.runtime.devices import facts_of
 
@@ -69,6 +69,9 @@ class Communicator:
             link = Link(ranks, max_tokens, hidden, dtype, device, float(timeout), programs)
             # Ops declare that they write this, so a compiler neither drops nor reorders them.
             self._order = torch.zeros(1, dtype=torch.int32, device=device)
+            if device.type == "cuda":
+                # Or inductor would capture no graph that writes it.
+                torch._dynamo.mark_static_address(self._order)
             _connect(link, multimem)
         self._link, self._name = link, link.name
 
@@ -76,13 +79,15 @@ class Communicator:
         """[tokens, hidden] for the preceding product to write into, as in ``torch.mm(a, b,
         out=comm.buffer(T))``. Given as ``x``, it saves two-shot a copy.
 
-        It is the same memory each time, and any call may overwrite it.
+        It is the same memory each time, and any call may overwrite it. Under torch.compile, which
+        places tensors itself, it is an ordinary one.
         """
         check_range("tokens", tokens, 0, self.max_tokens)
-        regions = link_named(self._name).regions
+        regions = None if torch.compiler.is_compiling() else link_named(self._name).regions
         if regions is None:
             return torch.empty(tokens, self.hidden, dtype=self.dtype, device=self.device)
-        return regions.inputs[self.rank][: tokens * self.hidden].view(tokens, self.hidden)
+        rows = regions.inputs[self.rank][: tokens * self.hidden].view(tokens, self.hidden)
+        return rows.detach()  # or a gradient's history would stay with the memory
 
     def own_tokens(self, tokens: int) -> slice:
         """Those of ``tokens`` whose residual this rank keeps under ``sharded_residual``."""
@@ -139,7 +144,7 @@ def _connect(link: Link, wants_multimem: bool) -> None:
         link.regions = share_memory(ranks, link.max_tokens * link.hidden, link.dtype, device)
     except NoPeerMemory as error:
         link.obstacle = str(error)
-    is_between_gpus = device.type == "cuda" and ranks.size > 1 and runs_kernels(device)
+    is_between_gpus = device.type == "cuda" and ranks.size > 1 and has_triton()
     if link.regions is not None and is_between_gpus:
         link.obstacle = kernel_fault(link, ("one_shot", "two_shot"), "collective")
         if link.obstacle:

@@ -63,6 +63,7 @@ class Link:
     def close(self) -> None:
         _LINKS.pop(self.name, None)
         self.regions = None
+        self.ranks.close()
 
 
 def link_named(name: str) -> Link:

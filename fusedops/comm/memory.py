@@ -103,7 +103,9 @@ def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list
 
     complaint = None
     try:
-        own = symmetric.empty(nbytes, dtype=torch.uint8, device=device)
+        # Not from symmetric.empty's pool, which skips the rendezvous for a block that it reuses.
+        # A rank that reused one would leave the others waiting.
+        own = symmetric._SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
         own[:_FLAG_BYTES] = 0
         torch.cuda.synchronize(device)
     except RuntimeError as error:
@@ -112,11 +114,9 @@ def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list
     _agree(ranks, complaint)
     try:
         handle = symmetric.rendezvous(own, ranks.group)
-        # The tensor may be a part of a pooled allocation.
-        offset = own.data_ptr() - handle.buffer_ptrs[ranks.rank]
-        memories = [handle.get_buffer(r, (nbytes,), torch.uint8, offset) for r in range(ranks.size)]
+        memories = [handle.get_buffer(r, (nbytes,), torch.uint8) for r in range(ranks.size)]
         memories[ranks.rank] = own  # which keeps the allocation and its mappings alive
     except RuntimeError as error:
         complaint = f"the GPUs can't map one another's memory ({error})"
     _agree(ranks, complaint)
-    return memories, handle.multicast_ptr and handle.multicast_ptr + offset
+    return memories, handle.multicast_ptr

@@ -190,13 +190,14 @@ _all_reduce_rms_norm = register(
     )
 )
 
-# For backward alone, where each result is used. Were it to write `comm` too, a compiled backward
-# would save that tensor, and refuse it once a later call had changed its version.
+# For backward. Were it to write `comm` too, a compiled backward would save that tensor, and refuse
+# it once a later call had changed its version.
 _all_reduce = register(
     Op(
         "_all_reduce_grad(Tensor x, str name) -> Tensor",
         reference=reference.all_reduce,
         kernel="fusedops.comm.kernels.exchange:all_reduce",
         fake=lambda x, name: x.new_empty(x.shape),
+        is_ordered=True,
     )
 )

@@ -40,6 +40,9 @@ class Ranks:
                 dist.PrefixStore(f"fusedops/{number}", store), self.rank, self.size, store.timeout
             )
 
+    def close(self) -> None:
+        self._gloo = None
+
     def gather(self, own: Tensor, timeout: float) -> list[Tensor]:
         """Every rank's contiguous CPU tensor of this size. Pairwise, to name a missing rank."""
         parts = [own if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]

@@ -1,5 +1,6 @@
 """AllReduce + RMSNorm in plain PyTorch, over torch.distributed."""
 
+import zlib
 from datetime import timedelta
 
 import torch
@@ -31,7 +32,7 @@ def all_reduce_rms_norm(
         return collective_then_norm(x, residual, weight, link, eps, is_sharded)
     if is_sharded:
         own = _own_rows(x, link)
-        total = _sum_in_fp32(_with_own_rows(widen(x), residual, own), link).to(residual.dtype)
+        total = _sum_in_fp32(_with_own_rows(widen(x), residual, own), link, True).to(residual.dtype)
         return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
     total = (_sum_in_fp32(x, link) + residual).to(residual.dtype).contiguous()
     return rms_norm(total, widen(weight), eps).to(x.dtype), total
@@ -46,20 +47,20 @@ def collective_then_norm(
             x if link.ranks.size == 1 else collective(x, link), residual, weight, eps
         )
     own = _own_rows(x, link)
-    total = collective(_with_own_rows(x.to(residual.dtype), residual, own), link)
+    total = collective(_with_own_rows(x.to(residual.dtype), residual, own), link, True)
     return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
 
 
-def collective(x: Tensor, link: Link) -> Tensor:
+def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    if link.ranks.size == 1 or not total.numel():
+    if link.ranks.size == 1:
         return total
     if not x.is_cpu:
         # NCCL's watchdog bounds this wait, by the group's timeout.
         dist.all_reduce(total, group=link.ranks.group)
     elif link.host_failure is None:
         try:
-            _meet(x, link)
+            _meet(x, link, ("collective", is_sharded))
             work = dist.all_reduce(total, group=link.ranks.group, async_op=True)
             work.wait(timedelta(seconds=link.ranks.patience))
         except RuntimeError as error:
@@ -67,13 +68,13 @@ def collective(x: Tensor, link: Link) -> Tensor:
     return total.fill_(torch.nan) if link.host_failure else total
 
 
-def _sum_in_fp32(x: Tensor, link: Link) -> Tensor:
+def _sum_in_fp32(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
     """On CPU, in the order of the ranks."""
-    if not x.is_cpu or link.ranks.size == 1 or link.regions is None or not x.numel():
-        return collective(widen(x), link)
+    if not x.is_cpu or link.ranks.size == 1 or link.regions is None:
+        return collective(widen(x), link, is_sharded)
     if link.host_failure is None:
         try:
-            _meet(x, link)
+            _meet(x, link, ("peers", is_sharded))
             first, *others = link.ranks.gather(x.contiguous(), link.timeout)
             return sum(others, start=widen(first))
         except RankFailure as error:
@@ -81,11 +82,11 @@ def _sum_in_fp32(x: Tensor, link: Link) -> Tensor:
     return torch.full(x.shape, torch.nan, device=x.device)
 
 
-def _meet(x: Tensor, link: Link) -> None:
+def _meet(x: Tensor, link: Link, options: tuple[str, bool]) -> None:
     """gloo would abort the process over a message of another size, and name no missing rank."""
-    size = torch.tensor([x.nbytes], device="cpu")
-    for rank, other in enumerate(link.ranks.gather(size, link.timeout)):
-        if other != size:
+    call = torch.tensor([x.numel(), zlib.crc32(repr((x.dtype, options)).encode())], device="cpu")
+    for rank, other in enumerate(link.ranks.gather(call, link.timeout)):
+        if not torch.equal(other, call):
             raise RankFailure(out_of_step(rank))
 
 

@@ -49,7 +49,7 @@ def runs_kernels(device: torch.device) -> bool:
         return False
     if not on_gpu and device.type != "cpu":
         raise ValueError(f"the triton backend runs on cuda and cpu tensors, not on {device.type}")
-    if not _has_triton():
+    if not has_triton():
         raise ImportError(
             "Triton is not installed: install it, or set FUSEDOPS_BACKEND=reference to run "
             "plain PyTorch"
@@ -64,5 +64,5 @@ def describe_backend(device: torch.device) -> str:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

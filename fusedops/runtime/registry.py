@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
 from fusedops.runtime.backends import runs_kernels
@@ -38,6 +39,7 @@ class Op:
     package imports quickly, and at all where there is no Triton. `check` sees only metadata;
     `check_values` reads index tensors, so on a GPU it runs only under FUSEDOPS_CHECK=1. An op
     without a `gradient` refuses inputs that need one. Outputs are fresh, contiguous tensors.
+    A compiler keeps the calls of ops that are `is_ordered`, in their order.
     """
 
     schema: str
@@ -47,6 +49,7 @@ class Op:
     check: Callable[..., None] | None = None
     check_values: Callable[..., None] | None = None
     gradient: Gradient | None = None
+    is_ordered: bool = False
 
     @functools.cached_property
     def name(self) -> str:
@@ -101,6 +104,8 @@ def register(op: Op) -> Callable[..., Any]:
         torch.library.register_autograd(
             overload, op.gradient.backward, setup_context=op.gradient.save, lib=_LIBRARY
         )
+    if op.is_ordered:
+        _LIBRARY._register_effectful_op(f"fusedops::{op.name}", EffectType.ORDERED)
     OPS[op.name] = op
     return call
 

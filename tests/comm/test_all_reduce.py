@@ -220,3 +220,35 @@ def replayed(rank, size):
 @needs_triton
 def test_recorded_launches_replay_with_new_inputs():
     run_ranks(replayed, 2, backend="triton")
+
+
+def uneven_shares(rank, size):
+    """Each rank compiles a graph of other shapes, which inductor would order in its own way."""
+    comm = communicator(hidden=16)
+    norm = partial(fo.all_reduce_rms_norm, comm=comm, sharded_residual=True)
+    model = partial(two_blocks, norm=norm, fork=partial(fo.copy_to_ranks, comm=comm))
+    shapes = (1, 16), (3, 16), (3, 8, 16), (3, 16, 8)
+    leaves, seed = [torch.randn(shape).requires_grad_() for shape in shapes], torch.randn(1, 16)
+    comm._link.timeout = 300  # while they compile
+    compiled, eager = (
+        torch.autograd.grad(run(*leaves), leaves, seed)
+        for run in (torch.compile(model, fullgraph=True), model)
+    )
+    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-3)
+
+
+def test_inductor_keeps_the_order_of_backwards_exchanges():
+    run_ranks(uneven_shares, 2)
+
+
+def test_the_buffer_keeps_no_history_and_may_hold_the_residual(backend):
+    comm, x = communicator(), torch.randn(4, HIDDEN, requires_grad=True)
+    for _ in range(2):
+        comm.buffer(4).copy_(x * x).sum().backward()
+    residual = comm.buffer(4).fill_(3)
+    _, total = fo.all_reduce_rms_norm(x, residual, x[0], comm, algorithm="two_shot")
+    assert torch.equal(total, x + 3)
+    product = torch.compile(
+        lambda a: torch.mm(a[:, :4], a, out=comm.buffer(4)), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(product(x.detach()), x[:, :4] @ x)

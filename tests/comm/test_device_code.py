@@ -16,7 +16,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from fusedops.comm.kernels.barrier import Signals  # noqa: E402
+from fusedops.comm.kernels import one_shot as one_shot_module  # noqa: E402
+from fusedops.comm.kernels import two_shot as two_shot_module  # noqa: E402
+from fusedops.comm.kernels.barrier import Signals, barrier  # noqa: E402
 from fusedops.comm.kernels.exchange import spec_for  # noqa: E402
 from fusedops.comm.kernels.multimem import from_words, to_words  # noqa: E402
 from fusedops.comm.kernels.one_shot import one_shot_kernel  # noqa: E402
@@ -68,9 +70,36 @@ def test_peer_loads_are_128_bits_and_barriers_are_system_wide(algorithm):
 
 
 @triton.jit
+def stall(somewhere, rank, step):
+    """One time in eight, for some tens of microseconds."""
+    seed = rank * 128 + tl.program_id(0)
+    for _ in range(tl.randint(seed, step.to(tl.int32)).to(tl.uint32) % 64 // 56 * 40):
+        tl.atomic_add(somewhere, 0)
+
+
+@triton.jit
+def stalling_barrier(signals, call, round, is_sound):
+    """A reused buffer shows only if a reader is held up just after the barrier."""
+    is_sound = barrier(signals, call, round, is_sound)
+    stall(signals.failure, call.rank, round)
+    return is_sound
+
+
+@triton.jit
+def only_slot(round, slot_size):
+    return 0
+
+
+@pytest.fixture
+def stalls(monkeypatch):
+    for module in (one_shot_module, two_shot_module):
+        monkeypatch.setattr(module, "barrier", stalling_barrier)
+
+
+@triton.jit
 def emulated_ranks_kernel(
     x, total, errors, rounds, failures, flags, inputs, scratch, slot_size, spec, num_rounds,
-    max_polls, ONE_SHOT: tl.constexpr, NUM_ROWS: tl.constexpr,
+    max_polls, ONE_SHOT: tl.constexpr, NUM_ROWS: tl.constexpr, VARIANT: tl.constexpr,
 ):  # fmt: skip
     """One program a rank and flag, with no kernel boundary to line them up between rounds."""
     WORLD: tl.constexpr = len(flags)
@@ -86,8 +115,7 @@ def emulated_ranks_kernel(
     everything = tl.arange(0, 32)[:, None] * spec.HIDDEN + columns[None, :]
     is_real = everything < NUM_ROWS * spec.HIDDEN
     for step in range(num_rounds):
-        for _ in range(tl.randint(rank * 128 + program, step).to(tl.uint32) % 64 // 56 * 40):
-            tl.atomic_add(errors, 0)  # a delay that the compiler keeps
+        stall(errors, rank, -step)
         tl.store(x + columns, (step % 1000 + columns) * (rank + 1))
         tl.store(total + everything, -1.0, is_real)
         tl.debug_barrier()
@@ -118,7 +146,9 @@ def emulated_ranks_kernel(
         tl.debug_barrier()
 
 
-def emulate(ranks, num_rounds, one_shot, device, launched=None):
+def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls"):
+    """`variant` keeps Triton from reusing what it compiled under other patches."""
+
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype, device=device)
 
@@ -131,7 +161,7 @@ def emulate(ranks, num_rounds, one_shot, device, launched=None):
         zeros(ranks, PROGRAMS, HIDDEN), zeros(ranks, PROGRAMS, TOKENS, HIDDEN), counts,
         zeros(ranks, MAX_PROGRAMS, dtype=torch.int64), failures, regions.flags, regions.inputs,
         scratch, len(scratch[0]) // 2, spec_for(HIDDEN, 1), num_rounds, POLLS_A_SECOND["cuda"],
-        one_shot, TOKENS, **{"launch_cooperative_grid": True} if device != "cpu" else {},
+        one_shot, TOKENS, variant, **{"launch_cooperative_grid": True} if device != "cpu" else {},
     )  # fmt: skip
     return counts, failures
 
@@ -140,7 +170,7 @@ every_algorithm = pytest.mark.parametrize("one_shot", [True, False], ids=["one_s
 
 
 @every_algorithm
-def test_the_emulation_runs_for_one_rank_and_compiles_for_eight(one_shot):
+def test_the_emulation_runs_for_one_rank_and_compiles_for_eight(one_shot, stalls):
     assert emulate(1, 3, one_shot, DEVICE)[0].tolist() == [0, 3 * TOKENS]
     with compile_for("sm_90") as binaries:
         emulate(8, 3, one_shot, "meta")
@@ -150,14 +180,20 @@ def test_the_emulation_runs_for_one_rank_and_compiles_for_eight(one_shot):
 @pytest.mark.gpu
 @every_algorithm
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_10000_rounds_with_random_delays(ranks, one_shot):
+def test_10000_rounds_with_random_delays(ranks, one_shot, stalls):
     counts, failures = emulate(ranks, 10_000, one_shot, "cuda")
     assert not failures.any()
     assert counts.tolist() == [0, 10_000 * ranks * TOKENS]
 
 
 @pytest.mark.gpu
-def test_a_wait_on_the_gpu_lasts_about_its_timeout():
+def test_the_delays_expose_a_missing_second_slot(stalls, monkeypatch):
+    monkeypatch.setattr(one_shot_module, "slot_of", only_slot)
+    assert emulate(4, 10_000, True, "cuda", variant="one slot")[0][0] > 0
+
+
+@pytest.mark.gpu
+def test_a_wait_on_the_gpu_lasts_about_its_timeout(stalls):
     emulate(2, 2, True, "cuda")[0].tolist()
     start = time.monotonic()
     assert emulate(2, 2, True, "cuda", launched=1)[1].tolist() == [2, 0]

@@ -77,16 +77,18 @@ def test_a_missing_rank_is_named(backend, algorithm, dies):
     run_ranks(one_stops, 3, algorithm, dies, backend=backend, may_die=[1] * dies)
 
 
-def other_lengths(rank, size):
-    comm, x = communicator(), torch.ones(3 + rank, HIDDEN)
-    assert fo.all_reduce_rms_norm(x, x, x[0], comm)[0].isnan().all()
-    with pytest.raises(RuntimeError, match=f"rank {1 - rank} made another call"):
-        comm.check()
+def other_calls(rank, size):
+    for tokens, is_sharded in ((3 + rank, False), (3 * rank, False), (4, bool(rank))):
+        comm, x = communicator(), torch.ones(tokens, HIDDEN)
+        options = {"algorithm": "two_shot", "sharded_residual": is_sharded}
+        assert fo.all_reduce_rms_norm(x, x, x.sum(0), comm, **options)[0].isnan().all()
+        with pytest.raises(RuntimeError, match=f"rank {1 - rank} made another call"):
+            comm.check()
 
 
 @every_backend
-def test_calls_of_different_lengths_give_no_result(backend):
-    run_ranks(other_lengths, 2, backend=backend)
+def test_calls_that_differ_give_no_result(backend):
+    run_ranks(other_calls, 2, backend=backend)
 
 
 def on_two_nodes(rank, size):

@@ -14,7 +14,7 @@ from fusedops.comm.kernels.two_shot import two_shot_kernel
 from fusedops.comm.link import Link, link_named
 from fusedops.comm.reference import collective, collective_then_norm
 from fusedops.runtime.launch import as_matrix, launch, strided
-from fusedops.runtime.sizes import ceil_div, next_power_of_2
+from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 _KINDS = {"one_shot": 1, "two_shot": 2, "multimem": 3}
 
@@ -32,6 +32,9 @@ def exchange(
     algorithm = link.resolve(algorithm, x.numel() // link.hidden, is_sharded)
     if algorithm == "collective":
         return collective_then_norm(x, residual, weight, link, eps, is_sharded)
+    assert link.regions is not None
+    buffer = link.regions.inputs[link.ranks.rank]
+    residual, weight = (t.clone() if _lies_in(t, buffer) else t for t in (residual, weight))
     y, total = x.new_empty(x.shape), residual.new_empty(residual.shape)
     operands = Operands(as_matrix(x), as_matrix(residual), strided(weight), y, total, eps)
     _launch(operands, link, algorithm, is_sharded)
@@ -63,7 +66,8 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
     call = Call(rank, len(x), signature, int(min(polls + 1, 2**62)))
 
     def grid(rows: int) -> tuple[int]:
-        return (min(ceil_div(rows, config.block_rows), link.max_programs),)
+        # A call with no rows meets its peers too, or they would pair with its next one.
+        return (clamp(ceil_div(rows, config.block_rows), 1, link.max_programs),)
 
     if algorithm == "one_shot":
         slots = regions.scratch[link.dtype]
@@ -74,8 +78,7 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
         return
     own_input = regions.inputs[rank]
     is_in_place = x.data_ptr() == own_input.data_ptr() and x.is_contiguous() and not x.is_meta
-    if not is_in_place and 0 <= x.data_ptr() - own_input.data_ptr() < own_input.nbytes:
-        # Another part of the buffer: staging it would overwrite rows that are yet to be read.
+    if not is_in_place and _lies_in(x, own_input):
         operands = operands._replace(x=as_matrix(x.clone()))
     launch(
         two_shot_kernel, grid(ceil_div(len(x), link.ranks.size)), operands, regions.inputs,
@@ -84,6 +87,11 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
         # Left to itself, ptxas spills to fit a second program on an SM, where none will come.
         num_warps=config.num_warps, maxnreg=128,
     )
+
+
+def _lies_in(tensor: Tensor, buffer: Tensor) -> bool:
+    """Staging would then overwrite it before it was read."""
+    return 0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes
 
 
 @functools.cache
