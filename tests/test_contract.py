@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops as fo
 from fusedops.attention.ops import norm_rope_append
+from fusedops.devtools.inputs import Inputs
 from fusedops.gemm.ops import norm_quantize, swiglu_quantize
 from fusedops.runtime.registry import OPS
+from fusedops.sampling.ops import sample
 from tests.support import DEVICE, as_tuple, ints, randn
 
 
@@ -133,6 +135,7 @@ EXAMPLES = {
         lambda t: (randn(t, 2, 16), randn(t, 2), randn(t, 2, 16), randn(t, 2)),
         (0, 1, 2, 3),
     ),
+    "sample": Example(sample, lambda t: Inputs(DEVICE, torch.float32).sampling(t, 40, 9, 0.9)),
     "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),), (0,)),
     "grouped_gemm": Example(
         fo.grouped_gemm,

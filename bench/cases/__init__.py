@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bench.case import Case, Settings
-from bench.cases import attention, ceilings, comm, gemm, moe, streaming
+from bench.cases import attention, ceilings, comm, gemm, moe, sampling, streaming
 
 CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "ceilings": ceilings.cases,
@@ -12,5 +12,6 @@ CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "gemm": gemm.cases,
     "norm": streaming.norm_cases,
     "activation": streaming.activation_cases,
+    "sampling": sampling.cases,
     "comm": comm.cases,
 }

@@ -1,7 +1,8 @@
 """`AttentionPlan`: a schedule in fixed buffers, so that a CUDA graph can replay it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from fusedops.attention import planner
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.checks import check_boundaries, check_head_sizes, check_indices, key_reach
-from fusedops.attention.prefixes import Group
 from fusedops.runtime.checks import check_range, check_types, check_values_in_range, host_values
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.pytrees import register_pytree
@@ -57,12 +57,10 @@ class AttentionPlan:
             len(self._tokens) // 2,
         )
         _check_room(starts, problem.max_tokens)
-        self._fill(problem, starts, lengths, planner.find_groups(problem, table, starts, lengths))
+        groups = planner.find_groups(problem, table, starts, lengths)
+        self._fill(planner.make_schedule(problem, starts, lengths, groups, self._height))
 
-    def _fill(
-        self, problem: planner.Problem, starts: np.ndarray, lengths: np.ndarray, groups: list[Group]
-    ) -> None:
-        schedule = planner.make_schedule(problem, starts, lengths, groups, self._height)
+    def _fill(self, schedule: planner.Schedule) -> None:
         with torch.inference_mode():
             for buffer, table in zip(self._buffers, schedule, strict=True):
                 source = torch.from_numpy(table.astype(np.int32, copy=False))
@@ -122,35 +120,68 @@ def plan_attention(
     _check_room(starts, max_tokens)
     device = page_table.device if device is None else torch.device(device)
 
-    reach = key_reach(causal, window)
+    if num_workers is not None:
+        check_range("num_workers", num_workers, 1, _MOST_WORKERS)
+    draft = draft_plan(
+        table, starts, lengths, num_q_heads, num_kv_heads, head_dim, page_size,
+        key_reach(causal, window), max_tokens, facts_of(device).num_sms, num_workers,
+    )  # fmt: skip
+    plan = draft.over(torch.empty(s, dtype=torch.int32, device=device) for s in draft.shapes)
+    plan._fill(draft.tables)
+    return plan
+
+
+class PlanDraft(NamedTuple):
+    """A plan on the host, for the engine to send together with the rest of a step."""
+
+    tables: planner.Schedule
+    shapes: list[tuple[int, ...]]  # of buffers that any step of this size fits in
+    constants: tuple[int, ...]
+
+    def over(self, buffers: Iterable[Tensor]) -> AttentionPlan:
+        """Each buffer begins with its table."""
+        fields: list[Any] = [*buffers, *self.constants]
+        return AttentionPlan(*fields)
+
+
+def draft_plan(
+    table: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    num_q_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    reach: tuple[int, int],
+    max_tokens: int,
+    num_sms: int,
+    num_workers: int | None = None,
+) -> PlanDraft:
+    """It checks nothing. `starts` and `lengths` are int64, and `reach` is a window."""
+    group = num_q_heads // num_kv_heads
     problem = planner.Problem(group, num_kv_heads, page_size, *reach, 0, max_tokens)
     groups = planner.find_groups(problem, table, starts, lengths)
     height = planner.tile_height(problem, starts, lengths, groups)
-    if num_workers is None:
-        # Two programs of the shorter tiles fit on an SM.
-        num_workers = facts_of(device).num_sms * (1 if height == 128 else 2)
-    check_range("num_workers", num_workers, 1, _MOST_WORKERS)
+    # Two programs of the shorter tiles fit on an SM.
+    num_workers = num_workers or num_sms * (1 if height == 128 else 2)
 
     batch, tile_tokens = len(lengths), height // group
     shared = planner.most_shared_tokens(batch, max_tokens) if reach[0] < 0 else 0
     most_tiles = (max_tokens + shared) // tile_tokens + batch + batch // 2
     most_merges = min(num_kv_heads * max_tokens, num_kv_heads * shared + num_workers * tile_tokens)
-    shapes = [
+    shapes: list[tuple[int, ...]] = [
         (batch + 1, 4),
         (num_workers + 3,),
         (num_kv_heads * most_tiles + num_workers, 8),
         (2 * max_tokens, 4),
         (most_merges, 8),
     ]
-    summary, workers, items, tokens, merges = (
-        torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes
+    problem = problem._replace(workers=num_workers)
+    return PlanDraft(
+        planner.make_schedule(problem, starts, lengths, groups, height),
+        shapes,
+        (num_q_heads, num_kv_heads, head_dim, page_size, *reach, height),
     )
-    plan = AttentionPlan(
-        summary, workers, items, tokens, merges,
-        num_q_heads, num_kv_heads, head_dim, page_size, *reach, height,
-    )  # fmt: skip
-    plan._fill(problem._replace(workers=num_workers), starts, lengths, groups)
-    return plan
 
 
 def plan_arguments(plan: AttentionPlan, args: tuple[Any, ...]) -> tuple[Any, ...]:

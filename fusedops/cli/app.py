@@ -6,6 +6,7 @@ import sys
 import torch
 import typer
 
+from fusedops.cli.chat import chat
 from fusedops.cli.generate import generate
 from fusedops.cli.info import info
 from fusedops.cli.inspect import inspect
@@ -14,7 +15,7 @@ from fusedops.cli.quantize import quantize
 from fusedops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, quantize, perplexity, inspect, tune, info):
+for command in (generate, chat, quantize, perplexity, inspect, tune, info):
     app.command()(command)
 
 

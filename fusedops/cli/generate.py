@@ -1,54 +1,68 @@
 """`fusedops generate`."""
 
-import statistics
+import json
 import time
 from functools import partial
-from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from fusedops.cli import options
+from fusedops.cli.figures import print_figures, print_stream
+from fusedops.cli.prompt_file import Line, read_prompts, result_of
 from fusedops.cli.ranks import is_heard, run_on_ranks
 from fusedops.engine.llm import LLM
-from fusedops.engine.model import Decoder
 from fusedops.engine.params import SamplingParams
+from fusedops.engine.prompts import chat_prompt, is_conversation
 from fusedops.engine.sharding import check_divides
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     model: options.Model,
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Instead, a JSON Lines file of up to 64 MiB.")
+    ] = None,
     backend: options.Backend = None,
     quantization: options.Quantization = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 64,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(help="Sample from this much probability.")] = 1.0,
-    top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 is all.")] = 0,
-    seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
+    max_tokens: options.MaxTokens = 64,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    min_p: options.MinP = 0.0,
+    seed: options.Seed = 0,
     dtype: options.Dtype = None,
+    kv_cache_dtype: options.CacheDtype = "auto",
     device: options.Device = "auto",
     tensor_parallel_size: Annotated[int, typer.Option(help="Ranks to share the model.")] = 1,
 ) -> None:
-    """Continue raw text. The text streams to stdout, and the figures follow on stderr."""
-    params = SamplingParams(
-        temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, max_tokens=max_tokens
-    )
+    """Continue raw text. The text, or a line of JSON for each prompt, goes to stdout."""
+    if (prompt is None) == (prompts is None):
+        raise typer.BadParameter("give either PROMPT or --prompts FILE")
     check_range("tensor_parallel_size", tensor_parallel_size, 1)
+    params = SamplingParams(
+        temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, max_tokens=max_tokens
+    )
     settings = {
         "dtype": dtype or options.default_dtype(device),
         "device": device,
         "quantization": quantization,
+        "kv_cache_dtype": kv_cache_dtype,
         "tensor_parallel_size": tensor_parallel_size,
+        "max_num_seqs": 1 if prompts is None else 256,
+        "seed": seed,
     }
+    if prompts is None:
+        params.seed = seed
+        task = partial(_continue, prompt, params)
+    else:
+        task = partial(_answer, read_prompts(prompts, params))
     if tensor_parallel_size > 1:
         _check_before_launch(model, tensor_parallel_size)
-    work = partial(
-        _continue, prompt, params, model, backend or backends.current_backend(), settings
-    )
+    work = partial(_run, task, model, backend or backends.current_backend(), settings)
     run_on_ranks(work, tensor_parallel_size, device)
 
 
@@ -58,35 +72,33 @@ def _check_before_launch(model: str, world_size: int) -> None:
     check_divides(OpenedModel(model).config, world_size)
 
 
-def _continue(
-    prompt: str, params: SamplingParams, model: str, backend: str, settings: dict[str, Any]
-) -> None:
+def _run(task: Any, model: str, backend: str, settings: dict[str, Any]) -> None:
     with backends.backend(backend):
-        llm = LLM(model, max_num_seqs=1, **settings)
-        if settings["tensor_parallel_size"] > 1 and not is_heard():
-            llm.generate(prompt, params)
-            return
-        steps = llm._stream(prompt, params)
-        output = next(steps)[0].outputs[0]
-        times, printed = [time.perf_counter()], 0
-        for _ in steps:
-            if output.token_ids:
-                times.append(time.perf_counter())
-            print(output.text[printed:], end="", flush=True)
-            printed = len(output.text)
-        print(flush=True)
-        figures = _figures(llm._engine.model, times)
-    Console(stderr=True).print(figures, style="dim", highlight=False, markup=False, soft_wrap=True)
+        task(LLM(model, **settings), settings["tensor_parallel_size"] == 1 or is_heard())
 
 
-def _figures(model: Decoder, times: list[float]) -> str:
-    """`times` holds the start, and then when each token came."""
-    first, *later = (end - start for start, end in pairwise(times))
-    # The median, because the first steps on a GPU include compiling.
-    rate = 1 / statistics.median(later or [first])
-    return (
-        f"backend {backends.describe_backend(model.device)} on {model.device}, "
-        f"{str(model.dtype).removeprefix('torch.')}: {len(times) - 1} tokens, "
-        f"first in {first:.2f} s, {rate:.2f} tokens/s, "
-        f"{rate * model.weights.bytes_per_token / 1e9:.2f} GB/s of weights"
-    )
+def _continue(prompt: Any, params: SamplingParams, llm: LLM, prints: bool) -> None:
+    if prints and llm._engine.tokenizer is not None:
+        print_stream(llm, llm.stream(prompt, params))
+    else:
+        llm.generate(prompt, params)
+
+
+def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
+    """Each result is printed once those before it are, so Ctrl-C loses only the unfinished."""
+    start, tokens, prompts = time.perf_counter(), 0, []
+    for line in lines:
+        try:
+            is_chat = is_conversation(line.prompt)
+            prompts.append(chat_prompt(llm._engine, line.prompt) if is_chat else line.prompt)
+        except ValueError as error:
+            raise ValueError(f"line {line.number}: {error}") from None
+    names = [f"on line {line.number}" for line in lines]
+    with llm._running(names, prompts, [line.params for line in lines]) as requests:
+        for line, request in zip(lines, llm._in_order(requests, shows_bar=True), strict=True):
+            tokens += sum(len(output.token_ids) for output in request.outputs)
+            if prints:
+                print(json.dumps(result_of(line, request)), flush=True)
+    if prints:
+        rate = tokens / (time.perf_counter() - start)
+        print_figures(llm, f"{len(lines)} prompts, {tokens} tokens, {rate:.2f} tokens/s")

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fusedops.cli import options
-from fusedops.cli.progress import with_progress
 from fusedops.devtools.workloads import select_workloads
+from fusedops.engine.progress import with_progress
 from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import KNOWN_DEVICES
 

@@ -25,6 +25,14 @@ Dtype = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to generate.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopP = Annotated[float, typer.Option(help="Sample from this much probability.")]
+TopK = Annotated[int, typer.Option(help="Sample from this many tokens; 0 is all.")]
+MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the likeliest.")]
+Seed = Annotated[int, typer.Option(help="For sampling.")]
+CacheDtype = Annotated[str, typer.Option(help="auto, fp8 or fp8_e5m2.")]
+
 
 def default_dtype(device: str) -> str:
     """In 16 bits the backends round near-ties apart. On CPU they should print the same text."""

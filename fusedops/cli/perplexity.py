@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from fusedops.cli import options
-from fusedops.cli.progress import with_progress
 from fusedops.engine.corpus import read_text, windows_of
 from fusedops.engine.llm import LLM
 from fusedops.engine.perplexity import window_losses
+from fusedops.engine.progress import with_progress
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from fusedops.cli import options
-from fusedops.cli.progress import with_progress
 from fusedops.engine.placement import choose_device
+from fusedops.engine.progress import with_progress
 from fusedops.engine.quantizing.recipes import RECIPES
 
 

@@ -59,6 +59,13 @@ class Inputs:
         best, ids = logits.topk(model.top_k)
         return best.softmax(-1).to(self.device), self.indices(ids)
 
+    def sampling(self, rows: int, vocab: int, top_k: int, top_p: float) -> tuple[Tensor, ...]:
+        """`sample`'s arguments, at a temperature of 1."""
+        ones = torch.ones(rows, device=self.device)
+        keys = self.indices(torch.randint(2**31, (rows, 2), generator=self._host_rng))
+        logits = self.normal(rows, vocab, std=2.5) + 8
+        return logits, ones, 0 * ones, self.indices([top_k] * rows), top_p * ones, keys
+
     def communicator(self, tokens: int, hidden: int, multimem: bool = False) -> Communicator:
         """On the meta device it stands for one of eight ranks."""
         sizes: dict[str, Any] = {"max_tokens": tokens, "hidden": hidden, "dtype": self.dtype}

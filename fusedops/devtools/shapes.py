@@ -14,14 +14,15 @@ class ModelShape:
     num_experts: int = 0
     top_k: int = 0
     qk_norm: bool = False
+    vocab: int = 128256
 
 
 LLAMA_3_8B = ModelShape("llama-3-8b", 4096, 14336, 32, 8)
 LLAMA_3_70B = ModelShape("llama-3-70b", 8192, 28672, 64, 8)
-QWEN3_30B_A3B = ModelShape("qwen3-30b-a3b", 2048, 768, 32, 4, 128, 128, 8, qk_norm=True)
-MIXTRAL_8X7B = ModelShape("mixtral-8x7b", 4096, 14336, 32, 8, 128, 8, 2)
+QWEN3_30B_A3B = ModelShape("qwen3-30b-a3b", 2048, 768, 32, 4, 128, 128, 8, True, 151936)
+MIXTRAL_8X7B = ModelShape("mixtral-8x7b", 4096, 14336, 32, 8, 128, 8, 2, vocab=32000)
 # Small enough for the interpreter, to rehearse what a GPU would run.
-TINY = ModelShape("tiny", 64, 64, 2, 1, 32, 4, 2, qk_norm=True)
+TINY = ModelShape("tiny", 64, 64, 2, 1, 32, 4, 2, True, 96)
 
 MODELS = {
     shape.name: shape for shape in (LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B_A3B, MIXTRAL_8X7B, TINY)

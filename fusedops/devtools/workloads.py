@@ -30,6 +30,7 @@ from fusedops.gemm.ops import (
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice
+from fusedops.sampling.ops import sample
 
 Call = Callable[[], Any]
 
@@ -40,6 +41,7 @@ FAMILIES = {
     "gemm": ("quantize_activation", "w4a4_linear"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
+    "sampling": ("sample",),
     "comm": ("all_reduce_rms_norm",),
 }
 
@@ -139,6 +141,10 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         tensors = (*heads(make), *caches(make), index, index, *make.rope_tables(tokens, head_dim))
         return partial(norm_rope_append, *tensors, q_weight=weight, k_weight=weight)
 
+    def sampling(make: Inputs) -> Call:
+        return partial(sample, *make.sampling(_scaled(model, 256), model.vocab, 50, 0.9))
+
+    yield Workload("sample", model, "top-k-and-top-p", sampling)
     yield Workload("rms_norm", model, "train", norm)
     yield Workload("add_rms_norm", model, "train", add_norm)
     yield Workload("swiglu", model, "train", activation)

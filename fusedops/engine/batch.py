@@ -1,14 +1,18 @@
-"""A step's chunks, as the tensors that the model reads."""
+"""A step's chunks, as the arrays that the model reads."""
 
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fusedops.attention.ops import AttentionPlan, PlanDraft, draft_plan
+from fusedops.engine.config import ModelConfig
 from fusedops.engine.scheduler import Chunk
+from fusedops.runtime.sizes import next_power_of_2
 
-_ALIGNMENT = 4  # int32s. Triton compiles anew for a pointer that isn't 16-byte aligned.
+_LEAST_PADDED_PAGES = 128
 
 
 class Batch(NamedTuple):
@@ -19,29 +23,68 @@ class Batch(NamedTuple):
     seqlens_k: Tensor  # [B]
     page_table: Tensor  # [B, max_pages]
     logit_rows: Tensor  # the tokens whose logits are wanted
+    plans: Mapping[int | None, AttentionPlan]  # one for all the layers of each window
 
 
-def make_batch(chunks: list[Chunk], page_size: int, device: torch.device) -> Batch:
-    token_ids: list[int] = []
-    table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), np.int32)
-    for row, (sequence, start, end) in enumerate(chunks):
-        token_ids += sequence.tokens[start:end]
-        table[row, : len(sequence.pages)] = sequence.pages
-    ends = np.array([chunk.end for chunk in chunks])
-    lengths = ends - [chunk.start for chunk in chunks]
+class HostBatch(NamedTuple):
+    arrays: list[np.ndarray]
+    drafts: dict[int | None, PlanDraft]
+
+    def contents(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
+        """Each array, and the shape of the tensor that begins with it."""
+        yield from ((array, array.shape) for array in self.arrays)
+        for draft in self.drafts.values():
+            yield from zip(draft.tables, draft.shapes, strict=True)
+
+    def over(self, tensors: Iterator[Tensor]) -> Batch:
+        """Takes a tensor for each of `contents`."""
+        own = list(islice(tensors, len(self.arrays)))
+        plans = {
+            w: draft.over(islice(tensors, len(draft.shapes))) for w, draft in self.drafts.items()
+        }
+        return Batch._make((*own, plans))
+
+
+def describe(
+    chunks: list[Chunk], config: ModelConfig, page_size: int, num_sms: int, padded_to: int = 0
+) -> HostBatch:
+    """`padded_to` is for decode: it gives that many rows, and a table of one of a few widths."""
+    sequences, first, end, is_last = zip(*chunks, strict=True)
+    count, padding = len(chunks), max(padded_to - len(chunks), 0)
+    ends = np.array(end + (0,) * padding)
+    lengths = ends - np.array(first + (0,) * padding)
     boundaries = np.concatenate([[0], lengths.cumsum()])
-    owners = np.repeat(np.arange(len(chunks)), lengths)
-    positions = np.arange(len(token_ids)) + (ends - boundaries[1:])[owners]
+    if boundaries[-1] == count:
+        token_ids = [s.tokens[start] for s, start in zip(sequences, first, strict=True)]
+    else:
+        token_ids = [token for s, start, stop, _ in chunks for token in s.tokens[start:stop]]
+
+    rows = [sequence.pages.tobytes() for sequence in sequences] + [b""] * padding
+    width = max(map(len, rows)) // 4
+    if padded_to:
+        width = max(next_power_of_2(width), _LEAST_PADDED_PAGES)
+    joined = b"".join([row.ljust(4 * width, b"\0") for row in rows])
+    table = np.frombuffer(joined, np.int32).reshape(-1, width)
+
+    owners = np.repeat(np.arange(len(ends)), lengths)
+    positions = np.arange(len(owners)) + (ends - boundaries[1:])[owners]
     slots = table[owners, positions // page_size] * page_size + positions % page_size
-    logit_rows = boundaries[1:][[chunk.is_last for chunk in chunks]] - 1
-    arrays = [np.array(token_ids), positions, slots, boundaries, ends, table, logit_rows]
-    return Batch(*_transfer_together(arrays, device))
-
-
-def _transfer_together(arrays: list[np.ndarray], device: torch.device) -> list[Tensor]:
-    starts = np.cumsum([0] + [array.size + -array.size % _ALIGNMENT for array in arrays]).tolist()
-    host = np.zeros(starts.pop(), np.int32)
-    for array, start in zip(arrays, starts, strict=True):
-        host[start : start + array.size] = array.ravel()
-    flat = torch.from_numpy(host).to(device)
-    return [flat[i : i + a.size].view(a.shape) for a, i in zip(arrays, starts, strict=True)]
+    spare = np.zeros(padding, np.int64)
+    arrays = [
+        np.array(token_ids + [0] * padding),
+        np.concatenate([positions, spare]),
+        np.concatenate([slots, spare - 1]),
+        boundaries,
+        ends,
+        table,
+        np.arange(padded_to) if padded_to else boundaries[1:][list(is_last)] - 1,
+    ]
+    heads = config.num_heads, config.num_kv_heads, config.head_dim
+    drafts = {
+        window: draft_plan(
+            table, boundaries, ends, *heads, page_size,
+            (-1 if window is None else window - 1, 0), len(arrays[0]), num_sms,
+        )
+        for window in dict.fromkeys(config.windows)
+    }  # fmt: skip
+    return HostBatch(arrays, drafts)

@@ -9,9 +9,22 @@ from fusedops.runtime.sizes import ceil_div
 _HOST_BUDGET = 4 * 2**30
 _GPU_SHARE = 0.9
 
+# Unscaled, as vLLM's is by default. Keys and values past the type's range saturate.
+CACHE_DTYPES = {
+    "auto": None,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
 
 def default_num_pages(
-    model: Decoder, page_size: int, max_model_len: int, max_sequences: int, max_tokens: int
+    model: Decoder,
+    dtype: torch.dtype,
+    page_size: int,
+    max_model_len: int,
+    max_sequences: int,
+    max_tokens: int,
 ) -> int:
     """As many as memory allows, and no more than the longest sequences could fill."""
     config = model.config
@@ -21,7 +34,7 @@ def default_num_pages(
         torch.cuda.empty_cache()
         free_bytes, _ = torch.cuda.mem_get_info(model.device)
         budget = int(free_bytes * _GPU_SHARE) - _step_bytes(model, max_sequences, max_tokens)
-    affordable = budget // (page_values * model.dtype.itemsize)
+    affordable = budget // (page_values * dtype.itemsize)
     if affordable < 1:
         raise MemoryError(
             f"{model.device} has no room for the cache beside the weights: "
@@ -30,11 +43,9 @@ def default_num_pages(
     return min(affordable, max_sequences * ceil_div(max_model_len, page_size))
 
 
-def allocate_cache(model: Decoder, num_pages: int, page_size: int) -> KvCache:
+def allocate_cache(model: Decoder, num_pages: int, page_size: int, dtype: torch.dtype) -> KvCache:
     shape = (2, num_pages, page_size, model.config.num_kv_heads, model.config.head_dim)
-    layers = (
-        torch.empty(shape, dtype=model.dtype, device=model.device) for _ in model.weights.layers
-    )
+    layers = (torch.empty(shape, dtype=dtype, device=model.device) for _ in model.weights.layers)
     return [(layer[0], layer[1]) for layer in layers]
 
 

@@ -1,126 +1,132 @@
-"""The step loop: schedule, run the model, sample, and see who has finished."""
+"""The step loop: schedule, launch, and see who has finished."""
 
-import copy
+import contextlib
 import random
-from dataclasses import dataclass
+import threading
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from fusedops.engine.batch import make_batch
-from fusedops.engine.model import Decoder, KvCache
-from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
-from fusedops.engine.params import SamplingParams, stop_strings
-from fusedops.engine.sampler import sample, top_logprobs
+from fusedops.engine.completion import Completion
+from fusedops.engine.outputs import CompletionOutput, RequestOutput
+from fusedops.engine.params import SamplingParams
+from fusedops.engine.runner import Launched, Runner
+from fusedops.engine.sampler import draw_settings
 from fusedops.engine.scheduler import Scheduler, Sequence
-from fusedops.engine.split import split_step
-from fusedops.engine.text import Detokenizer
-
-
-@dataclass
-class _Completion:
-    request: RequestOutput
-    output: CompletionOutput
-    params: SamplingParams
-    rng: random.Random
-    detokenizer: Detokenizer | None
 
 
 class Engine:
     def __init__(
-        self,
-        model: Decoder,
-        cache: KvCache,
-        scheduler: Scheduler,
-        tokenizer: Any | None,
-        max_model_len: int,
-        seed: int,
-        overlap_min_tokens: int | None,
+        self, runner: Runner, scheduler: Scheduler, tokenizer: Any, max_model_len: int, seed: int
     ) -> None:
-        self.overlap_min_tokens = overlap_min_tokens
-        self.model = model
-        self.cache = cache
-        self.scheduler = scheduler
-        self.tokenizer = tokenizer
-        self.max_model_len = max_model_len
+        self.runner, self.model, self.scheduler = runner, runner.model, scheduler
+        self.tokenizer, self.max_model_len = tokenizer, max_model_len
         self.cache_tokens = scheduler.pool.num_pages * scheduler.pool.page_size
+        # With two, the host prepares a step while the device runs the one before.
+        self.steps_in_flight = 2 if self.model.device.type == "cuda" else 1
+        self.lock = threading.RLock()
         self._rng = random.Random(seed)
-        self._completions: dict[Sequence, _Completion] = {}
+        self._in_flight: deque[Launched] = deque()
+        self._unfinished: dict[Completion, None] = {}
+        self._owners: dict[Sequence, Completion] = {}
+        self._is_torn = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self._completions)
+        return bool(self._unfinished)
 
-    def add(self, request: RequestOutput, params: SamplingParams) -> None:
-        """Start a checked request. Its outputs fill in as the steps go."""
-        params = copy.copy(params)
-        prompt = request.prompt_token_ids
+    def open(self, request: RequestOutput, params: SamplingParams) -> list[Completion]:
+        """A checked request's completions, for `start`. Its outputs fill in as the steps go."""
+        config, completions = self.model.config, []
+        # The newest token has no keys yet.
+        max_length = min(self.max_model_len, self.cache_tokens + 1)
         for index in range(params.n):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
             request.outputs.append(output)
             seed = self._rng.getrandbits(64) if params.seed is None else int(params.seed) + index
-            text = None
-            if self.tokenizer is not None:
-                text = Detokenizer(self.tokenizer, prompt, stop_strings(params))
-            sequence = Sequence(list(prompt))
-            self._completions[sequence] = _Completion(
-                request, output, params, random.Random(seed), text
+            settings = draw_settings(params, seed, config.vocab_size)
+            completions.append(
+                Completion(
+                    request, output, params, settings, max_length, config.end_tokens, self.tokenizer
+                )
             )
-            self.scheduler.add(sequence)
+        return completions
 
-    def abort_all(self) -> None:
-        for sequence in self._completions:
-            self.scheduler.remove(sequence)
-        self._completions.clear()
+    def start(self, completions: list[Completion]) -> None:
+        with self._whole():
+            for completion in completions:
+                self._unfinished[completion] = None
+                self._enqueue(completion)
 
-    @torch.inference_mode()
+    def abort(self, completions: list[Completion]) -> None:
+        with self._whole():
+            for completion in completions:
+                if completion in self._unfinished:
+                    completion.output.finish_reason = "abort"
+                    self._retire(completion)
+
     def step(self) -> None:
-        chunks = self.scheduler.schedule()
-        parts = split_step(chunks, self.model.config, self.model.device, self.overlap_min_tokens)
-        batches = [
-            make_batch(part, self.scheduler.pool.page_size, self.model.device) for part in parts
-        ]
-        with torch.autocast(self.model.device.type, enabled=False):
-            logits = self.model(batches, self.cache)
-        if self.model.team:
-            self.model.team.comm.check()
-        ready = [chunk.sequence for chunk in chunks if chunk.is_last]
-        for chunk in chunks:
-            chunk.sequence.num_computed = chunk.end
+        """See one step through. A token's stop is found a step late, if two are in flight, and
+        the token drawn after it is dropped.
+        """
+        with self._whole():
+            while len(self._in_flight) < self.steps_in_flight:
+                if not (chunks := self.scheduler.schedule()):
+                    break
+                self._in_flight.append(self.runner.launch(chunks))
+            if self._in_flight:
+                self._finish(self._in_flight.popleft())
 
-        completions = [self._completions[sequence] for sequence in ready]
-        uniforms = [completion.rng.random() for completion in completions]
-        tokens = sample(logits, [completion.params for completion in completions], uniforms)
-        for row, (sequence, completion) in enumerate(zip(ready, completions, strict=True)):
-            if completion.output.logprobs is not None:
-                likeliest = top_logprobs(logits[row], tokens[row], completion.params.logprobs or 0)
-                completion.output.logprobs.append(self._with_text(likeliest))
-            self._append(sequence, completion, tokens[row])
+    def update_text(self, completions: list[Completion]) -> None:
+        with self._whole():
+            for completion in completions:
+                completion.update_text()
 
-    def _append(self, sequence: Sequence, completion: _Completion, token: int) -> None:
-        output, params, text = completion.output, completion.params, completion.detokenizer
-        sequence.tokens.append(token)
-        output.token_ids.append(token)
-        is_end = token in self.model.config.end_tokens and not params.ignore_eos
-        is_stop = is_end or token in (params.stop_token_ids or ())
-        is_full = (
-            len(output.token_ids) == params.max_tokens
-            or len(sequence.tokens) >= self.max_model_len
-            or len(sequence.tokens) > self.cache_tokens  # the newest token has no keys yet
-        )
-        if text is not None:
-            if not is_stop:
-                text.add(token)
-            is_over = is_stop or is_full or text.found_stop
-            output.text = text.final_text() if is_over else text.settled_text()
-            is_stop |= text.found_stop
-        if is_stop or is_full:
-            output.finish_reason = "stop" if is_stop else "length"
-            self.scheduler.remove(sequence)
-            del self._completions[sequence]
+    def _finish(self, step: Launched) -> None:
+        tokens, logprobs = self.runner.collect(step)
+        for row, (chunk, token) in enumerate(zip(step.drawing, tokens, strict=True)):
+            if completion := self._owners.get(chunk.sequence):
+                if completion.output.index == 0:
+                    completion.request.num_cached_tokens = chunk.sequence.num_cached or 0
+                completion.append(token, logprobs.get(row))
+                if completion.output.finish_reason:
+                    self._retire(completion)
 
-    def _with_text(self, logprobs: dict[int, Logprob]) -> dict[int, Logprob]:
-        if self.tokenizer is not None:
-            for token, entry in logprobs.items():
-                entry.decoded_token = self.tokenizer.decode([token])
-        return logprobs
+    def _enqueue(self, completion: Completion) -> None:
+        self._owners[completion.sequence] = completion
+        self.scheduler.add(completion.sequence)
+
+    def _retire(self, completion: Completion) -> None:
+        """A step in flight may still write its pages, but before any step that reuses them."""
+        self.scheduler.remove(completion.sequence)
+        del self._owners[completion.sequence], self._unfinished[completion]
+        if not self._unfinished:
+            self._in_flight.clear()
+
+    @contextlib.contextmanager
+    def _whole(self) -> Iterator[None]:
+        """Ctrl-C can strike between any two lines, of the repair too. So nothing is undone: the
+        accounts are drawn up afresh from the tokens that the requests already have.
+        """
+        with self.lock:
+            if self._is_torn:
+                self._rebuild()
+            self._is_torn = True
+            try:
+                yield
+            except BaseException:
+                self._rebuild()
+                raise
+            self._is_torn = False
+
+    def _rebuild(self) -> None:
+        self.scheduler.clear()
+        self._in_flight.clear()
+        self._owners.clear()
+        for completion in list(self._unfinished):
+            completion.restart()
+            if completion.output.finish_reason:
+                del self._unfinished[completion]
+            else:
+                self._enqueue(completion)
+        self._is_torn = False

@@ -1,12 +1,11 @@
-"""A text file as windows of tokens, for calibrating and for scoring."""
+"""A text file, and its windows of tokens for calibrating and for scoring."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusedops.engine.batch import Batch, make_batch
-from fusedops.engine.scheduler import Chunk, Sequence
+from fusedops.engine.batch import Batch
 
 MAX_BYTES = 64 * 2**20
 
@@ -37,7 +36,9 @@ def windows_of(text: str, tokenizer: Any | None, size: int) -> list[list[int]]:
 
 def batch_of(windows: list[list[int]], device: torch.device) -> Batch:
     """Windows of one length, on a page each, with logits for every token."""
-    sequences = (Sequence(window, pages=[page]) for page, window in enumerate(windows))
-    chunks = [Chunk(sequence, 0, len(sequence.tokens)) for sequence in sequences]
-    batch = make_batch(chunks, len(windows[0]), device)
-    return batch._replace(logit_rows=torch.arange(len(batch.token_ids), device=device))
+    count, size = len(windows), len(windows[0])
+    slots = torch.arange(count * size, dtype=torch.int32, device=device)
+    ends = torch.arange(count + 1, dtype=torch.int32, device=device)
+    token_ids = torch.tensor(windows, dtype=torch.int32, device=device).flatten()
+    lengths = torch.full_like(ends[1:], size)
+    return Batch(token_ids, slots % size, slots, ends * size, lengths, ends[:-1, None], slots, {})

@@ -1,31 +1,37 @@
 """`LLM`, the engine's public face."""
 
+import contextlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fusedops.comm.ops import Communicator
-from fusedops.engine.cache import allocate_cache, default_num_pages
-from fusedops.engine.core import Engine
-from fusedops.engine.model import Decoder
+from fusedops.engine.assembly import Options, build_engine
+from fusedops.engine.completion import Completion
 from fusedops.engine.outputs import RequestOutput
-from fusedops.engine.pages import PagePool
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.placement import choose_device, parse_dtype
-from fusedops.engine.prompts import Conversation, Prompt, as_conversations, make_request
-from fusedops.engine.scheduler import Scheduler
-from fusedops.engine.sharding import check_divides
-from fusedops.engine.team import Team, join_ranks
-from fusedops.runtime.checks import check_choice, check_range
+from fusedops.engine.progress import with_progress
+from fusedops.engine.prompts import (
+    Conversation,
+    Prompt,
+    as_conversations,
+    chat_prompt,
+    is_conversation,
+    make_request,
+)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 
-_ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
+
+@dataclass
+class _Added:
+    """A request from `add_request`, until `step` has reported its end."""
+
+    completions: list[Completion]
+    num_reported: int = 0
 
 
 class LLM:
@@ -39,6 +45,7 @@ class LLM:
         device: ``"auto"`` takes a GPU if there is one.
         quantization: ``"w4a4"`` or ``"w4a8"`` rounds float weights to 4 bits as they load. A
             quantized folder needs neither; given one, it sets the activations' bits.
+        kv_cache_dtype: ``"fp8"`` (e4m3) or ``"fp8_e5m2"`` halves a 16-bit cache.
         tensor_parallel_size: ranks to share the model. Each runs the same script, under torchrun.
         overlap_min_tokens: between ranks, cut a step of at least this many tokens in two, so that
             one half communicates while the other computes. TokenWeave starts at 1,024.
@@ -47,6 +54,9 @@ class LLM:
         num_pages: the cache's size; by default what fits in memory.
         max_num_seqs: the most sequences in a step.
         max_num_batched_tokens: the most tokens in a step. Longer prompts go in chunks.
+        enable_prefix_caching: compute and store once the pages that prompts begin with alike.
+        enforce_eager: use no CUDA graphs.
+        load_format: ``"dummy"`` makes random weights, and needs only config.json.
         seed: for requests that have none of their own.
     """
 
@@ -57,6 +67,7 @@ class LLM:
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
         quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
         overlap_min_tokens: int | None = None,
         max_model_len: int | None = None,
@@ -64,107 +75,160 @@ class LLM:
         num_pages: int | None = None,
         max_num_seqs: int = 256,
         max_num_batched_tokens: int = 8192,
+        enable_prefix_caching: bool = True,
+        enforce_eager: bool = False,
+        load_format: str = "auto",
         seed: int = 0,
     ) -> None:
-        check_choice("quantization", quantization, _ACT_BITS)
-        page_size, max_num_seqs = _size("page_size", page_size), _size("max_num_seqs", max_num_seqs)
-        max_num_batched_tokens = _size("max_num_batched_tokens", max_num_batched_tokens)
-        if max_model_len is not None:
-            max_model_len = _size("max_model_len", max_model_len)
-        if num_pages is not None:
-            num_pages = _size("num_pages", num_pages)
-        if overlap_min_tokens is not None:
-            overlap_min_tokens = _size("overlap_min_tokens", overlap_min_tokens)
-        world_size = _size("tensor_parallel_size", tensor_parallel_size)
-        device, chosen_dtype = choose_device(device), parse_dtype(dtype)
+        options = Options(
+            dtype, quantization, kv_cache_dtype, tensor_parallel_size, overlap_min_tokens,
+            max_model_len, page_size, num_pages, max_num_seqs, max_num_batched_tokens,
+            enable_prefix_caching, enforce_eager, load_format, seed,
+        )  # fmt: skip
+        self._engine = build_engine(model, device, options)
+        self._added: dict[str, _Added] = {}
 
-        # Imported here, so that `import fusedops` needs and loads no model library.
-        from fusedops.engine.loading.opened import OpenedModel
-
-        opened = OpenedModel(model)
-        max_model_len = max_model_len or opened.config.max_positions
-        check_range("max_model_len", max_model_len, 1, opened.config.max_positions)
-        if opened.config.quantization is None:
-            check_divides(opened.config, world_size)  # before any weight is downloaded
-        shard, device = join_ranks(world_size, device)
-        loader = opened.loader(chosen_dtype, device, _ACT_BITS[quantization], shard)
-        weights, team = loader.load(), None
-        if world_size > 1:
-            sizes: dict[str, Any] = {
-                "max_tokens": max_num_batched_tokens,
-                "hidden": opened.config.hidden_size,
-            }
-            team = Team(Communicator(dtype=loader.dtype, device=device, **sizes))
-            limits = max_model_len, page_size, num_pages, max_num_seqs, overlap_min_tokens
-            team.check_alike("arguments", (limits, quantization, seed))
-        decoder = Decoder(shard.local(opened.config), weights, max_model_len, team)
-
-        num_pages = num_pages or default_num_pages(
-            decoder, page_size, max_model_len, max_num_seqs, max_num_batched_tokens
-        )
-        num_pages = team.least(num_pages) if team else num_pages
-        cache = allocate_cache(decoder, num_pages, page_size)
-        scheduler = Scheduler(PagePool(num_pages, page_size), max_num_seqs, max_num_batched_tokens)
-        self._engine = Engine(
-            decoder,
-            cache,
-            scheduler,
-            opened.tokenizer,
-            max_model_len,
-            seed,
-            overlap_min_tokens if team else None,
-        )
-        self._one_caller_at_a_time = threading.Lock()
-
-    def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
         """Continue every prompt, batched, and return the results in order.
 
         Args:
             prompts: one string, or a list whose items are strings or lists of token ids.
             sampling_params: one for all, or one for each prompt.
+            use_tqdm: show a progress bar, if stderr is a terminal.
         """
-        *_, requests = self._stream(prompts, sampling_params)
-        return requests
-
-    def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None
-    ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the model's chat template."""
-        tokenizer = self._engine.tokenizer
-        if tokenizer is None or not tokenizer.chat_template:
-            raise ValueError("the model has no chat template: use generate")
-        prompts = [
-            tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False)
-            for each in as_conversations(messages)
-        ]
-        return self.generate(prompts, sampling_params)
-
-    def _stream(self, prompts: Prompts, params: Params) -> Iterator[list[RequestOutput]]:
-        """Yields the same results before the first step and after each, as they fill in."""
         each_prompt = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        params = sampling_params
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(each_prompt)
         if len(params) != len(each_prompt):
             raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
-        with self._one_caller_at_a_time:
-            requests = [
-                make_request(self._engine, str(index), prompt, params[index])
-                for index, prompt in enumerate(each_prompt)
-            ]
-            if team := self._engine.model.team:
-                team.check_alike("requests", ([r.prompt_token_ids for r in requests], params))
-            try:
-                for request, each in zip(requests, params, strict=True):
-                    self._engine.add(request, each)
-                yield requests
-                while self._engine.has_work:
+        names = [str(index) for index in range(len(params))]
+        with self._running(names, each_prompt, params) as requests:
+            return list(self._in_order(requests, use_tqdm))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them, through the model's chat template."""
+        prompts = [chat_prompt(self._engine, each) for each in as_conversations(messages)]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Iterator[str]:
+        """Continue one prompt, or answer one conversation, a piece of text for each token.
+
+        No piece splits a character or shows a part of a stop string, so some are empty. Closing
+        the iterator aborts the request.
+        """
+        params = sampling_params or SamplingParams()
+        if self._engine.tokenizer is None:
+            raise ValueError("the model has no tokenizer, so it has no text to stream: use step")
+        if getattr(params, "n", 1) != 1:
+            raise ValueError(f"n is {params.n}, expected 1 for a stream: use step")
+        text: Any = prompt
+        with self._running(
+            ["0"], [chat_prompt(self._engine, text) if is_conversation(text) else text], [params]
+        ) as (completions,):
+            output, num_tokens, shown = completions[0].output, 0, 0
+            while not output.finish_reason or len(output.token_ids) > num_tokens:
+                while len(output.token_ids) == num_tokens:
                     self._engine.step()
-                    yield requests
-            finally:
-                self._engine.abort_all()
+                with self._engine.lock:
+                    self._engine.update_text(completions)
+                    piece, num_tokens, shown = (
+                        output.text[shown:],
+                        len(output.token_ids),
+                        len(output.text),
+                    )
+                yield piece
 
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
+    ) -> None:
+        """Queue a request for `step`, under an id that no unfinished one has."""
+        with self._engine.lock:
+            if request_id in self._added:
+                raise ValueError(f"request {request_id} is already running: choose another id")
+            (completions,) = self._open([request_id], [prompt], [params or SamplingParams()])
+            try:
+                self._added[request_id] = _Added(completions)
+                self._engine.start(completions)
+            except BaseException:
+                self.abort(request_id)
+                raise
 
-def _size(name: str, size: Any) -> int:
-    if not isinstance(size, Integral) or int(size) < 1:
-        raise ValueError(f"{name} is {size!r}, expected an integer of at least 1")
-    return int(size)
+    def step(self) -> list[RequestOutput]:
+        """Run the model once. Returns all that each request has so far, if it has gained a token.
+
+        After an error or Ctrl-C the requests are still there, and go on at the next call.
+        """
+        with self._engine.lock:
+            self._engine.step()
+            counts = {}
+            for request_id, added in self._added.items():
+                count = sum(len(each.output.token_ids) for each in added.completions)
+                if count > added.num_reported:
+                    counts[request_id] = count
+            changed = [self._added[request_id] for request_id in counts]
+            self._engine.update_text([each for added in changed for each in added.completions])
+            results = [added.completions[0].request._snapshot() for added in changed]
+            for added, result in zip(changed, results, strict=True):
+                added.num_reported = counts[result.request_id]
+                if result.finished:
+                    del self._added[result.request_id]
+            return results
+
+    def abort(self, request_id: str) -> None:
+        """Drop a request and free its pages. An id that is unknown or finished is ignored."""
+        with self._engine.lock:
+            if request_id in self._added:
+                self._engine.abort(self._added[request_id].completions)
+                del self._added[request_id]
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has more to report."""
+        return bool(self._added)
+
+    def _open(
+        self, names: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams]
+    ) -> list[list[Completion]]:
+        """Every request is checked before any is started."""
+        engine = self._engine
+        with engine.lock:
+            requests = [
+                make_request(engine, *each) for each in zip(names, prompts, params, strict=True)
+            ]
+            if team := engine.model.team:
+                team.check_alike("requests", ([each.prompt_token_ids for each in requests], params))
+            return [engine.open(*each) for each in zip(requests, params, strict=True)]
+
+    @contextlib.contextmanager
+    def _running(
+        self, names: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams]
+    ) -> Iterator[list[list[Completion]]]:
+        requests = self._open(names, prompts, params)
+        completions = [each for request in requests for each in request]
+        try:
+            self._engine.start(completions)
+            yield requests
+        finally:
+            self._engine.abort(completions)
+
+    def _in_order(
+        self, requests: list[list[Completion]], shows_bar: bool
+    ) -> Iterator[RequestOutput]:
+        team = self._engine.model.team
+        shows_bar = shows_bar and not (team and team.shard.rank)
+        for first, *_ in (
+            with_progress(requests, "Generating", len(requests)) if shows_bar else requests
+        ):
+            while not first.request.finished:
+                self._engine.step()
+            yield first.request

@@ -87,7 +87,7 @@ class Decoder:
         )  # fmt: skip
         out = paged_attention(
             q, *cache, batch.page_table, batch.cu_seqlens_q, batch.seqlens_k,
-            causal=True, scale=config.attention_scale,
+            causal=True, plan=batch.plans.get(window), scale=config.attention_scale,
             window=None if window is None else (window - 1, 0),
         )  # fmt: skip
         x = apply_into(layer.out, out.flatten(1), self._target(stream))

@@ -1,6 +1,7 @@
 """What the engine returns, shaped like vLLM's results."""
 
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -15,7 +16,7 @@ class CompletionOutput:
     index: int
     text: str = ""  # without special tokens or a stop string; empty if there is no tokenizer
     token_ids: list[int] = field(default_factory=list)  # including a token that stopped it
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length", or "abort"
     logprobs: list[dict[int, Logprob]] | None = None
 
 
@@ -30,3 +31,11 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason is not None for output in self.outputs)
+
+    def _snapshot(self) -> "RequestOutput":
+        """A copy that later steps leave alone."""
+        outputs = [
+            replace(each, token_ids=[*each.token_ids], logprobs=copy(each.logprobs))
+            for each in self.outputs
+        ]
+        return replace(self, outputs=outputs)

@@ -13,7 +13,7 @@ from fusedops.engine.model import Decoder
 @torch.inference_mode()
 def window_losses(model: Decoder, windows: list[list[int]]) -> Iterator[float]:
     """Each window's mean loss in nats, over every token but its first."""
-    cache = allocate_cache(model, 1, len(windows[0]))
+    cache = allocate_cache(model, 1, len(windows[0]), model.dtype)
     for window in windows:
         batch = batch_of([window], model.device)
         logits = model([batch], cache)

@@ -13,15 +13,28 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 def as_conversations(messages: Any) -> Sequence[Conversation]:
-    def is_conversation(value: Any) -> bool:
-        is_list = isinstance(value, list | tuple) and len(value) > 0
-        return is_list and all(isinstance(each, Mapping) and "role" in each for each in value)
-
     if is_conversation(messages):
         return [messages]
     if isinstance(messages, list | tuple) and messages and all(map(is_conversation, messages)):
         return messages
     raise ValueError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
+
+
+def chat_prompt(engine: Engine, conversation: Conversation) -> list[int]:
+    tokenizer = engine.tokenizer
+    if tokenizer is None or not tokenizer.chat_template:
+        raise ValueError("the model has no chat template: use generate")
+    from fusedops.engine.loading.source import blame
+
+    with blame("the model's chat template refuses the messages"):
+        return tokenizer.apply_chat_template(
+            conversation, add_generation_prompt=True, return_dict=False
+        )
+
+
+def is_conversation(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(isinstance(each, Mapping) and "role" in each for each in value)
 
 
 def make_request(

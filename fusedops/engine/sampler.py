@@ -1,53 +1,58 @@
-"""Turns logits into tokens."""
+"""From sampling parameters to what the sampler reads, and from logits to log-probabilities."""
 
+import hashlib
+import struct
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops.engine.outputs import Logprob
 from fusedops.engine.params import SamplingParams
+from fusedops.engine.scheduler import Chunk
+from fusedops.sampling.ops import sample
 
-_GREEDY_BELOW = 1e-5  # as in vLLM
-
-
-def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> list[int]:
-    """One token a row. A row's draw depends on its own uniform number alone."""
-    tokens = logits.argmax(-1)
-    rows = [row for row, each in enumerate(params) if each.temperature >= _GREEDY_BELOW]
-    if rows:
-        chosen = [params[row] for row in rows]
-        tokens[rows] = _draw(logits[rows].float(), chosen, [uniforms[row] for row in rows])
-    return tokens.tolist()
+# Eight 32-bit words: temperature, min_p, top_k, top_p, the key, logprobs or -1, and a spare.
+_SETTINGS = struct.Struct("<ffif8sii")
+_KEY, _LOGPROBS = 4, 6
+_KEY_STEP = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)  # the golden ratio
 
 
-def _draw(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> Tensor:
-    vocab_size = logits.shape[1]
-    settings = [
-        (
-            p.temperature,
-            p.min_p,
-            min(p.top_k, vocab_size) if p.top_k > 0 else vocab_size,
-            p.top_p,
-            u,
-        )
-        for p, u in zip(params, uniforms, strict=True)
-    ]
-    temperature, min_p, top_k, top_p, uniform = logits.new_tensor(settings).split(1, dim=1)
-    ranked, tokens = logits.sort(dim=-1, descending=True, stable=True)
-    weights = ((ranked - ranked[:, :1]) / temperature).exp()
-    ranks = torch.arange(vocab_size, device=logits.device)
-    weights = weights.masked_fill((weights < min_p) | (ranks >= top_k), 0)
-    # The kept tokens are a prefix of the ranking, so top-p only shortens the range of the draw.
-    cumulative = weights.cumsum(-1)
-    last_kept = (cumulative < top_p * cumulative[:, -1:]).sum(-1, keepdim=True)
-    picked = (cumulative < uniform * cumulative.gather(1, last_kept)).sum(-1, keepdim=True)
-    return tokens.gather(1, picked)[:, 0]
+def draw_settings(params: SamplingParams, seed: int, vocab_size: int) -> bytes:
+    key = hashlib.blake2b(hex(seed).encode(), digest_size=8).digest()
+    count = params.logprobs
+    count = -1 if count is None else vocab_size if count < 0 else min(count, vocab_size)
+    temperature, top_k = min(params.temperature, 1e30), min(params.top_k, vocab_size)
+    return _SETTINGS.pack(temperature, params.min_p, top_k, params.top_p, key, count, 0)
 
 
-def top_logprobs(logits: Tensor, token: int, count: int) -> dict[int, Logprob]:
-    """The sampled token of one row, and the `count` likeliest."""
+def settings_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
+    """A row for each draw. Its key follows from the seed and the position, so neither the batch
+    nor a preemption changes it. Padding is greedy.
+    """
+    last = [chunk for chunk in chunks if chunk.is_last]
+    rows = b"".join([chunk.sequence.draw_settings for chunk in last])
+    words = np.frombuffer(bytearray(rows.ljust(padded_to * _SETTINGS.size, b"\0")), np.uint32)
+    table = words.reshape(-1, 8)
+    positions = np.array([chunk.end for chunk in last], np.uint32)
+    table[: len(last), _KEY : _KEY + 2] += positions[:, None] * _KEY_STEP
+    table[len(last) :, _LOGPROBS] = 2**32 - 1
+    return table.view(np.int32)
+
+
+def draw(logits: Tensor, table: Tensor) -> Tensor:
+    floats = table.view(torch.float32)
+    keys = table[:, _KEY : _KEY + 2]
+    return sample(logits, floats[:, 0], floats[:, 1], table[:, 2], floats[:, 3], keys)
+
+
+def logprob_counts(table: np.ndarray) -> np.ndarray:
+    """For each draw, how many of the likeliest tokens to report; -1 for no report at all."""
+    return table[:, _LOGPROBS]
+
+
+def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
+    """Each drawn token's log-probability and rank, and the `count` likeliest with their ids."""
     logprobs = logits.float().log_softmax(-1)
-    values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
-    result = {token: Logprob(float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1)}
-    for rank, (other, value) in enumerate(zip(tokens.tolist(), values.tolist(), strict=True), 1):
-        result[other] = Logprob(value, rank)
-    return result
+    own = logprobs.gather(1, tokens[:, None].long())
+    values, ids = logprobs.topk(count)
+    return [own[:, 0], (logprobs > own).sum(-1, dtype=torch.int32) + 1, values, ids.int()]

@@ -65,7 +65,7 @@ def cut_chunks(chunks: list[Chunk], cut: int) -> list[list[Chunk]]:
     for chunk in chunks:
         middle = min(chunk.start + max(cut, 0), chunk.end)
         if middle > chunk.start:
-            first.append(chunk._replace(end=middle))
+            first.append(chunk._replace(end=middle, is_last=chunk.is_last and middle == chunk.end))
         if middle < chunk.end:
             second.append(chunk._replace(start=middle))
         cut -= chunk.end - chunk.start

@@ -54,6 +54,18 @@ class Team:
     def least(self, value: int) -> int:
         return min(self.comm._link.ranks.exchange(value))
 
+    def first_complaint(self, complaint: str | None) -> str | None:
+        return self.comm._link.ranks.first_complaint(complaint)
+
+    @property
+    def failure(self) -> Tensor:
+        """For `check`. It travels to the host with a step's tokens."""
+        return self.comm._link.failure
+
+    def check(self, failure: int) -> None:
+        if failure or self.comm._link.host_failure:
+            self.comm.check()
+
     def check_alike(self, what: str, value: Any) -> None:
         """Ranks that differed would each compute on a part of the other's tokens."""
         digests = self.comm._link.ranks.exchange(hashlib.sha256(repr(value).encode()).hexdigest())
@@ -89,7 +101,8 @@ class Team:
             self.comm.check()
             return torch.cat(self.comm._link.ranks.gather(part, self.comm._link.timeout), dim=1)
         parts = part.new_empty(self.comm.world_size, *part.shape)
-        dist.all_gather_into_tensor(parts.flatten(0, 1), part)
+        # torch 2.13 renamed it.
+        getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(parts.flatten(0, 1), part)
         return parts.transpose(0, 1).flatten(1)
 
     @contextlib.contextmanager

@@ -19,10 +19,14 @@ class Detokenizer:
 
     def add(self, token: int) -> None:
         self._unread.append(token)
-        self._advance(is_final=False)
+        # Decoding is slow, so it waits until someone needs the text.
+        if self._stops:
+            self._advance(is_final=False)
 
     def settled_text(self) -> str:
         """The text so far, less any end of it that may yet turn out to begin a stop string."""
+        if not self._stops:
+            self._advance(is_final=False)
         starts = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
         held = max((len(start) for start in starts if self._text.endswith(start)), default=0)
         return self._text[: len(self._text) - held]

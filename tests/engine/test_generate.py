@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine import core
+from fusedops.engine import sampler
 from tests.engine.tiny import (
     add_byte_tokenizer,
     edit_json,
@@ -13,6 +13,7 @@ from tests.engine.tiny import (
     save_tiny,
     tokens_of,
 )
+from tests.support import every_fp8
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ def test_the_engine_survives_an_interrupt(folder, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(core, "sample", interrupt)
+        patch.setattr(sampler, "sample", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompts)
     assert all_pages_are_free(llm)
@@ -146,3 +147,66 @@ def test_threads_autocast_and_vllms_dict_prompts_change_nothing(folder):
     assert list(results) == [expected] * 3
     with torch.autocast(llm._engine.model.device.type):
         assert tokens_of(llm.generate({"prompt_token_ids": [1, 2, 3]}, params)) == expected
+
+
+def test_step_reports_each_gain_once_and_generate_leaves_other_requests_running(folder):
+    llm, (first, second) = LLM(folder), random_prompts(5, 3)
+    expected = tokens_of(llm.generate([first, second], greedy(4)))
+    llm.add_request("a", first, greedy(4))
+    llm.add_request("b", second, greedy(50))
+    with pytest.raises(ValueError, match="request a is already running"):
+        llm.add_request("a", second)
+    with pytest.raises(ValueError, match="request c has an empty prompt"):
+        llm.add_request("c", [])
+    early = llm.step()
+    llm.abort("b")
+    llm.abort("unknown")
+    assert tokens_of(llm.generate([second], greedy(4))) == expected[1:]
+    (last,) = llm.step()
+    assert tokens_of(early) == [tokens[:1] for tokens in expected]
+    assert (last.request_id, last.finished, last.outputs[0].token_ids) == ("a", True, expected[0])
+    assert (llm.has_unfinished_requests(), llm.step(), all_pages_are_free(llm)) == (False, [], True)
+
+
+def test_a_stream_adds_up_to_the_text_and_closing_it_aborts(tmp_path):
+    save_tiny(tmp_path, vocab_size=257)
+    add_byte_tokenizer(tmp_path)
+    llm, messages = LLM(tmp_path), [{"role": "user", "content": "日本"}]
+    pieces = list(llm.stream(messages, greedy(30)))
+    assert ("".join(pieces), len(pieces)) == (llm.chat(messages, greedy(30))[0].outputs[0].text, 30)
+    stream = llm.stream("hi", greedy(30))
+    next(stream)
+    stream.close()
+    assert all_pages_are_free(llm)
+
+
+@every_fp8
+def test_an_fp8_cache_is_half_the_size_and_close(folder, backend, fp8):
+    name = "fp8" if fp8 == torch.float8_e4m3fn else "fp8_e5m2"
+    prompts, rows = random_prompts(20), []
+    for llm in (LLM(folder), LLM(folder, kv_cache_dtype=name)):
+        (step,) = llm.generate(prompts, greedy(1, logprobs=-1))[0].outputs[0].logprobs
+        rows.append(torch.tensor([step[token].logprob for token in range(len(step))]))
+    assert llm._engine.runner.cache[0][0].dtype == fp8
+    assert 0.9 < torch.corrcoef(torch.stack(rows))[0, 1] < 1
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+@pytest.mark.parametrize("quantization", [None, "w4a4"])
+def test_dummy_weights_need_only_the_config(tmp_path, family, quantization):
+    save_tiny(tmp_path, family)
+    (tmp_path / "model.safetensors").unlink()
+    llm = LLM(tmp_path, load_format="dummy", quantization=quantization)
+    output = llm.generate([[1, 2]], greedy(3, logprobs=0))[0].outputs[0]
+    assert all(
+        -8 < step[t].logprob < 0 for t, step in zip(output.token_ids, output.logprobs, strict=True)
+    )
+
+
+def test_a_terminal_gets_a_progress_bar(folder, capsys, monkeypatch):
+    llm = LLM(folder)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    for use_tqdm in (False, True):
+        capsys.readouterr()
+        llm.generate([[1], [2]], use_tqdm=use_tqdm)
+        assert ("Generating" in capsys.readouterr().err) == use_tqdm

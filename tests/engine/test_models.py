@@ -99,7 +99,14 @@ def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernel
     with fusedops.backend("reference"):
         assert tokens == tokens_of(llm.generate(prompts, greedy(2)))
     assert {launch.kernel.removesuffix("_kernel") for launch in launches} == {
-        *("rms_norm", "norm_rope_append", "attention", "quantize_activation"),
+        *(
+            "rms_norm",
+            "norm_rope_append",
+            "attention_planned",
+            "merge_planned",
+            "sample",
+            "quantize_activation",
+        ),
         *("norm_quantize", "swiglu_quantize"),
         *("w4a4_gemm", "route", "sort_slots", "gate_up", "grouped_gemm", "combine"),
     }

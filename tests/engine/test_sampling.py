@@ -1,33 +1,8 @@
 import pytest
-import torch
 
 from fusedops import SamplingParams
-from fusedops.engine.sampler import sample
 from fusedops.engine.text import Detokenizer
 from tests.engine.tiny import add_byte_tokenizer
-from tests.support import DEVICE
-
-
-@pytest.mark.parametrize(
-    ("options", "weights"),
-    [
-        ({}, [1, 4, 2, 3]),
-        ({"temperature": 0.5}, [1, 16, 4, 9]),
-        ({"temperature": 0}, [0, 1, 0, 0]),
-        ({"top_k": 2}, [0, 4, 0, 3]),
-        ({"top_p": 0.75}, [0, 4, 2, 3]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
-        ({"min_p": 0.6}, [0, 4, 0, 3]),
-    ],
-    ids=str,
-)
-def test_evenly_spaced_uniforms_give_the_distribution(options, weights):
-    draws = 1000
-    logits = torch.tensor([1.0, 4, 2, 3], device=DEVICE).log().expand(draws, -1)
-    uniforms = [(index + 0.5) / draws for index in range(draws)]
-    tokens = sample(logits, [SamplingParams(**options)] * draws, uniforms)
-    for token, weight in enumerate(weights):
-        assert abs(tokens.count(token) - draws * weight / sum(weights)) <= (weight > 0)
 
 
 @pytest.mark.parametrize(

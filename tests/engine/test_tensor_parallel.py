@@ -148,5 +148,8 @@ def test_a_cut_adds_no_wave_to_the_largest_product():
 
 
 def test_a_cut_may_fall_inside_a_chunk():
-    chunks = [Chunk("a", 4, 5), Chunk("b", 0, 6), Chunk("c", 2, 3)]
-    assert cut_chunks(chunks, 3) == [[chunks[0], ("b", 0, 2)], [("b", 2, 6), chunks[2]]]
+    chunks = [Chunk("a", 4, 5, True), Chunk("b", 0, 6, True), Chunk("c", 2, 3, False)]
+    assert cut_chunks(chunks, 3) == [
+        [chunks[0], ("b", 0, 2, False)],
+        [("b", 2, 6, True), chunks[2]],
+    ]

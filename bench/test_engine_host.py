@@ -1,0 +1,43 @@
+"""The host's share of a decode step: scheduling, the batch, its attention plan, and packing them.
+
+It needs no GPU, and plans for an H100's 132 SMs at Llama-3-8B's heads.
+"""
+
+import random
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import torch
+
+from fusedops import SamplingParams
+from fusedops.engine.pages import PagePool
+from fusedops.engine.runner import prepare
+from fusedops.engine.sampler import draw_settings
+from fusedops.engine.scheduler import Scheduler, Sequence
+
+_CONFIG: Any = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, windows=(None,))
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "shared"),
+    [(256, 0, 0), (256, 256, 0), (256, 2560, 0), (2560, 0, 0), (256, 0, 512)],
+)
+def test_decode_step(benchmark: Any, running: int, waiting: int, shared: int) -> None:
+    rng, settings = random.Random(0), draw_settings(SamplingParams(), 0, 128256)
+    scheduler = Scheduler(PagePool(128 * running, 16), running, 2**24, shares_prefixes=True)
+    for _ in range(running + waiting):
+        tokens = [0] * shared + rng.choices(range(128256), k=rng.randint(100, 1024))
+        scheduler.add(Sequence(tokens, 2048, settings))
+    scheduler.schedule()
+
+    def fill_in_tokens() -> None:
+        for sequence in scheduler.running:
+            sequence.tokens[-1] = rng.randrange(128256)
+
+    def step() -> int:
+        chunks = scheduler.schedule()
+        prepare([chunks], _CONFIG, 16, 132, running, torch.device("cpu"))
+        return len(chunks)
+
+    assert benchmark.pedantic(step, setup=fill_in_tokens, rounds=200) == running

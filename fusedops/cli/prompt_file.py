@@ -1,0 +1,74 @@
+"""The JSON Lines that `fusedops generate --prompts` reads and writes."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusedops.engine.corpus import read_text
+from fusedops.engine.outputs import RequestOutput
+from fusedops.engine.params import SamplingParams
+from fusedops.engine.prompts import is_conversation
+
+_PARAMS = [field.name for field in dataclasses.fields(SamplingParams)]
+_PROMPTS = {
+    "prompt": ("text or a list of token ids", lambda v: isinstance(v, str) or _is_ids(v)),
+    "prompt_token_ids": ("a list of token ids", lambda v: _is_ids(v)),
+    "messages": ('a list such as [{"role": "user", "content": "Hi"}]', is_conversation),
+}
+_RESULTS = ("text", "token_ids", "finish_reason", "outputs")
+
+
+class Line(NamedTuple):
+    number: int
+    fields: dict[str, Any]
+    prompt: Any
+    params: SamplingParams
+
+
+def read_prompts(path: Path, defaults: SamplingParams) -> list[Line]:
+    lines = []
+    # Not splitlines, which also cuts at separators that a JSON string may hold.
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if text.strip():
+                lines.append(_parse(number, json.loads(text), defaults))
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {number}: not JSON ({error.msg} at column {error.colno}); "
+                'expected one value a line, such as {"prompt": "Hi"}'
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    return lines
+
+
+def result_of(line: Line, request: RequestOutput) -> dict[str, Any]:
+    """The line's own fields, the first completion's, and all of the completions in `outputs`."""
+    outputs = [dataclasses.asdict(output) for output in request.outputs]
+    return line.fields | {key: outputs[0][key] for key in _RESULTS[:3]} | {"outputs": outputs}
+
+
+def _parse(number: int, value: Any, defaults: SamplingParams) -> Line:
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    # Tables write null for a cell that is empty.
+    given = {key: each for key, each in fields.items() if each is not None}
+    keys = [key for key in _PROMPTS if key in given]
+    if len(keys) != 1:
+        raise ValueError(f"its keys are {list(fields)}, expected one of {', '.join(_PROMPTS)}")
+    expected, accepts = _PROMPTS[keys[0]]
+    if not accepts(given[keys[0]]):
+        raise ValueError(f"{keys[0]} is {json.dumps(given[keys[0]])[:40]}, expected {expected}")
+    if taken := [key for key in _RESULTS if key in given]:
+        raise ValueError(f"the result would overwrite its {taken[0]!r}: rename that key")
+    own = {key: _whole(given[key]) for key in _PARAMS if key in given}
+    return Line(number, fields, given[keys[0]], dataclasses.replace(defaults, **own))
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes a column of integers with gaps as floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)

@@ -1,0 +1,55 @@
+"""Sampling in plain PyTorch, with a sort."""
+
+import torch
+from torch import Tensor
+
+from fusedops.sampling.configs import GREEDY_BELOW, MULTIPLIERS
+
+_ROWS_AT_ONCE = 16  # each takes some 50 bytes a token
+
+
+def sample(logits: Tensor, *settings: Tensor) -> Tensor:
+    parts = zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in (logits, *settings)), strict=True)
+    return torch.cat([_sample(*part) for part in parts]).int()
+
+
+def _sample(
+    logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, keys: Tensor
+) -> Tensor:
+    logits = logits.float().nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    peak, likeliest = logits.max(-1)
+    is_greedy = (temperature < GREEDY_BELOW) | peak.isinf()
+    if logits.is_cpu and is_greedy.all():
+        return likeliest
+    scores = (logits - peak[:, None]) / temperature[:, None]
+    scores = scores.masked_fill(scores < min_p.log()[:, None], -torch.inf)
+    if not logits.is_cpu or ((top_k > 0) | (top_p < 1)).any():
+        scores = scores.masked_fill(_is_cut(logits, scores, top_k, top_p), -torch.inf)
+    drawn = (scores.exp() / _waiting_times(keys, logits.shape[1])).argmax(-1)
+    return torch.where(is_greedy, likeliest, drawn)
+
+
+def _is_cut(logits: Tensor, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    order = logits.argsort(dim=-1, descending=True, stable=True)
+    ranks = torch.arange(logits.shape[1], device=logits.device)
+    is_cut = (ranks >= top_k[:, None]) & (top_k[:, None] > 0)
+    weights = scores.gather(1, order).exp().masked_fill(is_cut, 0)
+    cumulative = weights.cumsum(-1)
+    is_reached = cumulative - weights >= top_p[:, None] * cumulative[:, -1:]
+    is_cut |= is_reached & (top_p[:, None] < 1) & (ranks > 0)
+    return is_cut.scatter(1, order, is_cut)
+
+
+def _waiting_times(keys: Tensor, vocab_size: int) -> Tensor:
+    """Exponentially distributed."""
+    tokens = torch.arange(vocab_size, dtype=torch.int32, device=keys.device)
+    bits = _mix(_mix(tokens ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
+    return -torch.log1p(-((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """On int32, whose products wrap as uint32's would, and whose shifts need a mask."""
+    for shift, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
+        bits = bits ^ (bits >> shift) & (2 ** (32 - shift) - 1)
+        bits = bits * (multiplier - (multiplier >> 31 << 32))
+    return bits ^ (bits >> 16) & 0xFFFF
