@@ -169,12 +169,14 @@ def _deal(
     cut_units, cut_steps = cut_units[splits], cut_steps[splits]
     pieces = 1 + np.bincount(cut_units, minlength=len(costs))
 
-    units = np.zeros((heads, count, 8), np.int32)
-    columns = tiles.first_entry, tiles.entries, 0 * steps, *tiles[2:], is_shared - 1
-    units[:, :, :7] = np.array(columns).T
+    tile_rows = np.empty((count, 8), np.int32)
+    columns: list[np.ndarray | int] = [tiles.first_entry, tiles.entries, 0, *tiles[2:]]
+    columns += [is_shared - 1, tiles.first_entry < total]
+    for index, column in enumerate(columns):
+        tile_rows[:, index] = column
+    units = np.tile(tile_rows, (heads, 1, 1))
     units[:, :, 2] = np.arange(heads)[:, None]
-    units[:, :, 7] = tiles.first_entry < total
-    items = units.reshape(-1, 8).repeat(pieces, axis=0)
+    items = units.reshape(-1, 8).take(np.arange(len(costs)).repeat(pieces), axis=0)
     # The n-th split has n items of earlier splits before it, and its unit's first.
     later = cut_units + np.arange(1, len(cut_units) + 1)
     split_keys = (items[later, 4] // PLAN_KEYS + cut_steps) * PLAN_KEYS
@@ -200,10 +202,11 @@ def _merges(
     first_items = pieces.cumsum() - pieces
 
     def run_of(units: np.ndarray, within: np.ndarray) -> list[np.ndarray]:
-        item = items[first_items[units]]
+        item = items.take(first_items[units], axis=0)
         return [item[:, 6] + within * problem.group, item[:, 1] * problem.group, pieces[units]]
 
-    (units,) = ((items[first_items, 6] >= 0) & (items[first_items, 0] < total)).nonzero()
+    (units,) = (items[:, 6][first_items] >= 0).nonzero()
+    units = units[items[first_items[units], 0] < total]
     owners, within = _expand(items[first_items[units], 1])
     units = units[owners]
     token, head = items[first_items[units], 0] + within, items[first_items[units], 2]

@@ -20,12 +20,12 @@ def shared_prefixes(
 ) -> list[Group]:
     """Disjoint groups that together save the most reads. Only full pages count."""
     (sequences,) = (eligible & (lengths >= max(_LEAST_SHARED_KEYS, page_size))).nonzero()
-    if len(sequences) < 2:
+    first_pages = np.sort(table[sequences, :1], axis=None)
+    repeated = first_pages[1:][first_pages[1:] == first_pages[:-1]]
+    if not len(repeated):
         return []
-    _, kinds, counts = np.unique(table[sequences, 0], return_inverse=True, return_counts=True)
-    sequences = sequences[counts[kinds] > 1]
-    if len(sequences) < 2:
-        return []
+    places = repeated.searchsorted(table[sequences, 0]).clip(max=len(repeated) - 1)
+    sequences = sequences[repeated[places] == table[sequences, 0]]
 
     # Sorted as byte strings, rows with a common beginning become neighbours.
     full_pages = lengths[sequences] // page_size
@@ -48,6 +48,8 @@ def _best_runs(common: list[int]) -> list[tuple[int, int, int]]:
     # Each open node: its keys, its first row, what its children save, and their runs.
     stack: list[tuple[int, int, int, list[tuple[int, int, int]]]] = [(0, 0, 0, [])]
     for row, keys in enumerate([*common, 0]):
+        if keys == stack[-1][0]:
+            continue
         first, saved, runs = row, 0, list[tuple[int, int, int]]()
         while stack[-1][0] > keys:
             node_keys, first, children_saved, children_runs = stack.pop()

@@ -50,35 +50,33 @@ def describe(
 ) -> HostBatch:
     """`padded_to` is for decode: it gives that many rows, and a table of one of a few widths."""
     sequences, first, end, is_last = zip(*chunks, strict=True)
-    count, padding = len(chunks), max(padded_to - len(chunks), 0)
-    ends = np.array(end + (0,) * padding)
-    lengths = ends - np.array(first + (0,) * padding)
+    count, rows = len(chunks), max(len(chunks), padded_to)
+    ends, lengths = np.zeros((2, rows), np.int64)
+    ends[:count] = np.fromiter(end, np.int64, count)
+    lengths[:count] = ends[:count] - np.fromiter(first, np.int64, count)
     boundaries = np.concatenate([[0], lengths.cumsum()])
-    if boundaries[-1] == count:
-        token_ids = [s.tokens[start] for s, start in zip(sequences, first, strict=True)]
-    else:
-        token_ids = [token for s, start, stop, _ in chunks for token in s.tokens[start:stop]]
+    total = int(boundaries[-1])
 
-    rows = [sequence.pages.tobytes() for sequence in sequences] + [b""] * padding
-    width = max(map(len, rows)) // 4
+    pages = [sequence.pages.tobytes() for sequence in sequences]
+    width = max(map(len, pages)) // 4
     if padded_to:
         width = max(next_power_of_2(width), _LEAST_PADDED_PAGES)
-    joined = b"".join([row.ljust(4 * width, b"\0") for row in rows])
-    table = np.frombuffer(joined, np.int32).reshape(-1, width)
+    row_bytes = 4 * width
+    joined = b"".join([each.ljust(row_bytes, b"\0") for each in pages])
+    table = np.frombuffer(joined.ljust(rows * row_bytes, b"\0"), np.int32).reshape(rows, width)
 
-    owners = np.repeat(np.arange(len(ends)), lengths)
-    positions = np.arange(len(owners)) + (ends - boundaries[1:])[owners]
-    slots = table[owners, positions // page_size] * page_size + positions % page_size
-    spare = np.zeros(padding, np.int64)
-    arrays = [
-        np.array(token_ids + [0] * padding),
-        np.concatenate([positions, spare]),
-        np.concatenate([slots, spare - 1]),
-        boundaries,
-        ends,
-        table,
-        np.arange(padded_to) if padded_to else boundaries[1:][list(is_last)] - 1,
-    ]
+    if total == count:
+        tokens = [s.tokens[start] for s, start in zip(sequences, first, strict=True)]
+    else:
+        tokens = [token for s, start, stop, _ in chunks for token in s.tokens[start:stop]]
+    token_ids, positions, slots = np.zeros((3, max(total, padded_to)), np.int64)
+    owners = np.arange(rows).repeat(lengths)
+    token_ids[:total] = np.fromiter(tokens, np.int64, total)
+    positions[:total] = np.arange(total) + (ends - boundaries[1:])[owners]
+    page, offset = np.divmod(positions[:total], page_size)
+    slots[:total], slots[total:] = table[owners, page] * page_size + offset, -1
+    logit_rows = np.arange(padded_to) if padded_to else boundaries[1:][list(is_last)] - 1
+    arrays = [token_ids, positions, slots, boundaries, ends, table, logit_rows]
     heads = config.num_heads, config.num_kv_heads, config.head_dim
     drafts = {
         window: draft_plan(

@@ -84,10 +84,10 @@ class Engine:
 
     def _finish(self, step: Launched) -> None:
         tokens, logprobs = self.runner.collect(step)
-        for row, (chunk, token) in enumerate(zip(step.drawing, tokens, strict=True)):
-            if completion := self._owners.get(chunk.sequence):
+        for row, (sequence, token) in enumerate(zip(step.drawing, tokens, strict=True)):
+            if completion := self._owners.get(sequence):
                 if completion.output.index == 0:
-                    completion.request.num_cached_tokens = chunk.sequence.num_cached or 0
+                    completion.request.num_cached_tokens = sequence.num_cached or 0
                 completion.append(token, logprobs.get(row))
                 if completion.output.finish_reason:
                     self._retire(completion)

@@ -16,7 +16,7 @@ from fusedops.engine.config import ModelConfig
 from fusedops.engine.graphs import Forward, Graphs, bucket_of
 from fusedops.engine.model import Decoder, KvCache
 from fusedops.engine.outputs import Logprob
-from fusedops.engine.scheduler import Chunk
+from fusedops.engine.scheduler import Chunk, Sequence
 from fusedops.engine.split import split_step
 from fusedops.engine.transfer import Parcel, Reply, pack
 from fusedops.runtime.devices import facts_of
@@ -47,7 +47,7 @@ def prepare(
 
 
 class Launched(NamedTuple):
-    drawing: list[Chunk]
+    drawing: list[Sequence]
     logprob_counts: list[int]
     reply: Reply
 
@@ -73,9 +73,11 @@ class Runner:
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk]) -> Launched:
         model, device = self.model, self.model.device
-        drawing = [chunk for chunk in chunks if chunk.is_last]
+        drawing = [sequence for sequence, _, _, is_last in chunks if is_last]
         parts = split_step(chunks, model.config, device, self.overlap_min_tokens)
-        is_decode = sum(c.end - c.start for c in chunks) == len(drawing) and len(parts) == 1
+        is_decode = (
+            sum([end - start for _, start, end, _ in chunks]) == len(drawing) and len(parts) == 1
+        )
         bucket = bucket_of(len(chunks)) if is_decode and self.graphs.is_enabled else 0
         step = prepare(parts, model.config, self._page_size, self._num_sms, bucket, device)
         counts = sampler.logprob_counts(step.settings)[: len(drawing)].tolist()

@@ -29,11 +29,10 @@ def settings_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
     """A row for each draw. Its key follows from the seed and the position, so neither the batch
     nor a preemption changes it. Padding is greedy.
     """
-    last = [chunk for chunk in chunks if chunk.is_last]
-    rows = b"".join([chunk.sequence.draw_settings for chunk in last])
-    words = np.frombuffer(bytearray(rows.ljust(padded_to * _SETTINGS.size, b"\0")), np.uint32)
-    table = words.reshape(-1, 8)
-    positions = np.array([chunk.end for chunk in last], np.uint32)
+    last = [sequence.draw_settings for sequence, _, _, is_last in chunks if is_last]
+    rows = bytearray(b"".join(last).ljust(padded_to * _SETTINGS.size, b"\0"))
+    table = np.frombuffer(rows, np.uint32).reshape(-1, 8)
+    positions = np.fromiter([end for _, _, end, is_last in chunks if is_last], np.uint32, len(last))
     table[: len(last), _KEY : _KEY + 2] += positions[:, None] * _KEY_STEP
     table[len(last) :, _LOGPROBS] = 2**32 - 1
     return table.view(np.int32)

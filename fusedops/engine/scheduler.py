@@ -3,7 +3,6 @@
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fusedops.engine.pages import EMPTY_PREFIX, PagePool
 
@@ -27,13 +26,9 @@ class Sequence:
     num_cached: int | None = None  # tokens that it found computed when it first started
 
 
-class Chunk(NamedTuple):
-    """The tokens [start, end) of a sequence. The last chunk yields its next token."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    is_last: bool
+# A sequence, its tokens [start, end), and whether they are its last and so yield a token. It is a
+# plain tuple because a named one would double the time that scheduling takes.
+Chunk = tuple[Sequence, int, int, bool]
 
 
 class Scheduler:
@@ -85,8 +80,7 @@ class Scheduler:
                 sequence.tokens.append(next_draw)
                 next_draw -= 1
             sequence.num_computed = end
-            # Chunk's own constructor would take a third of this loop's time.
-            chunks.append(tuple.__new__(Chunk, (sequence, start, end, is_last)))
+            chunks.append((sequence, start, end, is_last))
             budget -= end - start
             index += 1
         return chunks

@@ -17,7 +17,10 @@ def split_step(
     chunks: list[Chunk], config: ModelConfig, device: torch.device, min_tokens: int | None
 ) -> list[list[Chunk]]:
     """The step whole, or its two halves. `config` is this rank's."""
-    if min_tokens is None or (tokens := sum(c.end - c.start for c in chunks)) < min_tokens:
+    if (
+        min_tokens is None
+        or (tokens := sum(end - start for _, start, end, _ in chunks)) < min_tokens
+    ):
         return [chunks]
     hidden, head_dim, width = config.hidden_size, config.head_dim, mlp_widths(config)[-1]
     width *= config.experts.top_k if config.experts else 1
@@ -62,11 +65,11 @@ def cut_chunks(chunks: list[Chunk], cut: int) -> list[list[Chunk]]:
     attention reads them.
     """
     first, second = [], []
-    for chunk in chunks:
-        middle = min(chunk.start + max(cut, 0), chunk.end)
-        if middle > chunk.start:
-            first.append(chunk._replace(end=middle, is_last=chunk.is_last and middle == chunk.end))
-        if middle < chunk.end:
-            second.append(chunk._replace(start=middle))
-        cut -= chunk.end - chunk.start
+    for sequence, start, end, is_last in chunks:
+        middle = min(start + max(cut, 0), end)
+        if middle > start:
+            first.append((sequence, start, middle, is_last and middle == end))
+        if middle < end:
+            second.append((sequence, middle, end, is_last))
+        cut -= end - start
     return [first, second]

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from fusedops import LLM, SamplingParams
 from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.quantizing.pipeline import quantize_model
-from fusedops.engine.scheduler import Chunk
 from fusedops.engine.sharding import Shard
 from fusedops.engine.split import cut_chunks, find_cut
 from tests.engine.test_pretrained import PROMPTS, SMOLLM
@@ -148,7 +147,7 @@ def test_a_cut_adds_no_wave_to_the_largest_product():
 
 
 def test_a_cut_may_fall_inside_a_chunk():
-    chunks = [Chunk("a", 4, 5, True), Chunk("b", 0, 6, True), Chunk("c", 2, 3, False)]
+    chunks = [("a", 4, 5, True), ("b", 0, 6, True), ("c", 2, 3, False)]
     assert cut_chunks(chunks, 3) == [
         [chunks[0], ("b", 0, 2, False)],
         [("b", 2, 6, True), chunks[2]],
