@@ -11,12 +11,10 @@ import typer
 
 from bench import plots
 from bench.case import make_settings
-from bench.parts import SHARES, plan_parts, run_parts
+from bench.parts import SHARES, SUBJECTS, plan_parts, run_parts
 from bench.ranks import start_ranks, time_between_ranks
 from bench.report import render_run, summary
 from bench.store import read_results, start_or_resume
-from fusedops.cli import options
-from fusedops.devtools.workloads import FAMILIES
 from fusedops.runtime.checks import check_choice, check_range
 
 _REPORT_SECONDS = 10
@@ -24,7 +22,12 @@ _REPORT_SECONDS = 10
 
 def main(
     out: Annotated[Path, typer.Option(help="Where results go. An earlier run there is resumed.")],
-    families: options.Families = None,
+    families: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--family", help=f"{', '.join(SUBJECTS)}; may be repeated.", show_default="all"
+        ),
+    ] = None,
     phases: Annotated[
         list[str] | None,
         typer.Option("--phase", help=f"{', '.join(SHARES)}; may be repeated.", show_default="all"),
@@ -41,7 +44,7 @@ def main(
     start, out, trace = time.monotonic(), out.resolve(), trace and trace.resolve()
     try:
         for family in families or ():
-            check_choice("family", family, FAMILIES)
+            check_choice("family", family, SUBJECTS)
         for phase in phases or ():
             check_choice("phase", phase, SHARES)
         check_range("minutes", minutes, 0)
@@ -59,7 +62,7 @@ def main(
         has_failed = not time_between_ranks(settings, device, out / "results.json")
         torch.distributed.destroy_process_group()
     else:
-        chosen = [family for family in FAMILIES if family in (families or FAMILIES)]
+        chosen = [family for family in SUBJECTS if family in (families or SUBJECTS)]
         parts = plan_parts(out, chosen, phases or list(SHARES), smoke, trace)
         run_parts(parts, out, 60 * minutes - (time.monotonic() - start) - _REPORT_SECONDS)
         ended = read_results(out / "results.json")["parts"]

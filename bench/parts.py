@@ -15,6 +15,7 @@ from fusedops.devtools.workloads import FAMILIES
 
 # Each phase's share of the budget. What one part leaves unused goes to those after it.
 SHARES = {"compile": 0.12, "test": 0.28, "tune": 0.15, "time": 0.45}
+SUBJECTS = (*FAMILIES, "engine")
 _TOO_SHORT = 5.0  # seconds; importing torch takes about this long
 _SHARED_TESTS = ["tests/test_contract.py", "tests/runtime", "tests/engine", "tests/integrations"]
 _PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -61,6 +62,9 @@ def plan_parts(
         options += flag("--smoke", smoke) + flag("--request-trace", trace)
         return [*_PYTEST, "bench/test_ops.py", "--benchmark-quiet", *options]
 
+    engine = ["-m", "bench.engine", str(out / "results.json"), *flag("--smoke", smoke)]
+    engine += flag("--trace", trace)
+    families, has_engine = [name for name in families if name in FAMILIES], "engine" in families
     compiling = [
         "-m",
         "bench.precompile",
@@ -69,11 +73,12 @@ def plan_parts(
         *flag("--trace", trace),
     ]
     parts = [
-        Part("compile", "", compiling),
+        *[Part("compile", "", compiling)] * bool(families),
         *(Part("test", family, tests(family)) for family in families),
         *[Part("test", "shared", tests("shared"))] * (set(families) == set(FAMILIES)),
         *(Part("tune", family, tuning(family)) for family in families),
         *(Part("time", family, timing(family)) for family in ("ceilings", *families)),
+        *[Part("time", "engine", engine)] * has_engine,
     ]
     return [part for part in parts if part.phase in phases]
 
@@ -104,7 +109,7 @@ def run_parts(parts: Sequence[Part], out: Path, seconds: float) -> None:
 def _weight(part: Part, parts: Sequence[Part]) -> float:
 
     def size(other: Part) -> int:
-        return {"attention": 5, "moe": 3, "gemm": 3, "shared": 3}.get(other.family, 1)
+        return {"attention": 5, "engine": 5, "moe": 3, "gemm": 3, "shared": 3}.get(other.family, 1)
 
     return SHARES[part.phase] * size(part) / sum(size(p) for p in parts if p.phase == part.phase)
 

@@ -36,7 +36,7 @@ def render_run(results: Results, plots: Sequence[str]) -> str:
         blocks.append(f"rho, int8 tensor-core over fp32 CUDA-core throughput: {rho:.1f}.")
     blocks += [f"![{plot}]({plot})" for plot in plots]
     cases = comparisons(results)
-    for family in CASES:
+    for family in (*CASES, "engine"):
         rows = [
             _cells(case, row)
             for case in cases
@@ -84,7 +84,7 @@ def _cells(case: Comparison, row: Row) -> list[object]:
         *names,
         f"{row['seconds'] * 1e6:,.1f}",
         f"{row['spread']:.1%}",
-        rate,
+        ", ".join(filter(None, [rate, row.get("note")])),
         share and f"{share:.0%}",
         None if peak is None else f"{peak / 2**20:,.1f}",
         row["launches"],

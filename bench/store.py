@@ -73,7 +73,7 @@ def forget(results: Results, family: str, phases: tuple[str, ...]) -> None:
 def kernel_hashes() -> dict[str, str]:
     """Of each family's source, with the runtime that all of them use."""
     hashes = {}
-    for family in FAMILIES:
+    for family in (*FAMILIES, "engine"):
         folders = (ROOT / "fusedops" / name for name in (family, "runtime"))
         sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
         hashes[family] = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
