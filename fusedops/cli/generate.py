@@ -94,7 +94,7 @@ def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
         except ValueError as error:
             raise ValueError(f"line {line.number}: {error}") from None
     names = [f"on line {line.number}" for line in lines]
-    with llm._running(names, prompts, [line.params for line in lines]) as requests:
+    with llm._running(llm._open(names, prompts, [line.params for line in lines])) as requests:
         for line, request in zip(lines, llm._in_order(requests, shows_bar=True), strict=True):
             tokens += sum(len(output.token_ids) for output in request.outputs)
             if prints:

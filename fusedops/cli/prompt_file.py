@@ -18,6 +18,12 @@ _PROMPTS = {
 }
 _RESULTS = ("text", "token_ids", "finish_reason", "outputs")
 
+# Any other key passes through. These would look as if they had been obeyed.
+_UNSUPPORTED = (
+    *("max_new_tokens", "max_completion_tokens", "min_tokens", "do_sample", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
 
 class Line(NamedTuple):
     number: int
@@ -61,6 +67,8 @@ def _parse(number: int, value: Any, defaults: SamplingParams) -> Line:
         raise ValueError(f"{keys[0]} is {json.dumps(given[keys[0]])[:40]}, expected {expected}")
     if taken := [key for key in _RESULTS if key in given]:
         raise ValueError(f"the result would overwrite its {taken[0]!r}: rename that key")
+    if unsupported := [key for key in _UNSUPPORTED if key in given]:
+        raise ValueError(f"{unsupported[0]} is not supported; the options are {', '.join(_PARAMS)}")
     own = {key: _whole(given[key]) for key in _PARAMS if key in given}
     return Line(number, fields, given[keys[0]], dataclasses.replace(defaults, **own))
 

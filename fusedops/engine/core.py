@@ -29,7 +29,10 @@ class Engine:
         self._in_flight: deque[Launched] = deque()
         self._unfinished: dict[Completion, None] = {}
         self._owners: dict[Sequence, Completion] = {}
-        self._is_torn = False
+        self._is_torn = self._is_busy = False
+        self._aborts: deque[Completion] = deque()
+        # Those that have gained a token. Whoever reports one takes it out.
+        self.advanced: dict[Completion, None] = {}
 
     @property
     def has_work(self) -> bool:
@@ -59,11 +62,21 @@ class Engine:
                 self._enqueue(completion)
 
     def abort(self, completions: list[Completion]) -> None:
-        with self._whole():
-            for completion in completions:
-                if completion in self._unfinished:
-                    completion.output.finish_reason = "abort"
-                    self._retire(completion)
+        with self.lock:
+            self._aborts += completions
+            # The garbage collector may close a stream in the middle of a step, which then does it.
+            if not self._is_busy:
+                with self._whole():
+                    pass
+
+    def _apply_aborts(self) -> None:
+        while self._aborts:
+            completion = self._aborts[0]
+            if completion in self._unfinished:
+                completion.output.finish_reason = "abort"
+                self._retire(completion)
+            self.advanced.pop(completion, None)
+            self._aborts.popleft()
 
     def step(self) -> None:
         """See one step through. A token's stop is found a step late, if two are in flight, and
@@ -88,6 +101,7 @@ class Engine:
             if completion := self._owners.get(sequence):
                 if completion.output.index == 0:
                     completion.request.num_cached_tokens = sequence.num_cached or 0
+                self.advanced[completion] = None
                 completion.append(token, logprobs.get(row))
                 if completion.output.finish_reason:
                     self._retire(completion)
@@ -109,15 +123,19 @@ class Engine:
         accounts are drawn up afresh from the tokens that the requests already have.
         """
         with self.lock:
-            if self._is_torn:
-                self._rebuild()
-            self._is_torn = True
             try:
+                self._is_busy = True
+                if self._is_torn:
+                    self._rebuild()
+                self._is_torn = True
                 yield
+                self._apply_aborts()
+                self._is_torn = False
             except BaseException:
                 self._rebuild()
                 raise
-            self._is_torn = False
+            finally:
+                self._is_busy = False
 
     def _rebuild(self) -> None:
         self.scheduler.clear()

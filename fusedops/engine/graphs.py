@@ -36,6 +36,7 @@ class Graphs:
         self.is_enabled = True
         self._replays: dict[Hashable, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._pool: Any = None  # one for all, since they never run together
+        self._stream: Any = None
 
     def run(self, key: Hashable, parcel: Parcel, bind: Callable[[Tensor], Forward]) -> Tensor:
         """The drawn tokens, which the next run may overwrite."""
@@ -58,15 +59,20 @@ class Graphs:
         return tokens
 
     def _capture(self, forward: Forward, expected: Tensor) -> Callable[[], Tensor]:
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        # torch's own capture stream is on whichever GPU captured first.
+        self._stream = self._stream or torch.cuda.Stream(self.device)
+        self._pool = self._pool if self._replays else torch.cuda.graph_pool_handle()
         graph, failure = torch.cuda.CUDAGraph(), None
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
         try:
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            # A failed capture doesn't restore the stream by itself.
+            with torch.cuda.stream(torch.cuda.current_stream()), capture:
                 logits, tokens = forward()
         except RuntimeError as error:
             failure = str(error)
         self._require(failure)
         # The step runs a second time, and writes the same keys to the same slots.
+        logits.fill_(torch.nan)
         graph.replay()
         is_same = torch.allclose(logits, expected, 2**-6, 2**-6, equal_nan=True)
         self._require(None if is_same else "a replay gave other logits than the eager step")

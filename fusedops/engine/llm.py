@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,14 +23,6 @@ from fusedops.engine.prompts import (
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
-
-
-@dataclass
-class _Added:
-    """A request from `add_request`, until `step` has reported its end."""
-
-    completions: list[Completion]
-    num_reported: int = 0
 
 
 class LLM:
@@ -86,7 +77,7 @@ class LLM:
             enable_prefix_caching, enforce_eager, load_format, seed,
         )  # fmt: skip
         self._engine = build_engine(model, device, options)
-        self._added: dict[str, _Added] = {}
+        self._added: dict[str, list[Completion]] = {}  # until `step` has reported their end
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
@@ -105,7 +96,7 @@ class LLM:
         if len(params) != len(each_prompt):
             raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
         names = [str(index) for index in range(len(params))]
-        with self._running(names, each_prompt, params) as requests:
+        with self._running(self._open(names, each_prompt, params)) as requests:
             return list(self._in_order(requests, use_tqdm))
 
     def chat(
@@ -132,10 +123,13 @@ class LLM:
             raise ValueError("the model has no tokenizer, so it has no text to stream: use step")
         if getattr(params, "n", 1) != 1:
             raise ValueError(f"n is {params.n}, expected 1 for a stream: use step")
-        text: Any = prompt
-        with self._running(
-            ["0"], [chat_prompt(self._engine, text) if is_conversation(text) else text], [params]
-        ) as (completions,):
+        given: Any = prompt
+        given = chat_prompt(self._engine, given) if is_conversation(given) else given
+        (completions,) = self._open(["0"], [given], [params])
+        return self._pieces(completions)
+
+    def _pieces(self, completions: list[Completion]) -> Iterator[str]:
+        with self._running([completions]):
             output, num_tokens, shown = completions[0].output, 0, 0
             while not output.finish_reason or len(output.token_ids) > num_tokens:
                 while len(output.token_ids) == num_tokens:
@@ -158,7 +152,7 @@ class LLM:
                 raise ValueError(f"request {request_id} is already running: choose another id")
             (completions,) = self._open([request_id], [prompt], [params or SamplingParams()])
             try:
-                self._added[request_id] = _Added(completions)
+                self._added[request_id] = completions
                 self._engine.start(completions)
             except BaseException:
                 self.abort(request_id)
@@ -171,25 +165,24 @@ class LLM:
         """
         with self._engine.lock:
             self._engine.step()
-            counts = {}
-            for request_id, added in self._added.items():
-                count = sum(len(each.output.token_ids) for each in added.completions)
-                if count > added.num_reported:
-                    counts[request_id] = count
-            changed = [self._added[request_id] for request_id in counts]
-            self._engine.update_text([each for added in changed for each in added.completions])
-            results = [added.completions[0].request._snapshot() for added in changed]
-            for added, result in zip(changed, results, strict=True):
-                added.num_reported = counts[result.request_id]
+            changed: dict[str, list[Completion]] = {}
+            for completion in list(self._engine.advanced):
+                completions = self._added.get(completion.request.request_id)
+                if completions and completions[0].request is completion.request:
+                    changed[completion.request.request_id] = completions
+            self._engine.update_text([each for request in changed.values() for each in request])
+            results = [first.request._snapshot() for first, *_ in changed.values()]
+            self._engine.advanced.clear()
+            for result in results:
                 if result.finished:
-                    del self._added[result.request_id]
+                    self._added.pop(result.request_id, None)
             return results
 
     def abort(self, request_id: str) -> None:
         """Drop a request and free its pages. An id that is unknown or finished is ignored."""
         with self._engine.lock:
             if request_id in self._added:
-                self._engine.abort(self._added[request_id].completions)
+                self._engine.abort(self._added[request_id])
                 del self._added[request_id]
 
     def has_unfinished_requests(self) -> bool:
@@ -210,10 +203,7 @@ class LLM:
             return [engine.open(*each) for each in zip(requests, params, strict=True)]
 
     @contextlib.contextmanager
-    def _running(
-        self, names: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams]
-    ) -> Iterator[list[list[Completion]]]:
-        requests = self._open(names, prompts, params)
+    def _running(self, requests: list[list[Completion]]) -> Iterator[list[list[Completion]]]:
         completions = [each for request in requests for each in request]
         try:
             self._engine.start(completions)

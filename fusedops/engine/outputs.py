@@ -1,7 +1,7 @@
 """What the engine returns, shaped like vLLM's results."""
 
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -35,7 +35,9 @@ class RequestOutput:
     def _snapshot(self) -> "RequestOutput":
         """A copy that later steps leave alone."""
         outputs = [
-            replace(each, token_ids=[*each.token_ids], logprobs=copy(each.logprobs))
-            for each in self.outputs
+            CompletionOutput(o.index, o.text, o.token_ids[:], o.finish_reason, copy(o.logprobs))
+            for o in self.outputs
         ]
-        return replace(self, outputs=outputs)
+        return RequestOutput(
+            self.request_id, self.prompt, self.prompt_token_ids, outputs, self.num_cached_tokens
+        )

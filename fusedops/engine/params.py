@@ -1,6 +1,7 @@
 """How a request is sampled, and when it stops."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -54,7 +55,7 @@ def _is_int(value: Any, low: float = -math.inf) -> bool:
 
 
 def _is_number(value: Any, high: float) -> bool:
-    return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= high
+    return isinstance(value, Real) and 0 <= value <= min(high, sys.float_info.max)  # type: ignore[operator]
 
 
 def _is_text(value: Any) -> bool:
@@ -75,5 +76,6 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "max_tokens": ("an integer of at least 1, or None", lambda v: v is None or _is_int(v, 1)),
     "stop": ("non-empty strings", lambda v: v is None or _is_text(v) or _is_list_of(v, _is_text)),
     "stop_token_ids": ("a list of token ids", lambda v: v is None or _is_list_of(v, _is_int)),
+    "ignore_eos": ("True or False", lambda v: v in (True, False, None)),
     "logprobs": ("an integer of at least -1, or None", lambda v: v is None or _is_int(v, -1)),
 }

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +27,7 @@ class Prepared(NamedTuple):
     """All the host's work for a step."""
 
     parts: list[HostBatch]
-    settings: np.ndarray
+    logprob_counts: dict[int, int]
     parcel: Parcel
 
     @property
@@ -42,13 +41,18 @@ def prepare(
 ) -> Prepared:  # fmt: skip
     batches = [describe(part, config, page_size, num_sms, padded_to) for part in parts]
     settings = sampler.settings_table(list(chain(*parts)), padded_to)
-    contents = chain([(settings, settings.shape)], *(batch.contents() for batch in batches))
-    return Prepared(batches, settings, pack(contents, device))
+    rows, counts = sampler.logprob_requests(settings)
+    contents = chain(
+        *(batch.contents() for batch in batches), ((a, a.shape) for a in (settings, rows))
+    )
+    return Prepared(
+        batches, dict(zip(rows.tolist(), counts.tolist(), strict=True)), pack(contents, device)
+    )
 
 
 class Launched(NamedTuple):
     drawing: list[Sequence]
-    logprob_counts: list[int]
+    logprob_counts: dict[int, int]  # for the draws that asked
     reply: Reply
 
 
@@ -80,22 +84,23 @@ class Runner:
         )
         bucket = bucket_of(len(chunks)) if is_decode and self.graphs.is_enabled else 0
         step = prepare(parts, model.config, self._page_size, self._num_sms, bucket, device)
-        counts = sampler.logprob_counts(step.settings)[: len(drawing)].tolist()
-        most_logprobs = max(counts, default=-1)
 
         on_device = torch.cuda.device(device) if self._on_gpu else contextlib.nullcontext()
         with on_device, torch.autocast(device.type, enabled=False):
             # A graph keeps no logits.
-            if bucket and most_logprobs < 0:
+            if bucket and not step.logprob_counts:
                 tokens = self.graphs.run(step.constants, step.parcel, partial(self._bind, step))
             else:
-                logits, tokens = self._bind(step, step.parcel.send(device))()
+                words = step.parcel.send(device)
+                logits, tokens = self._bind(step, words)()
             results = [self._drawn[: len(drawing)].copy_(tokens[: len(drawing)])]
-            if most_logprobs >= 0:
-                results += sampler.top_logprobs(logits, tokens, most_logprobs)
+            if step.logprob_counts:
+                *_, rows = step.parcel.unpack(words)
+                most = max(step.logprob_counts.values())
+                results += sampler.top_logprobs(logits[rows], tokens[rows], most)
             if model.team:
                 results.append(model.team.failure)
-            return Launched(drawing, counts, Reply(results))
+            return Launched(drawing, step.logprob_counts, Reply(results))
 
     def collect(self, step: Launched) -> tuple[list[int], dict[int, dict[int, Logprob]]]:
         """Wait for a step's tokens, and the log-probabilities of the draws that asked for them."""
@@ -103,17 +108,16 @@ class Runner:
         if self.model.team:
             self.model.team.check(*rest.pop())
         reports = {}
-        for row, count in enumerate(step.logprob_counts if rest else ()):
-            if count >= 0:
-                own, rank, values, ids = (column[row] for column in rest)
-                reports[row] = {tokens[row]: Logprob(own, rank)}
-                reports[row] |= {ids[i]: Logprob(values[i], i + 1) for i in range(count)}
+        for (row, count), own, rank, values, ids in zip(
+            step.logprob_counts.items(), *rest, strict=True
+        ):
+            reports[row] = {tokens[row]: Logprob(own, rank)}
+            reports[row] |= {ids[i]: Logprob(values[i], i + 1) for i in range(count)}
         return tokens, reports
 
     def _bind(self, step: Prepared, words: Tensor) -> Forward:
         tensors = step.parcel.unpack(words)
-        settings = next(tensors)
-        return partial(self._forward, [part.over(tensors) for part in step.parts], settings)
+        return partial(self._forward, [part.over(tensors) for part in step.parts], next(tensors))
 
     def _forward(self, batches: list[Batch], settings: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model([self._with_drawn_tokens(batch) for batch in batches], self.cache)

@@ -44,9 +44,10 @@ def draw(logits: Tensor, table: Tensor) -> Tensor:
     return sample(logits, floats[:, 0], floats[:, 1], table[:, 2], floats[:, 3], keys)
 
 
-def logprob_counts(table: np.ndarray) -> np.ndarray:
-    """For each draw, how many of the likeliest tokens to report; -1 for no report at all."""
-    return table[:, _LOGPROBS]
+def logprob_requests(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The draws that ask for log-probabilities, and for how many of the likeliest tokens'."""
+    (rows,) = (table[:, _LOGPROBS] >= 0).nonzero()
+    return rows, table[rows, _LOGPROBS]
 
 
 def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:

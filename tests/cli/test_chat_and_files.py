@@ -57,6 +57,8 @@ def test_a_file_of_prompts(model, run, encoding, newline):
         ('{"prompt": 7}', "line 2: prompt is 7, expected text"),
         ('{"prompt": "a", "top_p": 2}', "line 2: top_p is 2"),
         ('{"prompt": "a", "text": "b"}', "would overwrite its 'text'"),
+        ('{"prompt": "a", "max_new_tokens": 2}', "line 2: max_new_tokens is not supported"),
+        ('{"prompt": "a", "ignore_eos": "false"}', "line 2: ignore_eos is 'false'"),
         ('""', "request on line 2 has an empty prompt"),
         ("[999]", "request on line 2 has token id 999"),
     ],
@@ -65,3 +67,13 @@ def test_a_bad_line_is_named_before_any_output(model, run, line, message):
     (model / "in.jsonl").write_text(f'"fine"\n{line}\n')
     code, out, err = run("generate", "--model", model, "--prompts", model / "in.jsonl")
     assert (code, out, message in err) == (1, "", True), err
+
+
+def test_results_reach_stdout_while_a_terminal_shows_the_bar(model, run, monkeypatch):
+    (model / "in.jsonl").write_text('"a"\n"b"\n')
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    _, out, err = run(
+        "generate", "--model", model, "--prompts", model / "in.jsonl", "--max-tokens=1"
+    )
+    assert (len(out.splitlines()), "Generating" in err) == (2, True)

@@ -163,7 +163,7 @@ def test_padded_steps_reuse_their_buffers_as_keys_grow(folder, backend):
     graphs = llm._engine.runner.graphs
     assert graphs.is_enabled
     if backend == "triton" or llm._engine.model.device.type == "cpu":
-        assert [key[1][6] for key in graphs._replays] == [(4, 128), (2, 128), (2, 256), (1, 256)]
+        assert [key[1][5] for key in graphs._replays] == [(4, 128), (2, 128), (2, 256), (1, 256)]
 
 
 def test_padding_writes_no_key(folder):
@@ -187,7 +187,10 @@ def recording(function, events):
 
 @pytest.mark.gpu
 def test_steps_wait_for_the_device_only_to_collect(folder):
-    llm, params = LLM(folder), [greedy(9), SamplingParams(top_k=5, top_p=0.9, logprobs=1)]
+    llm, params = (
+        LLM(folder),
+        [greedy(9), SamplingParams(top_k=5, top_p=0.9, logprobs=1, max_tokens=3)],
+    )
     prompts = random_prompts(20, 3)
     for _ in range(2):
         llm.generate(prompts, params[::-1])
@@ -196,6 +199,7 @@ def test_steps_wait_for_the_device_only_to_collect(folder):
         llm.generate(prompts, params[::-1])
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert llm._engine.runner.graphs._replays
 
 
 def test_a_dense_layer_decodes_in_ten_launches(tmp_path, kernels):
@@ -252,3 +256,16 @@ def test_ctrl_c_at_any_line_leaks_no_page_and_changes_no_token(folder, runs_ahea
         assert [len(output.logprobs) for output in finished["1"]] == [7, 7]
         assert_accounts_are_exact(llm)
         assert llm._engine.scheduler.pool.num_free == 6
+
+
+def test_an_abort_from_inside_a_step_waits_for_its_end(folder, monkeypatch):
+    """As when the garbage collector closes an abandoned stream."""
+    llm, (first, second) = as_on_a_gpu(LLM(folder, page_size=4)), random_prompts(9, 5)
+    expected = tokens_of(llm.generate([first], greedy(5)))
+    llm.add_request("abandoned", second, greedy(50))
+    pool, launch = llm._engine.scheduler.pool, llm._engine.runner.launch
+    monkeypatch.setattr(
+        llm._engine.runner, "launch", lambda chunks: llm.abort("abandoned") or launch(chunks)
+    )
+    assert tokens_of(llm.generate([first], greedy(5))) == expected
+    assert (llm._engine.scheduler.pool, pool.num_free) == (pool, pool.num_pages)
