@@ -42,12 +42,12 @@ def gate_and_up(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return gate[..., :width], gate[..., width:]
 
 
-def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
     gate, up = gate_and_up(gate, up)
-    return (F.silu(widen(gate)) * up).to(gate.dtype).contiguous()
+    return gated(widen(gate), widen(up), activation).to(gate.dtype).contiguous()
 
 
-def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
+def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     gate, up = gate_and_up(gate, up)
-    grads = gated_backward(widen(grad_y), widen(gate), widen(up), "silu")
+    grads = gated_backward(widen(grad_y), widen(gate), widen(up), activation)
     return torch.cat(grads, dim=-1).to(gate.dtype).contiguous()

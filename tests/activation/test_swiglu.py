@@ -47,3 +47,14 @@ def test_bad_input():
         swiglu(randn(2, 8), randn(8))
     with pytest.raises(TypeError, match="up has dtype"):
         swiglu(randn(2, 8), randn(2, 8).half())
+
+
+@every_dtype
+@pytest.mark.parametrize(("activation", "form"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_gelu_in_the_place_of_silu(backend, dtype, activation, form):
+    check_against_plain(
+        lambda gate, up: swiglu(gate, up, activation=activation),
+        lambda gate, up: F.gelu(gate, approximate=form) * up,
+        *randn(2, 5, 70, dtype=dtype, std=2),
+        gradients=True,
+    )

@@ -18,6 +18,7 @@ def swiglu_backward_kernel(
     up: tl.tuple,
     grad_both: tl.tensor,
     num_rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -26,13 +27,13 @@ def swiglu_backward_kernel(
     grads = load_rows(grad_y, rows, columns, mask)
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
-    _, by_gate, by_up = gated(gates, ups, "silu")
+    _, by_gate, by_up = gated(gates, ups, ACTIVATION)
     grad_gate = grad_both + rows[:, None] * (2 * WIDTH) + columns[None, :]
     tl.store(grad_gate, grads * by_gate, mask)
     tl.store(grad_gate + WIDTH, grads * by_up, mask)
 
 
-def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
+def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     gate, up = gate_and_up(gate, up)
     num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
     grad_both = gate.new_empty(*gate.shape[:-1], 2 * width)
@@ -45,6 +46,7 @@ def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
         as_matrix(up),
         grad_both,
         num_rows,
+        ACTIVATION=activation,
         WIDTH=width,
         BLOCK_ROWS=config.block_rows,
         BLOCK_COLUMNS=config.block_columns,

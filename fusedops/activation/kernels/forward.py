@@ -17,6 +17,7 @@ def swiglu_kernel(
     up: tl.tuple,
     y: tl.tensor,
     num_rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -24,10 +25,10 @@ def swiglu_kernel(
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
-    tl.store(y + rows[:, None] * WIDTH + columns[None, :], gated(gates, ups, "silu")[0], mask)
+    tl.store(y + rows[:, None] * WIDTH + columns[None, :], gated(gates, ups, ACTIVATION)[0], mask)
 
 
-def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
     gate, up = gate_and_up(gate, up)
     y = gate.new_empty(gate.shape)
     num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
@@ -39,6 +40,7 @@ def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
         as_matrix(up),
         y,
         num_rows,
+        ACTIVATION=activation,
         WIDTH=width,
         BLOCK_ROWS=config.block_rows,
         BLOCK_COLUMNS=config.block_columns,
