@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fusedops.activation.reference import GATES
 from fusedops.gemm.ops import (
     STATE_KEYS,
     Int4Weight,
@@ -15,9 +16,89 @@ from fusedops.gemm.ops import (
     quantize_weight,
     w4a4_linear,
 )
-from fusedops.runtime.checks import check_choice
+from fusedops.moe.ops import fused_moe, route
+from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.checks import check_choice, check_range
 
-__all__ = ["W4A4Linear"]
+__all__ = ["MoE", "RMSNorm", "W4A4Linear"]
+
+
+class RMSNorm(torch.nn.Module):
+    """`rms_norm`, or `add_rms_norm` if given a residual. Its state is `torch.nn.RMSNorm`'s."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        weight = self.weight if self.weight.dtype == x.dtype else self.weight.float()
+        if residual is None:
+            return rms_norm(x, weight, self.eps)
+        return add_rms_norm(x, residual, weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class MoE(torch.nn.Module):
+    """A router and its experts: `route`, then `fused_moe`, which explain the options."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str = "silu",
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("activation", activation, GATES)
+        check_choice("scoring", scoring, ("softmax", "sigmoid"))
+        check_range("top_k", top_k, 1, num_experts)
+        self.top_k, self.activation = top_k, activation
+        self.scoring, self.renormalize = scoring, renormalize
+        self.gate = torch.nn.Linear(hidden_size, num_experts, False, device, dtype)
+        shapes = (2 * intermediate_size, hidden_size), (hidden_size, intermediate_size)
+        self.gate_up_proj, self.down_proj = (
+            torch.nn.Parameter(self.gate.weight.new_empty(num_experts, *shape)) for shape in shapes
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each expert's matrices start as `torch.nn.Linear`'s do."""
+        for weight in (self.gate_up_proj, self.down_proj):
+            bound = weight.shape[-1] ** -0.5
+            torch.nn.init.uniform_(weight, -bound, bound)
+
+    def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Any:
+        """[..., H] to [..., H]. The router's logits, [..., E], are for a balancing loss."""
+        logits = self.gate(x)
+        routing = route(
+            logits.reshape(-1, logits.shape[-1]), self.top_k,
+            scoring=self.scoring, renormalize=self.renormalize,
+        )  # fmt: skip
+        rows = x.reshape(-1, x.shape[-1])
+        y = fused_moe(rows, self.gate_up_proj, self.down_proj, *routing, activation=self.activation)
+        return (y.view(x.shape), logits) if return_router_logits else y.view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"gate_up_proj={list(self.gate_up_proj.shape)}, top_k={self.top_k}"
 
 
 class W4A4Linear(torch.nn.Module):
