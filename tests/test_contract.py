@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
 from fusedops.attention.ops import norm_rope_append
@@ -25,6 +26,7 @@ class Example:
     differentiable: tuple = ()  # the arguments that take gradients
     is_product: bool = False
     is_exportable: bool = True
+    smooth_twin: object = None  # what a straight-through gradient is the gradient of
 
     def args(self, tokens=5, grad=False):
         args = self.make_args(tokens)
@@ -104,6 +106,9 @@ EXAMPLES = {
         is_exportable=False,
     ),
     "swiglu": Example(fo.swiglu, lambda t: (randn(t, 32), randn(t, 32)), (0, 1)),
+    "geglu": Example(
+        functools.partial(fo.swiglu, activation="gelu"), lambda t: (randn(t, 32),), (0,)
+    ),
     "rope": Example(
         fo.rope,
         lambda t: (randn(t, 4, 16), randn(t, 2, 16), tokens_of(t), randn(20, 8), randn(20, 8)),
@@ -151,6 +156,7 @@ EXAMPLES = {
         fo.w4a4_linear,
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
         (0, 2),
+        smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
         is_product=True,
     ),
     "fused_quantizers": Example(
@@ -202,6 +208,60 @@ def test_schemas_and_fakes_tell_the_truth(example, backend):
     for op, args in recorded_calls(example):
         args = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@every_example
+def test_all_of_opcheck(example):
+    for op, args in recorded_calls(example):
+        args = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        if OPS[op._opname].gradient is not None and args[0].is_floating_point():
+            args[0].requires_grad_()
+        torch.library.opcheck(op, args)
+
+
+@pytest.mark.parametrize("name", [name for name, each in EXAMPLES.items() if each.differentiable])
+def test_each_gradient_is_the_slope_along_a_random_line(name, backend):
+    example, step = EXAMPLES[name], 2e-3
+    args = example.args(grad=True)
+    outputs = [out for out in as_tuple(example.function(*args)) if out.requires_grad]
+    seeds = [torch.randn_like(out) for out in outputs]
+    grads = torch.autograd.grad(outputs, [args[i] for i in example.differentiable], seeds)
+    for index, grad in zip(example.differentiable, grads, strict=True):
+        line, ends = torch.randn_like(grad), []
+        for moved in (args[index] + step * line, args[index] - step * line):
+            with torch.no_grad(), fo.backend("reference"):
+                function = example.smooth_twin or example.function
+                results = as_tuple(function(*args[:index], moved, *args[index + 1 :]))
+            ends.append(sum((r.double() * s).sum() for r, s in zip(results, seeds, strict=False)))
+        slope = (ends[0] - ends[1]) / (2 * step)
+        assert abs((grad * line).sum() - slope) <= 2e-3 * grad.norm(), index
+
+
+def flops_of(function, args):
+    with FlopCounterMode(display=False) as counter:
+        outputs_and_gradients(function, args)
+    return counter.get_total_flops()
+
+
+@every_example
+def test_products_alone_have_flops(example):
+    has_products = example.is_product or example.function is fused_quantizers
+    assert (flops_of(example.function, example.args(grad=True)) > 0) == has_products
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "factor"),
+    [
+        ("packed_attention", 4 * (2 * 2 + 3 * 3) * 4 * 16, 3.5),
+        ("planned_attention", 4 * (1 * 3 + 4 * 7) * 4 * 16, 3.5),
+        ("grouped_gemm", 2 * 5 * 32 * 16, 3),
+        ("fused_moe", 6 * 10 * 32 * 16, 3),
+    ],
+)
+def test_flops_are_those_of_the_plain_products(name, forward, factor):
+    example = EXAMPLES[name]
+    assert flops_of(example.function, example.args()) == forward
+    assert flops_of(example.function, example.args(grad=True)) == factor * forward
 
 
 @every_example

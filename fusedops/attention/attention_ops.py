@@ -1,5 +1,6 @@
 """Attention over packed keys and over a paged cache: one op, with or without a page table."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -144,6 +145,20 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     return tuple(call.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in like)
 
 
+def _flops(over_keys: int, over_values: int, *args: Any) -> int:
+    """Of every pair in a sequence, masked or not, as torch counts for its own attention."""
+    call, _ = split_call(args)
+    q, lengths, table = call.q, call.key_lengths, call.page_table
+    if type(lengths) is Tensor and not lengths.is_meta:
+        len_k = lengths.diff() if table is None else lengths
+        pairs = int((call.cu_seqlens_q.diff().long() * len_k).sum())
+    elif table is None:  # with no values to read, as if the sequences were alike
+        pairs = q.shape[0] * call.k.shape[0] // torch.sym_max(call.batch, 1)
+    else:
+        pairs = q.shape[0] * table.shape[1] * call.k.shape[1]
+    return 2 * pairs * q.shape[1] * (over_keys * q.shape[2] + over_values * call.v.shape[-1])
+
+
 _attention = register(
     Op(
         f"_attention({SCHEMA}) -> (Tensor, Tensor)",
@@ -153,6 +168,7 @@ _attention = register(
         check=check_call,
         check_values=check_call_values,
         gradient=Gradient(_save, _backward),
+        flops=partial(_flops, 1, 1),
     )
 )
 
@@ -165,6 +181,7 @@ _planned = register(
         check=check_call,
         check_values=_check_planned_values,
         gradient=Gradient(_save, _backward),
+        flops=partial(_flops, 1, 1),
     )
 )
 
@@ -176,5 +193,7 @@ _attention_backward = register(
         reference=reference.attention_backward,
         kernel="fusedops.attention.kernels.backward:attention_backward",
         fake=_fake_backward,
+        # The scores again, and the gradients of q and the weights; then those of k and v.
+        flops=lambda *args: _flops(2 + args[-1], 1 + args[-1], *args),
     )
 )

@@ -86,6 +86,7 @@ _w4a4_gemm = register(
         kernel="fusedops.gemm.kernels.gemm:w4a4_gemm",
         fake=_fake,
         check=_check,
+        flops=lambda x, *args: 2 * x.numel() * args[2].shape[0],  # K as it is padded
         gradient=Gradient(_save, _backward),
     )
 )
@@ -97,5 +98,6 @@ _w4a4_input_grad = register(
         reference=reference.w4a4_input_grad,
         kernel="fusedops.gemm.kernels.dequantize:w4a4_input_grad",
         fake=lambda grad_y, *args: grad_y.new_empty(*grad_y.shape[:-1], args[-1]),
+        flops=lambda grad_y, *args: 2 * grad_y.numel() * args[-1],
     )
 )

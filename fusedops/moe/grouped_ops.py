@@ -71,6 +71,7 @@ _grouped_gemm = register(
         kernel="fusedops.moe.kernels.grouped_gemm:grouped_gemm",
         fake=lambda x, w, offsets: x.new_empty(x.shape[0], w.shape[1]),
         check=_check,
+        flops=lambda x, w, offsets: 2 * x.numel() * w.shape[1],
         check_values=_check_offsets,
         gradient=Gradient(_save, _backward),
     )
@@ -82,5 +83,6 @@ _grouped_weight_grad = register(
         reference=reference.grouped_weight_grad,
         kernel="fusedops.moe.kernels.weight_grad:weight_grad",
         fake=lambda grad_y, x, offsets: x.new_empty(offsets.shape[0], grad_y.shape[1], x.shape[1]),
+        flops=lambda grad_y, x, offsets: 2 * x.numel() * grad_y.shape[1],
     )
 )

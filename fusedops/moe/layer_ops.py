@@ -168,6 +168,17 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     )
 
 
+def _projection_flops(*args: Any) -> int:
+    """Of one of an expert's three matrices, with no slot skipped."""
+    layer, _ = split_layer(args)
+    return layer.ids.numel() * layer.w_gate_up.shape[1] * layer.x.shape[1]
+
+
+def _backward_flops(*args: Any) -> int:
+    for_x, for_gate_up, for_down, *_ = args[-2]
+    return (1 + 2 * for_x + 2 * for_gate_up + for_down) * _projection_flops(*args)
+
+
 # Beside y it returns what backward keeps: the pre-activation if asked, and the sorted slots.
 _fused_moe = register(
     Op(
@@ -176,6 +187,7 @@ _fused_moe = register(
         kernel="fusedops.moe.kernels.layer:fused_moe",
         fake=_fake,
         check=_check,
+        flops=lambda *args: 3 * _projection_flops(*args),
         gradient=Gradient(_save, _backward),
     )
 )
@@ -190,6 +202,7 @@ _fused_moe_backward = register(
         reference=reference.fused_moe_backward,
         kernel="fusedops.moe.kernels.layer:fused_moe_backward",
         fake=_fake_backward,
+        flops=_backward_flops,
     )
 )
 
@@ -201,5 +214,6 @@ _fused_moe_int4 = register(
         kernel="fusedops.moe.kernels.layer:fused_moe_int4",
         fake=lambda x, *_: x.new_empty(x.shape),
         check=_check_routing,
+        flops=lambda *args: 3 * _projection_flops(*args),
     )
 )

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from fusedops.runtime.backends import runs_kernels
 from fusedops.runtime.checks import check_types
+from fusedops.runtime.flops import count_flops_with
 from fusedops.runtime.launch import offline_compiler
 from fusedops.runtime.precision import is_autocasting
 
@@ -50,6 +51,7 @@ class Op:
     check_values: Callable[..., None] | None = None
     gradient: Gradient | None = None
     is_ordered: bool = False
+    flops: Callable[..., int] | None = None  # of its products, as torch counts them
 
     @functools.cached_property
     def name(self) -> str:
@@ -106,6 +108,8 @@ def register(op: Op) -> Callable[..., Any]:
         )
     if op.is_ordered:
         _LIBRARY._register_effectful_op(f"fusedops::{op.name}", EffectType.ORDERED)
+    if op.flops is not None:
+        count_flops_with(overload.overloadpacket, op.flops)
     OPS[op.name] = op
     return call
 
