@@ -1,9 +1,9 @@
 """Fused Triton kernels for language models.
 
-The names in `__all__`, and `fusedops.integrations`, are the public interface.
+The names in `__all__` are the public interface.
 """
 
-from fusedops import nn
+from fusedops import integrations, nn
 from fusedops.activation.ops import swiglu
 from fusedops.attention.ops import (
     AttentionPlan,
@@ -25,6 +25,7 @@ from fusedops.gemm.ops import (
     quantize_weight,
     w4a4_linear,
 )
+from fusedops.integrations.transformers import patch
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.backends import backend
@@ -48,10 +49,12 @@ __all__ = [
     "copy_to_ranks",
     "fused_moe",
     "grouped_gemm",
+    "integrations",
     "merge_attention",
     "nn",
     "packed_attention",
     "paged_attention",
+    "patch",
     "plan_attention",
     "quantize_activation",
     "quantize_weight",

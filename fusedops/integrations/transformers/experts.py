@@ -1,0 +1,50 @@
+"""transformers' experts interface, on `fused_moe`. The model keeps its own router."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.integrations.moe import _default_apply_gate
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from fusedops.integrations.transformers.modules import activation_of
+from fusedops.moe.configs import MAX_EXPERTS
+from fusedops.moe.ops import fused_moe
+from fusedops.runtime.checks import FLOATS
+
+
+def forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if (activation := _activation(module)) is None:
+        raise NotImplementedError(f'experts_implementation is "fusedops", and {obstacle(module)}')
+    gate_up, down = module.gate_up_proj, module.down_proj
+    if module.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    return fused_moe(
+        hidden_states, gate_up, down, top_k_weights, top_k_index,
+        activation=activation,
+        gate_up_bias=module.gate_up_proj_bias if module.has_bias else None,
+        down_bias=module.down_proj_bias if module.has_bias else None,
+        interleaved=activation == "gpt_oss",
+    ).to(hidden_states.dtype)  # fmt: skip
+
+
+def obstacle(module: Any) -> str | None:
+    name = type(module).__name__
+    if not hasattr(module, "is_concatenated"):
+        return f"{name} doesn't use transformers' experts interface"
+    if _activation(module) is None:
+        return f"{name} has a gate or an activation that fusedops doesn't"
+    weight = module.gate_up_proj
+    if weight.dtype not in FLOATS:
+        return f"its weights are {weight.dtype}"
+    return f"it has more than {MAX_EXPERTS} experts" if len(weight) > MAX_EXPERTS else None
+
+
+def _activation(module: Any) -> str | None:
+    gate = type(module)._apply_gate
+    if not module.has_gate or "_apply_gate" in module.__dict__:
+        return None
+    if gate is GptOssExperts._apply_gate:
+        return "gpt_oss" if module.alpha == 1.702 and module.limit == 7.0 else None
+    return activation_of(module) if gate is _default_apply_gate else None

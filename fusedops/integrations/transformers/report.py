@@ -1,0 +1,22 @@
+"""What `patch` did."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class PatchReport:
+    """Both are keyed by a module's name in the model."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # "attention", "experts", "norms", "mlp"
+    left: dict[str, str] = field(default_factory=dict)  # the reason
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{kind} {n}" for kind, n in Counter(self.replaced.values()).items())
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left.items():
+            by_reason.setdefault(reason, []).append(name)
+        lines = [f"replaced: {counts or 'nothing'}"]
+        for reason, (first, *others) in by_reason.items():
+            lines.append(f"left {first}{f' and {len(others)} more' * bool(others)}: {reason}")
+        return "\n".join(lines)

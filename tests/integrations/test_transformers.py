@@ -1,0 +1,248 @@
+"""A patched model against the same model, eager and unpatched."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fusedops
+from tests.support import DEVICE, counted, ints
+
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "mixtral": {"num_local_experts": 3, "sliding_window": 5},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "granitemoe": {"num_local_experts": 3, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 4},
+}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def tiny(family, **overrides):
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 24, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | FAMILIES.get(family, {}) | overrides
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.set_experts_implementation("eager")
+    for name, parameter in model.named_parameters():
+        parameter.detach().normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
+    return model.to(DEVICE).eval()
+
+
+def pair(family, **overrides):
+    plain = tiny(family, **overrides)
+    patched = copy.deepcopy(plain)
+    report = fusedops.patch(patched)
+    assert report.left == {}
+    return patched, plain
+
+
+def tokens(*shape):
+    return torch.randint(1, 128, shape).to(DEVICE)
+
+
+def with_gradients(model, logits):
+    seed = torch.linspace(-1, 1, logits.numel(), device=DEVICE).view_as(logits).sin()
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    model.zero_grad()
+    (logits * seed).mean(-1).sum().backward()
+    grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named.items()}
+    return logits, grads
+
+
+@every_family
+def test_left_and_right_padding(family, backend):
+    ids, mask = tokens(3, 9), ints([[1] * 9, [0] * 3 + [1] * 6, [1] * 7 + [0] * 2])
+    ours, theirs = (
+        with_gradients(model, model(ids, attention_mask=mask).logits[mask.bool()])
+        for model in pair(family, num_key_value_heads=2)
+    )
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+@every_family
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}], ids=["cache", "no-cache"])
+def test_packed_sequences_are_as_if_alone(family, options):
+    (patched, plain), ids, lengths = pair(family), tokens(2, 12), [7, 1, 4]
+    positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
+    alone = torch.cat([plain(part).logits for part in ids.split(lengths, 1)], 1)
+    ours = with_gradients(patched, patched(ids, position_ids=positions, **options).logits)
+    torch.testing.assert_close(ours, with_gradients(plain, alone), **CLOSE)
+
+
+def greedy(model, ids, mask, count, **options):
+    result = model.generate(
+        ids, attention_mask=mask, max_new_tokens=count, do_sample=False, disable_compile=True,
+        output_logits=True, return_dict_in_generate=True, **options,
+    )  # fmt: skip
+    return result.sequences, result.logits
+
+
+@every_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_greedy_tokens(family, cache, backend):
+    # The short prompt's padding is still inside the window when decoding begins.
+    ids, mask = tokens(2, 3), ints([[1, 1, 1], [0, 1, 1]])
+    count = 3 if backend == "triton" else 7
+    ours, theirs = (
+        greedy(model, ids, mask, count, cache_implementation=cache)
+        for model in pair(family, num_attention_heads=4, num_key_value_heads=2)
+    )
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_chunks_after_a_cache_and_decoding_after_right_padding(family, is_static):
+    ids, mask, results = tokens(2, 12), ints([[0] * 4 + [1] * 8, [1] * 9 + [0, 1, 1]]), []
+    for model in pair(family):
+        cache = transformers.DynamicCache(config=model.config)
+        cache = transformers.StaticCache(model.config, 16) if is_static else cache
+        with torch.no_grad():
+            logits = [
+                model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache).logits
+                for start, end in ((0, 3), (3, 10), (10, 11), (11, 12))
+            ]
+        results.append(torch.cat(logits, 1)[mask.bool()])
+    torch.testing.assert_close(*results, **CLOSE)
+
+
+@every_family
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_lora_with_gradient_checkpointing(family, is_reentrant):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False)
+    if family in ("llama", "gemma2"):
+        config.target_modules |= {"gate_proj", "down_proj"}
+    if family in ("qwen3_moe", "gpt_oss"):
+        config.target_parameters = ["mlp.experts.gate_up_proj"]
+    plain = peft.get_peft_model(tiny(family), config).train()
+    patched, ids = copy.deepcopy(plain), tokens(2, 7)
+    assert fusedops.patch(patched).left == {}
+    patched.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    ours, theirs = (with_gradients(model, model(ids).logits) for model in (patched, plain))
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+def test_30_steps_on_packed_text_give_the_same_losses(kernels):
+    lines = Path(__file__).parents[2].joinpath("LICENSE").read_bytes().split(b"\n")
+    texts = [list(line.strip()[:14]) for line in lines if len(line.strip()) > 1]
+    collate, curves = transformers.DataCollatorWithFlattening(), []
+    for model in pair("qwen3_moe", num_hidden_layers=1):
+        optimizer, losses = torch.optim.SGD(model.train().parameters(), lr=0.2), []
+        for step in range(30):
+            batch = collate([{"input_ids": text} for text in texts[step : step + 2]])
+            loss = model(**{k: v.to(DEVICE) for k, v in batch.items()}, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        curves.append(losses)
+    assert curves[0] == pytest.approx(curves[1], abs=1e-3)
+    assert curves[0][-1] < 0.8 * curves[0][0]
+
+
+@pytest.mark.parametrize(
+    ("family", "own"), [("gemma2", {"swiglu"}), ("gpt_oss", {"gate_up", "grouped_gemm"})]
+)
+def test_the_kernels_really_run(family, own, kernels):
+    model = pair(family)[0].cpu()
+    with counted() as launches:
+        model(tokens(1, 3).cpu())
+    assert {launch.kernel.removesuffix("_kernel") for launch in launches} >= {
+        "attention",
+        "rms_norm",
+        *own,
+    }
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "gpt_oss"])
+def test_it_compiles_whole(family):
+    torch.compiler.reset()
+    (patched, plain), ids, mask = pair(family), tokens(2, 7), ints([[1] * 7, [0] * 2 + [1] * 5])
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    ours, theirs = (
+        with_gradients(model, run(ids, attention_mask=mask, use_cache=False).logits[mask.bool()])
+        for model, run in ((patched, compiled), (plain, plain))
+    )
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_bf16_is_no_further_from_fp32_than_the_unpatched_model(family, is_autocast):
+    (patched, plain), ids = pair(family, num_experts_per_tok=3), tokens(2, 9)
+    exact, errors = plain(ids).logits, []
+    for model in (patched, plain):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=is_autocast):
+            logits = (model if is_autocast else model.bfloat16())(ids).logits
+        errors.append((logits - exact).norm())
+    assert errors[0] <= 2 * errors[1]
+
+
+def test_the_names_work_by_themselves_and_a_saved_model_needs_no_fusedops(tmp_path):
+    patched, plain = pair("mixtral")
+    assert list(patched.state_dict()) == list(plain.state_dict())
+    patched.save_pretrained(tmp_path)
+    assert "fusedops" not in (tmp_path / "config.json").read_text()
+    fusedops.integrations.transformers.register()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="fusedops", experts_implementation="fusedops"
+    ).to(DEVICE)
+    ids = tokens(1, 8)
+    for model in (loaded, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+            torch.testing.assert_close(model(ids).logits, plain(ids).logits, **CLOSE)
+        assert sum("fusedops" in str(op) for op in counter.get_flop_counts()["Global"]) == 2
+
+
+def test_the_report_says_what_was_left_and_why():
+    model = tiny("llama", hidden_act="relu")
+    model.model.norm.forward = lambda x: x
+    report = fusedops.patch(model, attention=False)
+    assert str(report).splitlines() == [
+        "replaced: norms 4",
+        "left model.layers.0.self_attn and 1 more: attention=False",
+        "left model.layers.0.mlp and 1 more: fusedops has no activation ReLU",
+        "left model.norm: something else has replaced its forward",
+    ]
+    assert fusedops.patch(model, attention=False) == report
+    with pytest.raises(TypeError, match="expected a transformers model"):
+        fusedops.patch(torch.nn.Linear(1, 1))
+
+
+def test_a_gate_of_a_models_own_is_left_or_refused():
+    model = tiny("gpt_oss")
+    model.model.layers[1].mlp.experts.limit = 1.0
+    assert "has a gate or an activation" in fusedops.patch(model).left["model.layers.0.mlp.experts"]
+    assert model.config._experts_implementation == "eager"
+    model.set_experts_implementation("fusedops")
+    with pytest.raises(NotImplementedError, match="has a gate or an activation"):
+        model(tokens(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"attention_mask": torch.ones(1, 1, 7, 7, dtype=torch.bool)}, "a custom 4-D mask"),
+        ({"attention_mask": torch.zeros(1, 1, 7, 7)}, "a custom 4-D mask"),
+        ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]])}, "padding between the tokens"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"is_causal": False}, "causal"),
+        ({}, r"attention dropout \(0.1\)"),
+    ],
+)
+def test_what_it_cant_honour_raises(inputs, message):
+    model = pair("gemma2", attention_dropout=0.1)[0].train(not inputs)
+    inputs = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in inputs.items()}
+    with pytest.raises(NotImplementedError, match=message):
+        model(tokens(1, 7), **inputs)
