@@ -28,6 +28,7 @@ class Case:
     nbytes: int = 0  # that must cross the memory bus
     peer_tolerance: float = TOLERANCE
     on_host: bool = False  # timed by the wall clock
+    is_compared: bool = False  # with the reference, although it is `on_host`
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from fusedops.devtools.workloads import FAMILIES
 
 # Each phase's share of the budget. What one part leaves unused goes to those after it.
 SHARES = {"compile": 0.12, "test": 0.28, "tune": 0.15, "time": 0.45}
-SUBJECTS = (*FAMILIES, "engine")
+SUBJECTS = (*FAMILIES, "training", "engine")
 _TOO_SHORT = 5.0  # seconds; importing torch takes about this long
 _SHARED_TESTS = ["tests/test_contract.py", "tests/runtime", "tests/engine", "tests/integrations"]
 _PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -64,6 +64,7 @@ def plan_parts(
 
     engine = ["-m", "bench.engine", str(out / "results.json"), *flag("--smoke", smoke)]
     engine += flag("--trace", trace)
+    timed = ["ceilings", *(name for name in families if name != "engine")]
     families, has_engine = [name for name in families if name in FAMILIES], "engine" in families
     compiling = [
         "-m",
@@ -77,7 +78,7 @@ def plan_parts(
         *(Part("test", family, tests(family)) for family in families),
         *[Part("test", "shared", tests("shared"))] * (set(families) == set(FAMILIES)),
         *(Part("tune", family, tuning(family)) for family in families),
-        *(Part("time", family, timing(family)) for family in ("ceilings", *families)),
+        *(Part("time", family, timing(family)) for family in timed),
         *[Part("time", "engine", engine)] * has_engine,
     ]
     return [part for part in parts if part.phase in phases]

@@ -90,7 +90,8 @@ def _measure(
     with count_launches() as interpreted:
         result = calls[0]()
     # Host work runs the same code on every backend, so there is nothing to compare.
-    if not case.on_host and (fault := disagreement(result, inputs.expected, tolerance)):
+    is_compared = case.is_compared or not case.on_host
+    if is_compared and (fault := disagreement(result, inputs.expected, tolerance)):
         raise WrongResult(f"wrong result: {fault}")
     del result
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bench.case import Case, Settings
-from bench.cases import attention, ceilings, comm, gemm, moe, sampling, streaming
+from bench.cases import attention, ceilings, comm, gemm, moe, sampling, streaming, training
 
 CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "ceilings": ceilings.cases,
@@ -14,4 +14,5 @@ CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "activation": streaming.activation_cases,
     "sampling": sampling.cases,
     "comm": comm.cases,
+    "training": training.cases,
 }

@@ -35,7 +35,7 @@ def test_a_rehearsal_walks_every_phase_and_resumes(tmp_path):
 def test_every_familys_cases_are_checked_and_timed(tmp_path):
     rows = bench(tmp_path, "--phase=time")[1]["rows"].values()
     ours = [row for row in rows if row["implementation"] == "fusedops"]
-    assert {row["family"] for row in ours} == {"ceilings", "engine", *FAMILIES}
+    assert {row["family"] for row in ours} == {"ceilings", "engine", "training", *FAMILIES}
     assert all(row["status"] == "ok" and row["seconds"] > 0 for row in ours)
     assert all(
         row["status"] == "ok" or (row["status"], bool(row["reason"])) == ("unavailable", True)

@@ -1,0 +1,74 @@
+"""Forward and backward of Qwen3-MoE layers on a packed batch: patched, unpatched, and Liger's."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import fusedops
+from bench.case import Case, Settings
+from bench.cases.peers import need_gpu
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.shapes import QWEN3_30B_A3B, ModelShape
+from fusedops.devtools.timing import Call
+
+_LAYERS = 2
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    (model,) = settings.models(QWEN3_30B_A3B)
+    for tokens in settings.sizes(8192):
+        yield Case(
+            f"training step/{model.name}/{_LAYERS}-layers",
+            tokens,
+            partial(_batch, model, settings.trace.prompts(tokens)),
+            partial(_step, model, fusedops.patch),
+            {
+                "transformers": partial(_step, model, lambda _: None),
+                "liger": partial(_step, model, _apply_liger),
+            },
+            on_host=True,
+            is_compared=True,
+        )
+
+
+def _batch(model: ModelShape, lengths: list[int], make: Inputs) -> dict[str, Any]:
+    positions = make.indices([p for length in lengths for p in range(length)]).long()
+    x = make.normal(1, len(positions), model.hidden)
+    # Unpatched, the sequences are kept apart only without a cache.
+    return {"inputs_embeds": x, "position_ids": positions[None], "use_cache": False}
+
+
+def _step(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Call:
+    """With no vocabulary and no optimiser, which no implementation here changes."""
+    import transformers
+
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=1, hidden_size=shape.hidden, num_hidden_layers=_LAYERS, head_dim=shape.head_dim,
+        num_attention_heads=shape.q_heads, num_key_value_heads=shape.kv_heads,
+        num_experts=shape.num_experts, num_experts_per_tok=shape.top_k,
+        moe_intermediate_size=shape.intermediate, norm_topk_prob=True,
+    )  # fmt: skip
+    x = batch["inputs_embeds"]
+    torch.manual_seed(0)
+    with x.device:
+        model = transformers.AutoModel.from_config(config, dtype=x.dtype).train()
+    switch(model)
+
+    def call() -> torch.Tensor:
+        hidden = model(**batch).last_hidden_state
+        hidden.backward(x)
+        model.zero_grad()
+        # Near-ties route single tokens differently, so the mean is compared. It also waits.
+        return (hidden.detach() - x).float().abs().mean().cpu()
+
+    return call
+
+
+def _apply_liger(model: Any) -> None:
+    """It patches transformers' classes for the whole process, so it runs last."""
+    need_gpu(next(model.parameters()))
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
+
+    apply_liger_kernel_to_qwen3_moe(model=model, fused_linear_cross_entropy=False)

@@ -1,0 +1,43 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_every_example_is_run_here():
+    assert all(path.stem in Path(__file__).read_text() for path in EXAMPLES.glob("*.py"))
+
+
+@pytest.mark.parametrize(
+    "name", ["own_model", pytest.param("packed_finetuning", marks=pytest.mark.hub)]
+)
+def test_training_lowers_the_loss(name):
+    losses = run(name)["losses"]
+    assert losses[-1] < 0.95 * losses[0]
+
+
+def test_paged_decode():
+    names = run("paged_decode")
+    assert names["seqlens_k"].tolist() == [24, 34]
+    assert names["out"].isfinite().all()
+
+
+def test_quantizing():
+    nearest, calibrated = run("quantizing")["errors"]
+    assert calibrated < nearest < 0.2
+
+
+def test_tensor_parallel():
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node=2", EXAMPLES / "tensor_parallel.py"]
+    out = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
+    assert "2 ranks give one rank's gradient" in out
