@@ -33,14 +33,17 @@ def cases(settings: Settings) -> Iterator[Case]:
         )
 
 
-def _batch(model: ModelShape, lengths: list[int], make: Inputs) -> dict[str, Any]:
+def _batch(
+    model: ModelShape, lengths: list[int], make: Inputs
+) -> tuple[dict[str, Any], torch.Tensor]:
     positions = make.indices([p for length in lengths for p in range(length)]).long()
-    x = make.normal(1, len(positions), model.hidden)
+    x = make.normal(1, len(positions), model.hidden, std=0.02)  # as an embedding starts
     # Unpatched, the sequences are kept apart only without a cache.
-    return {"inputs_embeds": x, "position_ids": positions[None], "use_cache": False}
+    inputs = {"inputs_embeds": x, "position_ids": positions[None], "use_cache": False}
+    return inputs, make.routing(len(positions), model)[1].long()
 
 
-def _step(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Call:
+def _step(shape: ModelShape, switch: Any, inputs: tuple[dict[str, Any], torch.Tensor]) -> Call:
     """With no vocabulary and no optimiser, which no implementation here changes."""
     import transformers
 
@@ -50,18 +53,23 @@ def _step(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Call:
         num_experts=shape.num_experts, num_experts_per_tok=shape.top_k,
         moe_intermediate_size=shape.intermediate, norm_topk_prob=True,
     )  # fmt: skip
+    batch, ids = inputs
     x = batch["inputs_embeds"]
     torch.manual_seed(0)
     with x.device:
         model = transformers.AutoModel.from_config(config, dtype=x.dtype).train()
     switch(model)
+    for layer in model.layers:
+        # The same experts for all, or rounding would tip near-ties and no two results would agree.
+        layer.mlp.gate.register_forward_hook(lambda _, __, routed: (*routed[:2], ids))
 
-    def call() -> torch.Tensor:
+    def call() -> list[torch.Tensor]:
+        model.zero_grad()
         hidden = model(**batch).last_hidden_state
         hidden.backward(x)
-        model.zero_grad()
-        # Near-ties route single tokens differently, so the mean is compared. It also waits.
-        return (hidden.detach() - x).float().abs().mean().cpu()
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        return [hidden[0].detach(), model.layers[0].input_layernorm.weight.grad]
 
     return call
 

@@ -246,3 +246,48 @@ def test_what_it_cant_honour_raises(inputs, message):
     inputs = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in inputs.items()}
     with pytest.raises(NotImplementedError, match=message):
         model(tokens(1, 7), **inputs)
+
+
+def test_cu_seq_lens_part_sequences_and_break_no_graph():
+    torch.compiler.reset()
+    (patched, plain), ids = pair("llama"), tokens(1, 9)
+    alone = torch.cat([plain(part).logits for part in ids.split([4, 5], 1)], 1)
+    options = {
+        "cu_seq_lens_q": ints([0, 4, 9]),
+        "cu_seq_lens_k": ints([0, 4, 9]),
+        "use_cache": False,
+    }
+    graphs = []
+    compiled = torch.compile(patched, backend=lambda graph, _: graphs.append(graph) or graph)
+    # RoPE is relative, so positions that run on give the same logits.
+    for model in (patched, compiled):
+        torch.testing.assert_close(model(ids, **options).logits, alone, **CLOSE)
+    assert len(graphs) == 1
+
+
+def test_compiled_inference_lays_out_its_batch_once():
+    torch.compiler.reset()
+    (patched, plain), graphs = pair("llama"), []
+    compiled = torch.compile(
+        patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with torch.no_grad():
+        for ids in tokens(2, 2, 6):
+            torch.testing.assert_close(compiled(ids).logits, plain(ids).logits, **CLOSE)
+    assert graphs[0].code.count(".nonzero(") == 1
+
+
+def test_a_first_token_at_position_0_still_sees_the_cache():
+    ids, results = tokens(1, 8), []
+    for model in pair("llama"):
+        cache = model(ids[:, :5]).past_key_values
+        results.append(
+            model(ids[:, 5:], position_ids=ints([[0, 1, 2]]), past_key_values=cache).logits
+        )
+    torch.testing.assert_close(*results, **CLOSE)
+
+
+def test_attention_with_more_to_it_is_left():
+    model = tiny("llama")
+    model.model.layers[1].self_attn.indexer = torch.nn.Identity()
+    assert "nothing for its indexer" in fusedops.patch(model).left["model.layers.0.self_attn"]

@@ -60,7 +60,10 @@ def _refuse_holes(is_real: Tensor, slots: Tensor, window: int) -> None:
     first = torch.where(is_real, slots, slots[-1]).amin(1)
     span = torch.where(is_real, slots, first[:, None] - 1).amax(1) - first + 1
     is_sound = ((span == is_real.sum(1)) | (span <= window)).all()
-    message = "fusedops can't honour padding between the tokens of a sliding window: pad at one end"
+    message = (
+        "fusedops can't honour padding between the tokens of a sliding window, as after a learned"
+        " prefix: use fusedops.patch(model, attention=False)"
+    )
     if torch.compiler.is_compiling():
         torch._assert_async(is_sound, message)
     elif not is_sound:

@@ -102,4 +102,7 @@ def _subclass(base: type, forward: Callable[..., Tensor]) -> type:
 
 
 def _blank_instance(base: type, forward: Callable[..., Tensor]) -> Any:
+    from fusedops.integrations.transformers.switch import register
+
+    register()  # a process that unpickles a patched model needs the names in its config
     return object.__new__(_subclass(base, forward))

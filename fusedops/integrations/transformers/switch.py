@@ -68,6 +68,8 @@ def _configure(kind: str, layers: list[Any], owners: list[Any]) -> str | None:
     obstacle = attention.obstacle if kind == "attention" else experts.obstacle
     if reason := next(filter(None, map(obstacle, layers)), None):
         return reason
+    if kind == "attention" and any(hasattr(each, "create_masks_for_generate") for each in owners):
+        return "the model makes masks of its own, such as for images"
     owner = next((each for each in owners if each.config is config), None)
     setting = "attn" if kind == "attention" else "experts"
     if owner is None or not getattr(owner, f"_can_set_{setting}_implementation")():
