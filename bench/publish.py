@@ -18,6 +18,10 @@ from fusedops.runtime.tables import SHIPPED, file_stem, read_table
 RESULTS = ROOT / "bench" / "results"
 PAGE = ROOT / "docs" / "performance.md"
 _COUNTS = "counts.json"
+_PEER_COLUMNS = (
+    *("Kernel", "Instructions a tensor-core one", "A product"),
+    *("Peer", "Instructions a tensor-core one", "A product"),
+)
 _COUNTED = {
     "op": "Op",
     "case": "Case",
@@ -36,11 +40,20 @@ def main(
     count: Annotated[
         bool, typer.Option(help="Compile for sm_90 again, and keep the counts.")
     ] = False,
+    count_peers: Annotated[
+        bool, typer.Option(help="The same for FlexAttention and Liger, which must be installed.")
+    ] = False,
 ) -> None:
     if run is not None:
         keep_run(run, RESULTS, SHIPPED)
+    counts = json.loads((RESULTS / _COUNTS).read_bytes())
     if count:
-        write_json(RESULTS / _COUNTS, _count())
+        counts |= _count()
+    if count_peers:
+        from bench.peer_code import peer_loops
+
+        counts["peers"] = {"versions": versions(), "rows": peer_loops()}
+    write_json(RESULTS / _COUNTS, counts)
     PAGE.write_text(render_page(RESULTS), encoding="utf-8")
 
 
@@ -86,6 +99,13 @@ def render_page(folder: Path) -> str:
         "and Qwen3-30B-A3B's for the experts. The main loop is in instructions a thread, and is "
         "blank where there is none. These are counts, not times.",
         markdown_table(list(_COUNTED.values()), rows),
+        "## Main loops beside the peers'",
+        "From `python -m bench.publish --count-peers` under torch {torch} and Triton {triton}. "
+        "Ours is the worst of a training call's loops. FlexAttention's is its unmasked causal loop "
+        "with inductor's H100 defaults, and Liger 0.8.7's the best over its autotuner's tiles. A "
+        "product is 64 x 128 x 16. Where Liger has fewer instructions for each tensor-core one, "
+        "ours are wider and do more of the work.".format(**counts["peers"]["versions"]),
+        markdown_table(_PEER_COLUMNS, ([*row.values()] for row in counts["peers"]["rows"])),
     ]
     return "\n\n".join(blocks) + "\n"
 

@@ -55,7 +55,9 @@ def check_caches(
 def check_cache_dtype(name: str, tensor: Tensor, k_cache: Tensor) -> None:
     """Belongs in the public function: autocast excuses a mismatch, and compiled graphs drop it."""
     are_tensors = isinstance(tensor, Tensor) and isinstance(k_cache, Tensor)
-    if are_tensors and tensor.dtype in FLOATS and not is_autocasting(tensor.device):
+    if not are_tensors or tensor.dtype is k_cache.dtype:
+        return
+    if tensor.dtype in FLOATS and not is_autocasting(tensor.device):
         check_dtype("k_cache", k_cache, (tensor.dtype, *FP8))
 
 
@@ -69,7 +71,7 @@ def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, value_dim: int)
 def key_reach(causal: bool, window: Sequence[int] | None) -> tuple[int, int]:
     """How far left and right of its position a query sees, -1 meaning without bound."""
     if window is None:
-        window = (-1, -1)
+        return -1, 0 if causal else -1
     is_pair = isinstance(window, tuple | list) and len(window) == 2
     if not is_pair or not all(isinstance(reach, Integral) and reach >= -1 for reach in window):
         raise ValueError(f"window is {window!r}, expected (left, right), integers of at least -1")

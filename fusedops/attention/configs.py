@@ -1,7 +1,7 @@
 """Tile sizes for attention, RoPE and cache writes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fusedops.runtime.devices import DeviceFacts
@@ -21,6 +21,10 @@ class AttentionConfig:
     block_keys: int
     num_warps: int
     num_stages: int
+    tma: bool = False  # for the keys that need no mask
+    # The heaviest causal tiles always go first: of all heads, or of one KV head after another,
+    # whose keys then stay in L2.
+    by_head: bool = False
 
 
 def row_class(num_rows: int, batch: int) -> int:
@@ -76,6 +80,13 @@ def _alternatives(
     if itemsize == 2 and max(head_dim, value_dim) <= 128:
         for tile in tiles[rows]:
             yield _fitted(tile, head_dim, value_dim, itemsize, facts)
+        rule = _rule(rows, head_dim, value_dim, itemsize, facts)
+        if rows == 128:
+            yield replace(rule, by_head=True)
+        if rows == 128 and facts.has_wgmma:
+            # Descriptors free the registers that 128 keys need.
+            for keys, stages in ((64, 3), (128, 2), (128, 3)):
+                yield replace(rule, block_keys=keys, num_stages=stages, tma=True)
 
 
 # Head sizes come padded.
@@ -97,7 +108,11 @@ def _planned_alternatives(
     rows: int, head_dim: int, value_dim: int, itemsize: int, facts: DeviceFacts
 ) -> Iterator[AttentionConfig]:
     others = _alternatives(rows, head_dim, value_dim, itemsize, facts)
-    return (config for config in others if config.block_keys <= PLAN_KEYS)
+    return (
+        config
+        for config in others
+        if config.block_keys <= PLAN_KEYS and not (config.tma or config.by_head)
+    )
 
 
 planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives)

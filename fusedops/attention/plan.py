@@ -16,6 +16,10 @@ from fusedops.runtime.devices import facts_of
 from fusedops.runtime.pytrees import register_pytree
 
 PLAN_SCHEMA = "Tensor plan, Tensor workers, Tensor items, Tensor tokens, Tensor merges, int height"
+_PLANNED = (
+    *("num_q_heads", "num_kv_heads", "head_dim", "page_size"),
+    *("causal and window, as a reach of", "a batch of"),
+)
 _MOST_WORKERS = 4096
 _MOST_TOKENS = 2**24
 
@@ -188,25 +192,23 @@ def plan_arguments(plan: AttentionPlan, args: tuple[Any, ...]) -> tuple[Any, ...
     """What `PLAN_SCHEMA` takes, if the plan fits the call's shapes and options."""
     if not isinstance(plan, AttentionPlan):
         raise TypeError(f"plan is a {type(plan).__name__}, expected an AttentionPlan")
-    call = AttentionCall(*args)
-    if call.batch_invariant:
+    q, k, (left, right, batch_invariant) = args[0], args[1], args[-3:]
+    if batch_invariant:
         raise ValueError("plan splits keys according to the batch, so batch_invariant refuses it")
-    if call.q.ndim == 3 and call.k.ndim == 4:  # else the op names the shape that is wrong
-        for name, planned, actual in (
-            ("num_q_heads", plan._q_heads, call.q.shape[1]),
-            ("num_kv_heads", plan._kv_heads, call.k.shape[2]),
-            ("head_dim", plan._head_dim, call.q.shape[2]),
-            ("page_size", plan._page_size, call.k.shape[1]),
-            (
-                "causal and window, as a reach of",
-                (plan._left, plan._right),
-                (call.left, call.right),
-            ),
-            ("a batch of", plan._summary.shape[0] - 1, call.batch),
-        ):
-            if planned != actual:
-                raise ValueError(f"plan was made for {name} {planned}, and this call has {actual}")
-    return *plan._buffers, plan._height
+    q_shape, k_shape = q.shape, k.shape
+    if len(q_shape) == 3 and len(k_shape) == 4:  # else the op names the shape that is wrong
+        planned = (
+            plan._q_heads, plan._kv_heads, plan._head_dim, plan._page_size,
+            (plan._left, plan._right), plan._summary.shape[0] - 1,
+        )  # fmt: skip
+        batch = args[7].shape[0] - 1
+        actual = q_shape[1], k_shape[2], q_shape[2], k_shape[1], (left, right), batch
+        if planned != actual:
+            name, made, given = next(
+                x for x in zip(_PLANNED, planned, actual, strict=True) if x[1] != x[2]
+            )
+            raise ValueError(f"plan was made for {name} {made}, and this call has {given}")
+    return plan._summary, plan._workers, plan._items, plan._tokens, plan._merges, plan._height
 
 
 def check_plan_values(call: AttentionCall, summary: Tensor) -> None:

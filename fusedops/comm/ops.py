@@ -187,6 +187,7 @@ _all_reduce_rms_norm = register(
         kernel="fusedops.comm.kernels.exchange:all_reduce_rms_norm",
         fake=lambda x, residual, *_: (x.new_empty(x.shape), residual.new_empty(residual.shape)),
         check=_check,
+        is_stateless=False,
     )
 )
 

@@ -21,6 +21,31 @@ TENSOR_CORE = (*_WGMMA, "HMMA", "IMMA", "QMMA", "OMMA", "UTCHMMA", "UTCIMMA", "U
 GLOBAL_LOADS = ("LDG.", "LDGSTS", "UTMALDG", "global_load", "buffer_load")
 
 
+class Loop(Counter[str]):
+    """The opcodes in a loop's body."""
+
+    @property
+    def products(self) -> float:
+        """The tensor-core work of a warp group, in 16-bit products of 64 x 128 x 16."""
+        work = 0.0
+        for opcode, count in self.items():
+            if shape := re.match(r"([HIQ])GMMA\.64x(\d+)x(\d+)", opcode):
+                # An 8-bit product of twice the depth takes the same time.
+                work += count * int(shape[2]) * int(shape[3]) / (1 if shape[1] == "H" else 2)
+            elif opcode.startswith("HMMA.16816"):
+                work += count * 8 * 16
+        return work / (128 * 16)
+
+    @property
+    def per_tensor_instruction(self) -> float:
+        return round(self.total() / _count(self, TENSOR_CORE), 1)
+
+    @property
+    def per_product(self) -> float:
+        """Unlike the figure for each instruction, it doesn't favour small instructions."""
+        return round(self.total() / self.products, 1)
+
+
 @dataclass(frozen=True)
 class Binary:
     facts: DeviceFacts
@@ -57,31 +82,42 @@ class Binary:
         return Counter(opcode for _, opcode, _ in _SASS_LINE.findall(self.assembly))
 
     @functools.cached_property
-    def main_loop(self) -> Counter[str]:
-        """The opcodes of the innermost loop with the most tensor-core work, the shortest if several
-        tie; without tensor cores, of the longest. Empty if the code is unrolled, and on AMD.
-        """
+    def _loops(self) -> dict[tuple[int, int], Loop]:
+        """By their first and last address. None are found on AMD."""
         lines = [(int(at, 16), op, rest) for at, op, rest in _SASS_LINE.findall(self.assembly)]
         jumps = [
             (int(target[1], 16), address)
             for address, opcode, operands in lines
             if opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)\s*$", operands))
         ]
-        spans = [(start, end) for start, end in jumps if start < end]
-        loops = [Counter(op for at, op, _ in lines if start <= at <= end) for start, end in spans]
-        if self.count(TENSOR_CORE):
-            inner = [
-                (span, loop)
-                for span, loop in zip(spans, loops, strict=True)
-                if _count(loop, TENSOR_CORE)
-            ]
-            loops = [
-                loop
-                for (start, end), loop in inner
-                if not any(start <= a and b < end for (a, b), _ in inner)
-            ]
-            return min(loops, key=lambda c: (-_count(c, TENSOR_CORE), c.total()), default=Counter())
-        return max(loops, key=Counter.total, default=Counter())
+        return {
+            (start, end): Loop(op for at, op, _ in lines if start <= at <= end)
+            for start, end in jumps
+            if start < end
+        }
+
+    @property
+    def tensor_loops(self) -> list[Loop]:
+        """The innermost loops that use the tensor cores. A wait that retries out of line jumps back
+        into its loop, and is none.
+        """
+        busy = {span: loop for span, loop in self._loops.items() if _count(loop, TENSOR_CORE)}
+        return [
+            loop
+            for (start, end), loop in busy.items()
+            if not any(start <= last < end for _, last in busy)
+        ]
+
+    @property
+    def main_loop(self) -> Loop:
+        """The innermost loop with the most tensor-core work, the shortest if several tie; without
+        tensor cores, the longest. Empty if the code is unrolled.
+        """
+        if not self.count(TENSOR_CORE):
+            return max(self._loops.values(), key=Loop.total, default=Loop())
+        return min(
+            self.tensor_loops, key=lambda c: (-_count(c, TENSOR_CORE), c.total()), default=Loop()
+        )
 
     @property
     def programs_per_sm(self) -> int | None:

@@ -24,10 +24,19 @@ def quantize_activation(x: Tensor, weight: Int4Weight, *, bits: int = 4) -> Quan
         x: [..., K]. An infinity or a NaN spoils its own row only.
         bits: 4, in the weight's groups; or 8, with one scale a token.
     """
+    parts, dtype, source = quantized_parts(x, weight, bits)
+    return _wrap(parts, weight, dtype, source)
+
+
+def quantized_parts(
+    x: Tensor, weight: Int4Weight, bits: int
+) -> tuple[Any, torch.dtype, Tensor | None]:
+    """The values with their scales, the products' dtype, and `x` if it wants a gradient."""
     _check_fit(x, weight, bits)
-    x = autocast(x)
-    parts = _quantize_activation(x.detach(), *weight._rounding(bits))
-    return _wrap(parts, weight, x.dtype, x if x.requires_grad and torch.is_grad_enabled() else None)
+    x, source = autocast(x), None
+    if x.requires_grad:
+        x, source = x.detach(), x if torch.is_grad_enabled() else None
+    return _quantize_activation(x, *weight._rounding(bits)), x.dtype, source
 
 
 def norm_quantize(

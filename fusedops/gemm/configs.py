@@ -15,6 +15,9 @@ class GemmConfig:
     num_warps: int
     num_stages: int
     splits: int = 1  # of the depth
+    band: int = 8  # token tiles that run together, and so share the weights through L2
+    widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
+    tma: bool = False  # for widened weights
 
 
 def token_class(num_tokens: int) -> int:
@@ -70,6 +73,15 @@ def _alternatives(
         yield from (
             _fitted(tile, facts) for tile in ([(128, 128, 8, 3)] if float_scales else tiles)
         )
+    if tokens == 256:
+        rule = _rule(tokens, channels, depth, float_scales, facts)
+        yield from (replace(rule, band=band) for band in (2, 32))
+    if tokens == 256 and facts.has_wgmma:
+        # Float scales keep a second tile of sums in registers.
+        widened = GemmConfig(128, 128 if float_scales else 256, 8, 4, widen="int8")
+        yield from (widened, replace(widened, tma=True))
+        if float_scales:
+            yield from (replace(widened, widen="fp8", tma=tma) for tma in (False, True))
 
 
 gemm_config = Tunable("w4a4_gemm", _rule, _alternatives)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.activation_ops import check_is_quantized, quantize_activation
+from fusedops.gemm.activation_ops import check_is_quantized, quantized_parts
 from fusedops.gemm.tensors import Int4Weight, QuantizedActivation, basis_of
 from fusedops.runtime.checks import FLOATS, check_choice, check_dtype, check_shape
 from fusedops.runtime.registry import Gradient, Op, register
@@ -32,16 +32,17 @@ def w4a4_linear(
     """
     check_is_quantized(weight)
     check_choice("act_bits", act_bits, (4, 8))
-    if len(weight.shape) != 2:
+    if weight._row_scales.ndim != 1:
         raise ValueError(f"weight has shape {list(weight.shape)}, expected [N, K]")
     if not isinstance(x, QuantizedActivation):
-        x = quantize_activation(x, weight, bits=act_bits)
-    elif basis_of(x) != basis_of(weight):
+        parts, dtype, source = quantized_parts(x, weight, act_bits)
+    elif basis_of(x) == basis_of(weight):
+        parts, dtype, source = (x._values, x._row_scales, x._group_scales), x.dtype, x._source
+    else:
         raise ValueError(f"x was quantized for {basis_of(x)}, expected weight's {basis_of(weight)}")
     return _w4a4_gemm(
-        x._values, x._row_scales, x._group_scales,
-        weight._codes, weight._row_scales, weight._group_scales, bias, weight.group_size, x.dtype,
-        x._source, weight._smoothing, weight._rotation,
+        *parts, weight._codes, weight._row_scales, weight._group_scales, bias, weight._group_size,
+        dtype, source, weight._smoothing, weight._rotation,
     )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """Tile sizes for the grouped products."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
@@ -18,6 +18,10 @@ class GroupedConfig:
     block_depth: int
     num_warps: int
     num_stages: int
+    band: int = 8  # row tiles that run together, and so share the weights through L2
+    tma: bool = False
+    persistent: bool = False  # a program an SM, which loops over tiles
+    warp_specialize: bool = False  # where both operands come by TMA
 
 
 def tokens_per_warp(num_experts: int) -> int:
@@ -66,6 +70,16 @@ def _alternatives(
     if itemsize == 2:
         for tile in tiles:
             yield _fitted((rows, *tile), itemsize, facts)
+    rule = _rule(rows, columns, depth, itemsize, facts)
+    if (rows, itemsize) == (128, 2):
+        yield from (replace(rule, band=band) for band in (2, 32))
+        yield replace(rule, persistent=True)
+    if itemsize == 2 and facts.has_wgmma:
+        yield replace(rule, tma=True)
+    if (rows, itemsize) == (128, 2) and facts.has_wgmma:
+        yield replace(rule, tma=True, persistent=True)
+        # Triton adds the warps: one group loads, and two multiply.
+        yield replace(rule, tma=True, warp_specialize=True, num_warps=4, num_stages=3)
 
 
 grouped_config = Tunable("grouped_gemm", _rule, _alternatives)

@@ -74,8 +74,8 @@ def fused_moe(
     if isinstance(w_gate_up, Int4Weight) or isinstance(w_down, Int4Weight):
         raise TypeError("one of w_gate_up and w_down is an Int4Weight, expected both or neither")
     args = (x, autocast(w_gate_up), autocast(w_down), *rest)
-    needs_grad = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return _fused_moe(*args, needs_grad and torch.is_grad_enabled())[0]
+    needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+    return _fused_moe(*args, needs_grad)[0]
 
 
 def _parts(weight: Int4Weight) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -33,11 +34,21 @@ def backend(name: str) -> Iterator[None]:
         _chosen = previous
 
 
+def setting(name: str) -> str | None:
+    """An environment variable. Every call asks, and `os.environ.get` is slow when it is unset."""
+    variables: Any = os.environ
+    return variables[name] if _encoded(name) in variables._data else None
+
+
+_encoded = functools.cache(os.environ.encodekey)
+
+
 def current_backend() -> str:
     if _chosen is not None:
         return _chosen
-    name = os.environ.get("FUSEDOPS_BACKEND") or "auto"
-    check_choice("FUSEDOPS_BACKEND", name, BACKENDS)
+    name = setting("FUSEDOPS_BACKEND") or "auto"
+    if name != "auto":
+        check_choice("FUSEDOPS_BACKEND", name, BACKENDS)
     return name
 
 

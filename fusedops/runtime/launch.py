@@ -1,7 +1,9 @@
 """The one way to launch a kernel: on a GPU, in the interpreter, or into the offline compiler."""
 
 import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -18,9 +20,21 @@ class OfflineCompiler(Protocol):
 
 _offline_compiler: OfflineCompiler | None = None
 
+# Unlike the offline compiler it is one thread's, since calls on the others go on meanwhile.
+_trace = contextvars.ContextVar[OfflineCompiler | None]("fusedops_trace", default=None)
+
 
 def offline_compiler() -> OfflineCompiler | None:
-    return _offline_compiler
+    return _trace.get() or _offline_compiler
+
+
+@contextlib.contextmanager
+def tracing(trace: OfflineCompiler) -> Iterator[None]:
+    token = _trace.set(trace)
+    try:
+        yield
+    finally:
+        _trace.reset(token)
 
 
 @contextlib.contextmanager
@@ -37,8 +51,8 @@ def device_facts(tensor: Tensor) -> DeviceFacts:
     """The GPU to choose tiles for."""
     if tensor.is_cuda:
         return query_gpu(tensor.get_device())
-    if tensor.is_meta and _offline_compiler is not None:
-        return _offline_compiler.facts
+    if tensor.is_meta and (compiler := offline_compiler()):
+        return compiler.facts
     return INTERPRETER
 
 
@@ -57,22 +71,66 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         first = first[0]
     if "maxnreg" in options and not device_facts(first).is_nvidia:
         del options["maxnreg"]
-    if first.is_cuda:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(first.get_device()):
-            kernel[grid](*args, **options)
+    if first.is_meta and (trace := _trace.get()):
+        trace.compile(kernel, grid, *args, **options)
     elif first.is_meta and _offline_compiler is not None:
+        options.pop("makes_descriptors", None)
         _offline_compiler.compile(kernel, grid, *args, **options)
+    elif first.is_cuda and not is_current(first):
+        with torch.cuda.device(first.device):
+            bound_launch(kernel, grid, options, first.device)(*args)
     else:
+        bound_launch(kernel, grid, options, first.device)(*args)
+
+
+def is_current(tensor: Tensor) -> bool:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    return tensor.get_device() == torch._C._cuda_getDevice()
+
+
+def bound_launch(
+    kernel: Any, grid: tuple[int, ...], options: dict[str, Any], device: torch.device
+) -> Callable[..., Any]:
+    """It takes the kernel's other arguments. A GPU must be the current one by then."""
+    makes_descriptors = options.pop("makes_descriptors", False)
+    if not _is_gpu(device):
         from fusedops.runtime.interpreter import interpret
 
-        interpret(kernel, grid, *args, **options)
+        return partial(interpret, kernel, grid, **options)
+    run = partial(kernel.run, grid=grid, warmup=False, **options)
+    if makes_descriptors:
+        return lambda *args: contextvars.copy_context().run(_with_scratch, run, args)
+    return run
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _with_scratch(run: Any, args: tuple[Any, ...]) -> None:
+    """TMA descriptors are made in global memory. The allocator is set for this context alone."""
+    import triton
+
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    run(*args)
 
 
 def product_options(config: Any) -> dict[str, int]:
     """Launch options for a pipelined product of up to 8 warps, from its config."""
-    # Left to itself, ptxas may spill in order to fit one more program on an SM.
-    return {"num_warps": config.num_warps, "num_stages": config.num_stages, "maxnreg": 255}
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    options["makes_descriptors"] = getattr(config, "tma", False)
+    if not getattr(config, "warp_specialize", False):  # which shares out the registers itself
+        # Left to itself, ptxas may spill in order to fit one more program on an SM.
+        options["maxnreg"] = 255
+    return options
+
+
+def suits_tma(tensor: Tensor) -> bool:
+    """TMA takes a last stride of 1, and everything else in whole 16 bytes."""
+    *strides, last = tensor.stride()
+    offsets = (tensor.storage_offset(), tensor.shape[-1], *strides)
+    is_aligned = not tensor.data_ptr() % 16 and not any(n * tensor.itemsize % 16 for n in offsets)
+    return last == 1 and is_aligned and all(strides) and tensor.numel() > 0
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:
@@ -91,5 +149,7 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 def as_matrix(tensor: Tensor) -> tuple[Tensor, int]:
     """A kernel argument for [..., N] seen as a matrix: the pointer and the row stride."""
-    matrix = dense_rows(tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1]))
+    if tensor.ndim != 2:
+        tensor = tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    matrix = dense_rows(tensor)
     return matrix, matrix.stride(0)

@@ -17,6 +17,8 @@ def is_autocasting(device: torch.device) -> bool:
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast an operand of a product as `F.linear` would."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensor
     # What is no tensor passes through, for the op to name.
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and is_autocasting(tensor.device):
         return tensor.to(torch.get_autocast_dtype(tensor.device.type))

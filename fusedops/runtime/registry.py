@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -14,11 +13,12 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
-from fusedops.runtime.backends import runs_kernels
+from fusedops.runtime.backends import current_backend, runs_kernels, setting
 from fusedops.runtime.checks import check_types
 from fusedops.runtime.flops import count_flops_with
-from fusedops.runtime.launch import offline_compiler
+from fusedops.runtime.launch import is_current, offline_compiler
 from fusedops.runtime.precision import is_autocasting
+from fusedops.runtime.replay import Replays
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
 _is_trusted = ContextVar("fusedops_trusted_arguments", default=False)
@@ -51,6 +51,7 @@ class Op:
     check_values: Callable[..., None] | None = None
     gradient: Gradient | None = None
     is_ordered: bool = False
+    is_stateless: bool = True  # its launcher depends on its arguments' metadata alone
     flops: Callable[..., int] | None = None  # of its products, as torch counts them
 
     @functools.cached_property
@@ -73,15 +74,33 @@ def register(op: Op) -> Callable[..., Any]:
     types = {parameter.name: str(parameter.type) for parameter in parameters}
     mutated = [index for index, parameter in enumerate(parameters) if parameter.is_write]
 
+    replays = Replays(
+        ["Tensor" in kind for kind in types.values()], has_products=op.flops is not None
+    )
+    # Backward's launchers read global settings.
+    is_replayable = not op.name.endswith(("_backward", "_grad")) and op.is_stateless
+
     def run(*args: Any) -> Any:
-        if not _is_trusted.get():
+        first = args[0]
+        uses_kernels = first.is_cuda if current_backend() == "auto" else runs_kernels(first.device)
+        key = None
+        # An op with no gradient checks, while grad is enabled, that no input wants one.
+        if uses_kernels and is_replayable and (op.gradient or not torch.is_grad_enabled()):
+            key = replays.signature(args) if not first.is_cuda or is_current(first) else None
+        replay = replays.ready.get(key)
+        if replay is None and not _is_trusted.get():
             _check(op, types, args)
-            if op.check_values and (args[0].is_cpu or _checks_everything()):
-                op.check_values(*args)
-        result = _run_on_backend(op, args[0].device, args)
-        for index in mutated:
+        if op.check_values and (first.is_cpu or _checks_everything()) and not _is_trusted.get():
+            op.check_values(*args)
+        if replay is not None:
+            result = replay(*args)
+        else:
+            result = _run_on_backend(op, first.device, args)
+            if key is not None:
+                replays.note(key, op.launcher, args)
+        if mutated:
             # A kernel writes behind autograd's back.
-            torch.autograd.graph.increment_version(args[index])
+            torch._C._increment_version([args[index] for index in mutated])
         return result
 
     def run_without_data(*args: Any) -> Any:
@@ -125,7 +144,7 @@ def trusted_arguments() -> Iterator[None]:
 
 
 def _checks_everything() -> bool:
-    return os.environ.get("FUSEDOPS_CHECK") == "1"
+    return setting("FUSEDOPS_CHECK") == "1"
 
 
 def gradient_refusal(op_name: str, argument: str) -> NotImplementedError:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from fusedops.runtime.replay import forget_replays
 from fusedops.runtime.tables import tables_for
 
 Config = TypeVar("Config")
@@ -70,14 +71,18 @@ class Tunable(Generic[Config]):
 def forget_choices() -> None:
     """Read the tables again at the next call."""
     tables_for.cache_clear()
+    _forget_lookups()
+
+
+def _forget_lookups() -> None:
+    forget_replays()
     for tunable in TUNABLES.values():
         tunable.chosen.clear()
 
 
 def lookups_of(call: Callable[[], Any]) -> list[Lookup]:
     """Run `call`, and say which configs it asked for."""
-    for tunable in TUNABLES.values():
-        tunable.chosen.clear()
+    _forget_lookups()
     call()
     return [Lookup(name, key) for name, tunable in TUNABLES.items() for key in tunable.chosen]
 
@@ -86,7 +91,9 @@ def lookups_of(call: Callable[[], Any]) -> list[Lookup]:
 def forced(lookup: Lookup, config: Any) -> Iterator[None]:
     chosen = TUNABLES[lookup.kernel].chosen
     chosen[lookup.key] = config
+    forget_replays()
     try:
         yield
     finally:
         chosen.pop(lookup.key, None)
+        forget_replays()

@@ -20,7 +20,7 @@ def test_the_fastest_correct_candidate_is_saved_and_used(monkeypatch):
     wrong, fastest = NormConfig(128, 16), NormConfig(32, 2)
 
     def prepare(make):
-        x = make.normal(4, 64)
+        x = make.normal(300, 64)
         return lambda: fusedops.rms_norm(x, x[0]) * (2 if in_use() == wrong else 1)
 
     def in_use():

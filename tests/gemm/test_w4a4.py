@@ -241,7 +241,7 @@ def test_decode_reads_the_packed_weight_once(kernels):
     with counted() as launches:
         w4a4_linear(torch.randn(4, 512), weight)
     loaded = launches[1].total.loaded
-    assert loaded["w"] == weight.nbytes
+    assert loaded["w[0]"] + loaded["w[1]"] + loaded["w[2]"] == weight.nbytes
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ def check_grouped(x, w, sizes):
 
 
 def clamped_gate(gate, up):
-    gate = gate.clamp(max=7)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    # Not clamp, whose gradient exactly at the limit is 1 until torch 2.13 and then 0.
+    gate, up = gate.where(gate <= 7, 7), up.where(up.abs() <= 7, 7 * up.sign())
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
 GATES = {

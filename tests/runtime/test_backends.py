@@ -49,7 +49,7 @@ def test_an_unknown_backend_is_named(monkeypatch):
 
 
 def test_a_gpu_call_never_falls_back(monkeypatch):
-    monkeypatch.setattr(backends, "_has_triton", lambda: False)
+    monkeypatch.setattr(backends, "has_triton", lambda: False)
     with pytest.raises(ImportError, match="Triton is not installed"):
         backends.runs_kernels(torch.device("cuda"))
 

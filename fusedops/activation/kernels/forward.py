@@ -7,8 +7,9 @@ from torch import Tensor
 from fusedops.activation.configs import activation_config
 from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import as_matrix, device_facts, launch
-from fusedops.runtime.tiles import load_rows
+from fusedops.runtime.tiles import join_chain, load_rows
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -21,7 +22,9 @@ def swiglu_kernel(
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
@@ -44,5 +47,6 @@ def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
         WIDTH=width,
         BLOCK_ROWS=config.block_rows,
         BLOCK_COLUMNS=config.block_columns,
+        **chain_options(y, num_rows),
     )
     return y

@@ -13,7 +13,7 @@ from fusedops.attention.kernels.keys import (
     tile_pointers,
     tile_spans,
 )
-from fusedops.attention.kernels.operands import Operands, Sizes, Spec, flat_rows, load_heads
+from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, flat_rows, load_heads
 from fusedops.attention.kernels.scores import score_to_log2, scores_of, scoring_of
 from fusedops.attention.kernels.sequences import (
     Sequence,
@@ -36,6 +36,9 @@ def add_rows(
     grad_out, shifts, baselines = row_data
     for tile in range(first_tile, end_tile):
         rows = rows_of(sequence, tile * spec.BLOCK_ROWS, kv_head, spec)
+        if not MASKED:
+            everyone = tl.full((spec.BLOCK_ROWS,), True, tl.int1)
+            rows = Rows(rows.tokens, rows.heads, rows.positions, rows.sequences, everyone)
         scoring = scoring_of(operands, sizes, rows, kv_head, sequence.len_k, spec)
         q = load_heads(operands.q, rows, spec.HEAD_DIM, spec.BLOCK_HEAD)
         grads = load_heads(grad_out, rows, spec.VALUE_DIM, spec.BLOCK_VALUE)

@@ -113,6 +113,36 @@ def load_tiles(
 
 
 @triton.jit
+def describe(
+    cache: tl.tuple, keys: Keys, spec: Spec, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor_descriptor:
+    pointer, page_stride, slot_stride, _ = cache
+    if spec.PAGE_SIZE == 0:
+        descriptor = tl.make_tensor_descriptor(
+            pointer, [tl.maximum(keys.end, 1), SIZE], [page_stride, 1], [spec.BLOCK_KEYS, BLOCK]
+        )
+    else:
+        descriptor = tl.make_tensor_descriptor(
+            pointer, [keys.last_page.to(tl.int32) + 1, spec.PAGE_SIZE, SIZE],
+            [page_stride, slot_stride, 1], [1, spec.BLOCK_KEYS, BLOCK],
+        )
+    return descriptor
+
+
+@triton.jit
+def load_described(
+    descriptor: tl.tensor_descriptor, page: tl.tensor, tile: tl.tensor, spec: Spec
+) -> tl.tensor:
+    """A tile that needs no mask. A page outside the cache reads as zeros."""
+    if spec.PAGE_SIZE == 0:
+        values = descriptor.load([tile * spec.BLOCK_KEYS, 0])
+    else:
+        values = descriptor.load([page.to(tl.int32), tile * spec.BLOCK_KEYS % spec.PAGE_SIZE, 0])
+        values = tl.reshape(values, (values.shape[1], values.shape[2]))
+    return values
+
+
+@triton.jit
 def tile_spans(
     first: tl.tensor, end: tl.tensor, first_common: tl.tensor, end_common: tl.tensor,
     BLOCK: tl.constexpr, HAS_LEADING_MASK: tl.constexpr,

@@ -16,9 +16,10 @@ from fusedops.attention.kernels.heads import (
     write_cache,
 )
 from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import as_matrix, device_facts, launch, strided, strided_or_none
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_vector
+from fusedops.runtime.tiles import join_chain, load_vector
 
 
 @triton.jit
@@ -44,8 +45,9 @@ def norm_rope_append_kernel(
     positions: tl.tuple, cos: tl.tuple, sin: tl.tuple, max_position: tl.tensor,
     q_weight: tl.tuple | None, k_weight: tl.tuple | None, eps: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     cosines, sines = load_angles(positions, cos, sin, max_position, token, HALF)
     pairs = tl.arange(0, cosines.shape[1])
@@ -100,7 +102,7 @@ def norm_rope_append(
         strided(positions), as_matrix(cos), as_matrix(sin), cos.shape[0],
         strided_or_none(q_weight), strided_or_none(k_weight), eps,
         Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2, VALUE_DIM=value_dim,
-        BLOCK_HEADS=block_heads,
+        BLOCK_HEADS=block_heads, **chain_options(q, num_tokens),
         num_warps=streaming_warps(block_heads * head_dim // 2),
     )
     return q_out

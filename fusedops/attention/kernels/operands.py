@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.configs import AttentionConfig, padded_head_dim
 from fusedops.attention.kernels.heads import per_head, token_heads
-from fusedops.runtime.launch import device_facts, strided, strided_or_none
+from fusedops.runtime.launch import device_facts, strided, strided_or_none, suits_tma
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.tiles import load_vector
 
@@ -64,6 +64,8 @@ class Spec(NamedTuple):
     BLOCK_KEYS: tl.constexpr
     BLOCK_HEAD: tl.constexpr
     BLOCK_VALUE: tl.constexpr
+    TMA: tl.constexpr
+    BY_HEAD: tl.constexpr
 
 
 def as_cache(x: Tensor) -> tuple[Any, ...]:
@@ -108,10 +110,13 @@ def spec_for(call: AttentionCall, config: AttentionConfig) -> Spec:
         # A cache with one page a sequence may have any length, and shouldn't compile for each.
         page_size = _MAX_KEYS
     raw_scores = call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None
+    # A descriptor reads a whole tile from one page.
+    uses_tma = config.tma and page_size < _MAX_KEYS and not page_size % config.block_keys
+    uses_tma = uses_tma and suits_tma(call.k) and suits_tma(call.v)
     return _spec(
         kv_heads, q_heads // kv_heads, head_dim, value_dim, page_size, call.left >= 0, raw_scores,
         dot_precision(call.q.dtype), config.block_rows, config.block_keys,
-        padded_head_dim(head_dim), padded_head_dim(value_dim),
+        padded_head_dim(head_dim), padded_head_dim(value_dim), uses_tma, config.by_head,
     )
 
 

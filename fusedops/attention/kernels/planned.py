@@ -29,7 +29,9 @@ from fusedops.attention.kernels.operands import (
 from fusedops.attention.kernels.scores import NEG_INF
 from fusedops.attention.kernels.sequences import visible_keys
 from fusedops.attention.kernels.softmax import attend
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import device_facts, launch, product_options
+from fusedops.runtime.tiles import join_chain, uniform
 
 _PADDING_AT_ONCE = tl.constexpr(16)
 
@@ -67,10 +69,10 @@ def run_item(
         tl.load(entries + 2),
         is_listed & (row_tokens < sizes.num_tokens),
     )
-    _, end_common = visible_keys(tl.min(rows.positions), end_key, sizes, spec)
+    _, end_common = visible_keys(uniform(tl.min(rows.positions)), end_key, sizes, spec)
     first_common = first_key
     if spec.HAS_LEFT:
-        first_common, _ = visible_keys(tl.max(rows.positions), end_key, sizes, spec)
+        first_common, _ = visible_keys(uniform(tl.max(rows.positions)), end_key, sizes, spec)
     keys = keys_of(operands, sizes, number, 0, kv_head, first_key, end_key)
     result, row_lse = attend(
         operands, sizes, rows, kv_head, keys, first_common, end_common, tl.load(item + 7) != 0, spec
@@ -85,15 +87,23 @@ def run_item(
         store_rows(partial_out, first_partial + lanes, is_listed, result, spec.VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
+@triton.jit
+def split_partials(outputs: tl.tuple, partial_rows: tl.tensor, VALUE_DIM: tl.constexpr) -> tl.tuple:
+    """The partial outputs and their lse share one allocation, which saves the host the other."""
+    out, lse, partials = outputs
+    return out, lse, partials, partials + partial_rows.to(tl.int64) * VALUE_DIM
+
+
+@triton.jit(do_not_specialize=[*Sizes._fields, "partial_rows"])
 def attention_planned_kernel(
-    outputs: tl.tuple, workers: tl.tensor, items: tl.tensor, tokens: tl.tensor,
-    operands: Operands, spec: Spec, HEIGHT: tl.constexpr,
+    tensors: tl.tuple, partial_rows: tl.tensor, workers: tl.tensor, items: tl.tensor,
+    tokens: tl.tensor, operands: Operands, spec: Spec, HEIGHT: tl.constexpr,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
-    table_stride: tl.tensor, left: tl.tensor, right: tl.tensor,
+    table_stride: tl.tensor, left: tl.tensor, right: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     sizes = Sizes(batch, num_tokens, num_pages, max_keys, table_stride, left, right)
-    worker = tl.program_id(0)
+    outputs, worker = split_partials(tensors, partial_rows, spec.VALUE_DIM), tl.program_id(0)
     for index in range(tl.load(workers + worker), tl.load(workers + worker + 1)):
         item = items + 8 * index
         if spec.BLOCK_ROWS >= HEIGHT:
@@ -106,13 +116,14 @@ def attention_planned_kernel(
     fill_padding(outputs[0], outputs[1], planned_tokens, num_tokens, spec)
 
 
-@triton.jit(do_not_specialize=["num_workers", "num_tokens"])
+@triton.jit(do_not_specialize=["partial_rows", "num_workers", "num_tokens"])
 def merge_planned_kernel(
-    outputs: tl.tuple, workers: tl.tensor, merges: tl.tensor,
+    tensors: tl.tuple, partial_rows: tl.tensor, workers: tl.tensor, merges: tl.tensor,
     num_workers: tl.tensor, num_tokens: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_DIM: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:
-    out, lse, partial_out, partial_lse = outputs
+    join_chain(CHAINED)
+    out, lse, partial_out, partial_lse = split_partials(tensors, partial_rows, VALUE_DIM)
     num_merges = tl.load(workers + num_workers + 1)
     for index in range(tl.program_id(0), num_merges * GROUP, tl.num_programs(0)):
         merge, head = merges + 8 * (index // GROUP), index % GROUP
@@ -136,20 +147,20 @@ def planned_attention(*args: Any) -> tuple[Tensor, Tensor]:
     outputs = (
         q.new_empty(num_tokens, q_heads, value_dim),
         q.new_empty(num_tokens, q_heads, dtype=torch.float32),
-        q.new_empty(partial_rows, value_dim, dtype=torch.float32),
-        q.new_empty(partial_rows, dtype=torch.float32),
+        q.new_empty(partial_rows * (value_dim + 1), dtype=torch.float32),
     )
     config = planned_config(height, *head_class(call), facts)
+    chain = chain_options(q, num_tokens)
     launch(
         attention_planned_kernel,
         (num_workers if num_tokens else 0,),
-        outputs, workers, items, tokens, operands, spec_for(call, config), height, *sizes,
-        **product_options(config),
+        outputs, partial_rows, workers, items, tokens, operands, spec_for(call, config), height,
+        *sizes, **product_options(config), **chain,
     )
     launch(
         merge_planned_kernel,
         (min(len(merges) * group, num_tokens * q_heads, 12 * facts.num_sms),),
-        outputs, workers, merges, num_workers, num_tokens,
-        HEADS=q_heads, GROUP=group, VALUE_DIM=value_dim,
+        outputs, partial_rows, workers, merges, num_workers, num_tokens,
+        HEADS=q_heads, GROUP=group, VALUE_DIM=value_dim, **chain,
     )
     return outputs[:2]

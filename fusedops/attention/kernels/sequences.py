@@ -37,11 +37,13 @@ def find_tile(
     last tile, with no prefix sum and no longest length.
     """
     number = -1
+    lanes = 32 * tl.arange(0, _SEQUENCES_AT_ONCE // 32)[:, None] + tl.arange(0, 32)[None, :]
     for chunk in range(0, batch + 1, _SEQUENCES_AT_ONCE):
-        index = chunk + tl.arange(0, _SEQUENCES_AT_ONCE)
+        index = chunk + lanes
         starts = load_clamped(cu_seqlens, index, (index > 0) & (index <= batch), 0, total)
         has_begun = (starts * ROWS_PER_TOKEN // BLOCK + index <= tile) & (index <= batch)
-        number += tl.sum(has_begun.to(tl.int32))
+        # In two steps, so that the last is within a warp: see `tiles.uniform`.
+        number += tl.sum(tl.sum(has_begun.to(tl.int32), axis=0))
     start = load_clamped(cu_seqlens, number, number > 0, 0, total)
     return number, tl.maximum(tile - start * ROWS_PER_TOKEN // BLOCK - number, 0) * BLOCK
 
@@ -85,11 +87,14 @@ def find_query_tile(operands: Operands, sizes: Sizes, spec: Spec) -> tl.tuple:
     """This program's sequence, first row and KV head."""
     # Last tile first: under a causal mask it is the heaviest, and light ones then fill the tail.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // spec.KV_HEADS, program % spec.KV_HEADS
+    if spec.BY_HEAD:
+        num_tiles = tl.num_programs(0) // spec.KV_HEADS
+        tile, kv_head = program % num_tiles, program // num_tiles
     number, first_row = find_tile(
-        operands.cu_seqlens_q, sizes.batch, sizes.num_tokens, program // spec.KV_HEADS,
-        spec.GROUP, spec.BLOCK_ROWS,
+        operands.cu_seqlens_q, sizes.batch, sizes.num_tokens, tile, spec.GROUP, spec.BLOCK_ROWS
     )
-    return load_sequence(operands, sizes, number), first_row, program % spec.KV_HEADS
+    return load_sequence(operands, sizes, number), first_row, kv_head
 
 
 @triton.jit

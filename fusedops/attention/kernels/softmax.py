@@ -5,7 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.keys import Keys, load_tiles, look_up_pages, tile_spans
+from fusedops.attention.kernels.keys import (
+    Keys,
+    describe,
+    load_described,
+    load_tiles,
+    look_up_pages,
+    tile_spans,
+)
 from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, load_heads, times_scale
 from fusedops.attention.kernels.scores import (
     NEG_INF,
@@ -35,8 +42,16 @@ def attend_to_tiles(
     # Page ids are fetched one tile ahead. Fetched in step, they would cost a pipeline stage and
     # leave K and V single-buffered.
     pages = look_up_pages(keys, first_tile, spec)
+    IS_DESCRIBED: tl.constexpr = spec.TMA and not MASKED
+    if IS_DESCRIBED:
+        k_tiles = describe(keys.k, keys, spec, spec.HEAD_DIM, spec.BLOCK_HEAD)
+        v_tiles = describe(keys.v, keys, spec, spec.VALUE_DIM, spec.BLOCK_VALUE)
     for tile in range(first_tile, end_tile):
-        k, v = load_tiles(keys, pages, tile, spec, q.dtype, MASKED)
+        if IS_DESCRIBED:
+            k = load_described(k_tiles, pages, tile, spec).to(q.dtype)
+            v = load_described(v_tiles, pages, tile, spec).to(q.dtype)
+        else:
+            k, v = load_tiles(keys, pages, tile, spec, q.dtype, MASKED)
         pages = look_up_pages(keys, tile + 1, spec)
         products = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)
         scores, _ = scores_of(products, operands, scoring, tile, spec, 1, MASKED)

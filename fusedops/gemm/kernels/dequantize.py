@@ -14,18 +14,20 @@ _BLOCK_CHANNELS = 32
 
 
 @triton.jit
-def dequantize_kernel(
-    codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor, smoothing: tl.tensor,
-    matrix: tl.tensor, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:
-    channels = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    is_channel, run = channels < CHANNELS, tl.program_id(1)
-    pointers = codes + (channels * tl.num_programs(1) + run) * 16 + tl.arange(0, 16)[None, :]
-    pairs = split_words(tl.load(pointers, is_channel, other=0))
+def load_codes(codes: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """fp32 [channels, 4, 32], of the run that the grid's second axis names."""
+    words = (channels * tl.num_programs(1) + tl.program_id(1)) * 16 + tl.arange(0, 16)[None, :]
+    pairs = split_words(tl.load(codes + words, channels < CHANNELS, other=0))
     halves = tl.permute(tl.join(pairs & 15, (pairs >> 4) & 15), (0, 2, 1))
-    values = tl.reshape(halves - 8, (BLOCK, 4, 32)).to(tl.float32)
+    return tl.reshape(halves - 8, (channels.shape[0], 4, 32)).to(tl.float32)
 
+
+@triton.jit
+def load_group_scales(
+    group_scales: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr, GROUP_SIZE: tl.constexpr
+) -> tl.tensor:
+    """fp32 [channels, 4], for `load_codes`."""
+    is_channel, run = channels < CHANNELS, tl.program_id(1)
     spans = 4 * run + tl.arange(0, 4)[None, :]  # of 32 features
     if group_scales.dtype.element_ty == tl.float32:
         groups = spans // (GROUP_SIZE // 32)
@@ -36,7 +38,20 @@ def dequantize_kernel(
             scales = (((words >> (spans % 8 * 4)) & 15) + 1).to(tl.float32)
         else:
             scales = ((words >> (spans % 8 // 2 * 8)) & 255).to(tl.float32)
-    values = hadamard(tl.reshape(values * scales[:, :, None], (BLOCK, 128)), ROTATION)
+    return scales
+
+
+@triton.jit
+def dequantize_kernel(
+    codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor, smoothing: tl.tensor,
+    matrix: tl.tensor, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    channels = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    is_channel, run = channels < CHANNELS, tl.program_id(1)
+    values = load_codes(codes, channels, CHANNELS)
+    values *= load_group_scales(group_scales, channels, CHANNELS, GROUP_SIZE)[:, :, None]
+    values = hadamard(tl.reshape(values, (BLOCK, 128)), ROTATION)
     values *= tl.load(row_scales + channels, is_channel, other=0.0) * NORM
     features = run * 128 + tl.arange(0, 128)[None, :]
     if smoothing is not None:

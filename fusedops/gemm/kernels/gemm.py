@@ -9,37 +9,28 @@ from torch import Tensor
 
 from fusedops.gemm.configs import gemm_config, token_class
 from fusedops.gemm.format import RUN
-from fusedops.gemm.kernels.products import multiply_quantized, operand
+from fusedops.gemm.kernels.products import finish, multiply_quantized, operand
+from fusedops.gemm.kernels.widened import multiply_widened
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import device_facts, launch, product_options, strided_or_none
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile, load_vector
+from fusedops.runtime.tiles import banded_tile, join_chain
 
-_BAND = tl.constexpr(8)
 _FINISH_CHANNELS = 512
-
-
-@triton.jit
-def finish(
-    sums: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None, y: tl.tensor,
-    tokens: tl.tensor, channels: tl.tensor, num_tokens: tl.tensor, CHANNELS: tl.constexpr,
-) -> None:
-    """Scale and store sums. `tokens` and `channels` broadcast to their shape."""
-    is_token, is_channel = tokens < num_tokens, channels < CHANNELS
-    result = sums.to(tl.float32) * tl.load(w_scales + channels, is_channel, other=0.0)
-    result *= tl.load(x_scales + tokens, is_token, other=0.0)
-    if bias is not None:
-        result += load_vector(bias, channels, is_channel)
-    tl.store(y + tokens.to(tl.int64) * CHANNELS + channels, result, is_channel & is_token)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def w4a4_gemm_kernel(
     x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, out: tl.tensor, num_tokens: tl.tensor,
     CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BAND: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
-    token_tile, channel_tile = banded_tile(tl.cdiv(num_tokens, BLOCK_TOKENS), CHANNEL_TILES, _BAND)
+    token_tile, channel_tile = banded_tile(
+        tl.program_id(0), tl.cdiv(num_tokens, BLOCK_TOKENS), CHANNEL_TILES, BAND
+    )
     tokens = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     channels = channel_tile * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     # Rows past the end repeat the first, so that the loop needs no mask. They are never stored.
@@ -61,7 +52,9 @@ def w4a4_gemm_kernel(
 def add_splits_kernel(
     partials: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None,
     y: tl.tensor, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     token, channels = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     partials += token.to(tl.int64) * (SPLITS * CHANNELS) + channels
     sums = tl.zeros((BLOCK,), partials.dtype.element_ty)
@@ -77,7 +70,10 @@ def w4a4_gemm(*args: Any) -> Tensor:
     y = values.new_empty(*x_scales.shape, channels, dtype=dtype)
     is_float = group_scales.is_floating_point()
     config = gemm_config(token_class(num_tokens), channels, depth, int(is_float), device_facts(y))
-    out = y
+    if config.widen:
+        multiply_widened(x, w, bias, y, group_size or RUN, config)
+        return y
+    out, chain = y, chain_options(y, num_tokens)
     if config.splits > 1:
         sums = torch.float32 if is_float else torch.int32
         out = y.new_empty(num_tokens, config.splits, channels, dtype=sums)
@@ -88,13 +84,13 @@ def w4a4_gemm(*args: Any) -> Tensor:
         x, w, strided_or_none(bias), out, num_tokens,
         CHANNELS=channels, DEPTH=depth, GROUP_SIZE=group_size or RUN, SPLITS=config.splits,
         BLOCK_TOKENS=config.block_tokens, BLOCK_CHANNELS=config.block_channels,
-        **product_options(config),
+        BAND=config.band, **product_options(config), **chain,
     )
     if config.splits > 1:
         launch(
             add_splits_kernel,
             (num_tokens, ceil_div(channels, _FINISH_CHANNELS)),
             out, x_scales, w_scales, strided_or_none(bias), y,
-            CHANNELS=channels, SPLITS=config.splits, BLOCK=_FINISH_CHANNELS,
+            CHANNELS=channels, SPLITS=config.splits, BLOCK=_FINISH_CHANNELS, **chain,
         )
     return y

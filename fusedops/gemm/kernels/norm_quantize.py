@@ -8,14 +8,16 @@ from torch import Tensor
 
 from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.launch import as_matrix, strided
-from fusedops.runtime.tiles import load_vector
+from fusedops.runtime.tiles import join_chain, load_vector
 
 
 @triton.jit
 def norm_quantize_kernel(
     outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, x: tl.tuple, residual: tl.tuple | None,
     weight: tl.tuple, new_residual: tl.tensor, eps: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     token, features = tl.program_id(0).to(tl.int64), row_features(spec)
     mask = features < spec.FEATURES
     gain = load_vector(weight, features, mask)

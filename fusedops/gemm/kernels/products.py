@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.runtime.tiles import load_vector
+
 _LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
 _HIGH_NIBBLES = tl.constexpr(0xF0F0F0F0 - 2**32)
 _EIGHTS = tl.constexpr(0x08080808)
@@ -136,3 +138,17 @@ def multiply_quantized(
             x_scales = x[2] + first // GROUP_SIZE + tokens * GROUPS
         sums = multiply_float_groups(codes, w_scales, inputs, x_scales, CHANNELS, SPAN, GROUP_SIZE)
     return sums
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None, y: tl.tensor,
+    tokens: tl.tensor, channels: tl.tensor, num_tokens: tl.tensor, CHANNELS: tl.constexpr,
+) -> None:
+    """Scale and store sums. `tokens` and `channels` broadcast to their shape."""
+    is_token, is_channel = tokens < num_tokens, channels < CHANNELS
+    result = sums.to(tl.float32) * tl.load(w_scales + channels, is_channel, other=0.0)
+    result *= tl.load(x_scales + tokens, is_token, other=0.0)
+    if bias is not None:
+        result += load_vector(bias, channels, is_channel)
+    tl.store(y + tokens.to(tl.int64) * CHANNELS + channels, result, is_channel & is_token)

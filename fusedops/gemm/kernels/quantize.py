@@ -8,12 +8,15 @@ from torch import Tensor
 
 from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.launch import as_matrix
+from fusedops.runtime.tiles import join_chain
 
 
 @triton.jit
 def quantize_activation_kernel(
-    outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, x: tl.tuple
+    outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, x: tl.tuple,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     pointer, row_stride = x
     features = row_features(spec)
     row = pointer + tl.program_id(0).to(tl.int64) * row_stride

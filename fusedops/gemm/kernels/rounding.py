@@ -17,6 +17,7 @@ from fusedops.gemm.format import (
     empty_activation,
     padded,
 )
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import next_power_of_2
 
@@ -43,7 +44,7 @@ class Spec(NamedTuple):
 def launch_quantizer(
     kernel: Any, x: Tensor, features: int, options: tuple[Any, ...], *args: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Run a program for each row of `x`, as `kernel(outputs, smoothing, spec, *args)`."""
+    """A program for each row of `x`: `kernel(outputs, smoothing, spec, *args, CHAINED)`."""
     rounding = Rounding(*options)
     outputs = empty_activation(x, features, rounding)
     launch(
@@ -51,6 +52,7 @@ def launch_quantizer(
         (outputs[1].numel(),),
         outputs, rounding.smoothing, _spec(features, rounding._replace(smoothing=None)), *args,
         num_warps=quantizer_warps(next_power_of_2(features)),
+        **chain_options(x, outputs[1].numel()),
         # A fused multiply-add would round ties unlike the reference.
         enable_fp_fusion=False,
     )

@@ -9,12 +9,15 @@ from torch import Tensor
 from fusedops.activation.kernels.gating import gated
 from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.launch import as_matrix
+from fusedops.runtime.tiles import join_chain
 
 
 @triton.jit
 def swiglu_quantize_kernel(
-    outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, gate_up: tl.tuple
+    outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, gate_up: tl.tuple,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     pointer, row_stride = gate_up
     features = row_features(spec)
     gates = pointer + tl.program_id(0).to(tl.int64) * row_stride + features

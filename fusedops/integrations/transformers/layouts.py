@@ -16,9 +16,9 @@ def once(layout_of: Any, mask: Tensor, *args: Any) -> Any:
         if torch.is_grad_enabled():
             return layout_of(mask[:, 0, 0], *args)
         holder: Any = mask
-        key = [None if isinstance(x, Tensor) else x for x in args]
-        if not hasattr(mask, "_fusedops_traced") or holder._fusedops_traced[0] != key:
-            holder._fusedops_traced = key, layout_of(mask[:, 0, 0], *args)
+        sizes = [None if isinstance(x, Tensor) else x for x in args]
+        if not hasattr(mask, "_fusedops_traced") or holder._fusedops_traced[0] != sizes:
+            holder._fusedops_traced = sizes, layout_of(mask[:, 0, 0], *args)
         return holder._fusedops_traced[1]
     layouts = vars(mask).setdefault("_fusedops_layouts", {})
     key = tuple(

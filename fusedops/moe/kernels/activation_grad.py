@@ -12,8 +12,9 @@ from torch import Tensor
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import Layer, SortedSlots
 from fusedops.moe.configs import activation_grad_config
+from fusedops.moe.kernels.operands import Spec, find_tile, float_operands
 from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
-from fusedops.moe.kernels.products import Spec, find_tile, float_operands, multiply_tile
+from fusedops.moe.kernels.products import Tile, multiply_tile
 from fusedops.runtime.launch import launch, product_options, strided
 from fusedops.runtime.sizes import ceil_div
 
@@ -59,7 +60,7 @@ def activation_grad_kernel(
     weight_terms: tl.tensor, num_rows: tl.tensor, spec: Spec,
     TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
-    expert, first_row, end_row, first = find_tile(offsets, num_rows, spec)
+    expert, first_row, end_row, first = find_tile(offsets, num_rows, 0, tl.num_programs(0), spec)
     if (first_row >= end_row) | (expert == spec.EXPERTS):
         return
     WIDTH: tl.constexpr = spec.COLUMNS
@@ -67,8 +68,8 @@ def activation_grad_kernel(
     is_row = rows < end_row
     slots = tl.load(slot_of_row + rows, is_row, other=0)
     columns = first + tl.arange(0, spec.BLOCK_COLUMNS)
-    tokens = slots // TOP_K
-    grads = multiply_tile(grad_y, tokens, is_row, w, None, expert, columns, columns < WIDTH, spec)
+    tile = Tile(expert, first_row, slots // TOP_K, is_row, first, columns, columns < WIDTH)
+    grads = multiply_tile(grad_y, w, None, tile, spec)
 
     weight = tl.load(weights + slots, is_row, other=0.0).to(tl.float32)
     row_data = (rows[:, None].to(tl.int64) * WIDTH, is_row[:, None], weight[:, None])
@@ -95,7 +96,7 @@ def activation_grad(
     terms = grad_y.new_empty(num_rows, tiles, dtype=torch.float32)
     launch(
         activation_grad_kernel,
-        operands.grid(num_rows, len(slots.offsets)),
+        (operands.count_tiles(num_rows, len(slots.offsets)),),
         operands.x, operands.w, strided(slots.offsets), slots.slot_of_row,
         layer.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
         operands.spec, TOP_K=layer.ids.shape[1], ACTIVATION=layer.activation,

@@ -5,27 +5,34 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.configs import row_class
-from fusedops.moe.kernels.products import Operands, Spec, find_tile, float_operands, multiply_tile
+from fusedops.moe.kernels.operands import Operands, Spec, count_turns, find_tile, float_operands
+from fusedops.moe.kernels.products import Tile, describe_weights, multiply_tile
+from fusedops.moe.kernels.specialized import multiply_specialized
 from fusedops.runtime.launch import launch, product_options, strided, strided_or_none
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "num_tiles"])
 def grouped_gemm_kernel(
     x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple, y: tl.tensor,
-    num_rows: tl.tensor, spec: Spec, ZERO_TAIL: tl.constexpr,
+    num_rows: tl.tensor, num_tiles: tl.tensor, spec: Spec, ZERO_TAIL: tl.constexpr,
 ) -> None:
-    expert, first_row, end_row, first_column = find_tile(offsets, num_rows, spec)
-    if first_row >= end_row:
-        return
-    rows = first_row + tl.arange(0, spec.BLOCK_ROWS)
-    columns = first_column + tl.arange(0, spec.BLOCK_COLUMNS)
-    is_row, is_column = rows < end_row, columns < spec.COLUMNS
-    targets = y + rows[:, None].to(tl.int64) * spec.COLUMNS + columns[None, :]
-    if expert < spec.EXPERTS:
-        product = multiply_tile(x, rows, is_row, w, bias, expert, columns, is_column, spec)
-        tl.store(targets, product, is_row[:, None] & is_column[None, :])
-    elif ZERO_TAIL:
-        tl.store(targets, 0.0, is_row[:, None] & is_column[None, :])
+    inputs, weights = x, describe_weights(w, spec, 1)
+    if spec.TMA:
+        # A tile may run into the next expert's rows, whose products are not stored.
+        inputs = (tl.make_tensor_descriptor(
+            x[0], [num_rows, spec.DEPTH], [x[1], 1], [spec.BLOCK_ROWS, spec.BLOCK_DEPTH]
+        ),)
+    for turn in range(count_turns(num_tiles, spec)):
+        expert, first_row, end_row, first = find_tile(offsets, num_rows, turn, num_tiles, spec)
+        rows = first_row + tl.arange(0, spec.BLOCK_ROWS)
+        columns = first + tl.arange(0, spec.BLOCK_COLUMNS)
+        tile = Tile(expert, first_row, rows, rows < end_row, first, columns, columns < spec.COLUMNS)
+        targets = y + rows[:, None].to(tl.int64) * spec.COLUMNS + columns[None, :]
+        mask = tile.is_row[:, None] & tile.is_column[None, :]
+        if (first_row < end_row) & (expert < spec.EXPERTS):
+            tl.store(targets, multiply_tile(inputs, weights, bias, tile, spec), mask)
+        elif ZERO_TAIL:
+            tl.store(targets, 0.0, mask)
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -38,10 +45,14 @@ def multiply_groups(
 ) -> Tensor:
     """Without `zero_tail`, the rows past the last offset are left unset."""
     y = x.new_empty(len(x), operands.spec.COLUMNS.value)
+    num_tiles = operands.count_tiles(len(x), len(offsets) + zero_tail)
+    if operands.config.warp_specialize:
+        multiply_specialized(operands, offsets, y, num_tiles)
+        return y
     launch(
         grouped_gemm_kernel,
-        operands.grid(len(x), len(offsets) + zero_tail),
-        operands.x, operands.w, strided_or_none(bias), strided(offsets), y, len(x), operands.spec,
-        ZERO_TAIL=zero_tail, **product_options(operands.config),
+        operands.grid(num_tiles),
+        operands.x, operands.w, strided_or_none(bias), strided(offsets), y, len(x), num_tiles,
+        operands.spec, ZERO_TAIL=zero_tail, **product_options(operands.config),
     )
     return y

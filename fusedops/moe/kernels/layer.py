@@ -11,7 +11,7 @@ from fusedops.moe.kernels.bias_grad import bias_grad
 from fusedops.moe.kernels.combine import combine
 from fusedops.moe.kernels.gate_up import gate_up
 from fusedops.moe.kernels.grouped_gemm import multiply_groups
-from fusedops.moe.kernels.products import Operands, float_operands, int4_operands
+from fusedops.moe.kernels.operands import Operands, float_operands, int4_operands
 from fusedops.moe.kernels.routing_weight_grad import routing_weight_grad
 from fusedops.moe.kernels.sort import sort_slots
 from fusedops.moe.kernels.weight_grad import weight_grad
@@ -22,9 +22,10 @@ def fused_moe(*args: Any) -> tuple[Tensor, ...]:
     x, rows = layer.x, _row_class(layer)
     slots = sort_slots(layer.ids, len(layer.w_down))
     kept = x.new_empty(layer.ids.numel() if for_backward else 0, layer.w_gate_up.shape[1])
-    operands = float_operands(x, layer.w_gate_up, rows)
+    operands = float_operands(x, layer.w_gate_up, rows, is_gathered=True)
     hidden = gate_up(operands, layer, slots, kept if for_backward else None)
-    return _down(float_operands(hidden, layer.w_down, rows), hidden, layer, slots), kept, *slots
+    operands = float_operands(hidden, layer.w_down, rows, has_bias=layer.down_bias is not None)
+    return _down(operands, hidden, layer, slots), kept, *slots
 
 
 def fused_moe_int4(*args: Any) -> Tensor:

@@ -1,128 +1,96 @@
-"""Device code that the grouped products share: finding a tile, and multiplying it."""
+"""Device code that multiplies one tile of a grouped product."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusedops.gemm.configs import unsplit_config
-from fusedops.gemm.format import RUN
-from fusedops.gemm.kernels.products import multiply_quantized, operand
-from fusedops.gemm.kernels.quantize import quantize_activation
-from fusedops.moe.call import Int4Parts
-from fusedops.moe.configs import GroupedConfig, grouped_config
-from fusedops.runtime.launch import as_matrix, device_facts, strided
-from fusedops.runtime.precision import dot_precision
-from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile, load_clamped, load_vector
-from fusedops.runtime.tuning import Tunable
-
-_BAND = tl.constexpr(8)
+from fusedops.gemm.kernels.products import multiply_quantized
+from fusedops.moe.kernels.operands import Spec
+from fusedops.runtime.tiles import load_vector
 
 
-class Spec(NamedTuple):
-    """Constants in one argument. Never assign it in a kernel: that makes tensors of them."""
+class Tile(NamedTuple):
+    """Pointers follow `rows` and `columns`. Descriptors start at the first of each."""
 
-    EXPERTS: tl.constexpr
-    COLUMNS: tl.constexpr
-    DEPTH: tl.constexpr
-    PRECISION: tl.constexpr
-    INT4_GROUP: tl.constexpr  # 0 for float weights
-    BLOCK_ROWS: tl.constexpr
-    BLOCK_COLUMNS: tl.constexpr
-    BLOCK_DEPTH: tl.constexpr
-
-
-class Operands(NamedTuple):
-    """Rows of x and the experts' matrices, as `multiply_tile` takes them, and their tiling."""
-
-    x: tuple[Any, ...]
-    w: tuple[Any, ...]
-    spec: Spec
-    config: GroupedConfig
-
-    def grid(self, num_rows: int, groups: int) -> tuple[int]:
-        """Enough row tiles however the rows fall into `groups`. Spare programs exit."""
-        row_tiles = min(num_rows, num_rows // self.config.block_rows + groups)
-        return (row_tiles * ceil_div(self.spec.COLUMNS.value, self.config.block_columns),)
-
-
-def float_operands(
-    x: Tensor, w: Tensor, rows: int, tunable: Tunable[GroupedConfig] = grouped_config
-) -> Operands:
-    """`rows` is a `row_class`."""
-    config = tunable(rows, *w.shape[1:], w.element_size(), device_facts(w))
-    tile = config.block_rows, config.block_columns, config.block_depth
-    spec = _spec(*w.shape, dot_precision(w.dtype), 0, *tile)
-    return Operands(as_matrix(x), strided(w), spec, config)
-
-
-def int4_operands(x: Tensor, codes: Tensor, w: Int4Parts, bits: int, rows: int) -> Operands:
-    """It quantizes `x`, in a launch of its own."""
-    rounding = w.rounding(bits)
-    quantized = quantize_activation(x, *rounding)
-    shape = *w.row_scales.shape, quantized[0].shape[1]
-    dense = unsplit_config(rows, rounding.float_scales, device_facts(x))
-    tile = dense.block_tokens, dense.block_channels, 256
-    config = GroupedConfig(*tile, dense.num_warps, dense.num_stages)
-    spec = _spec(*shape, "ieee", w.group_size or RUN, *tile)
-    return Operands(operand(*quantized), (codes, w.row_scales, w.group_scales), spec, config)
-
-
-@functools.cache
-def _spec(*values: int | str) -> Spec:
-    return Spec(*map(tl.constexpr, values))
+    expert: tl.tensor
+    first_row: tl.tensor
+    rows: tl.tensor  # of x
+    is_row: tl.tensor
+    first_column: tl.tensor  # within a half, if the columns are two halves
+    columns: tl.tensor
+    is_column: tl.tensor
 
 
 @triton.jit
-def find_tile(offsets: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tuple:
-    """This program's expert, first row, its expert's end row, and first column.
-
-    The rows past the last offset are expert E. A spare program's first row is past its end.
-    """
-    COLUMN_TILES: tl.constexpr = (spec.COLUMNS + spec.BLOCK_COLUMNS - 1) // spec.BLOCK_COLUMNS
-    tile, column_tile = banded_tile(tl.num_programs(0) // COLUMN_TILES, COLUMN_TILES, _BAND)
-    groups = tl.arange(0, triton.next_power_of_2(spec.EXPERTS + 1))
-    starts = load_clamped(offsets, groups - 1, (groups > 0) & (groups <= spec.EXPERTS), 0, num_rows)
-    ends = load_clamped(offsets, groups, groups < spec.EXPERTS, starts, num_rows)
-    ends = tl.where(groups == spec.EXPERTS, num_rows, ends)
-    tile_counts = tl.cdiv(ends - starts, spec.BLOCK_ROWS)
-    tile_in_group = tile - (tl.cumsum(tile_counts) - tile_counts)
-    is_mine = (tile_in_group >= 0) & (tile_in_group < tile_counts)
-    expert = tl.sum(tl.where(is_mine, groups, 0))
-    first_row = tl.sum(tl.where(is_mine, starts + tile_in_group * spec.BLOCK_ROWS, 0))
-    end_row = tl.sum(tl.where(is_mine, ends, 0))
-    return expert, first_row, end_row, column_tile * spec.BLOCK_COLUMNS
+def describe_weights(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tuple:
+    """`w`, or under TMA a descriptor alone. With two halves, a tile is a block from each."""
+    if not spec.TMA:
+        described = w
+    elif spec.DEPTH_STRIDE == 1:
+        WIDTH: tl.constexpr = spec.COLUMNS // HALVES
+        described = (tl.make_tensor_descriptor(
+            w[0], [spec.EXPERTS, HALVES, WIDTH, spec.DEPTH],
+            [w[1], WIDTH * spec.COLUMN_STRIDE, spec.COLUMN_STRIDE, 1],
+            [1, HALVES, spec.BLOCK_COLUMNS // HALVES, spec.BLOCK_DEPTH],
+        ),)
+    else:
+        described = (tl.make_tensor_descriptor(
+            w[0], [spec.EXPERTS, spec.DEPTH, spec.COLUMNS], [w[1], spec.DEPTH_STRIDE, 1],
+            [1, spec.BLOCK_DEPTH, spec.BLOCK_COLUMNS],
+        ),)
+    return described
 
 
 @triton.jit
-def multiply_floats(
-    x: tl.tuple, rows: tl.tensor, is_row: tl.tensor, w: tl.tuple, expert: tl.tensor,
-    columns: tl.tensor, is_column: tl.tensor, spec: Spec,
-) -> tl.tensor:
-    x_pointer, row_stride = x
-    w_pointer, expert_stride, column_stride, depth_stride = w
-    steps = tl.arange(0, spec.BLOCK_DEPTH)[None, :]
-    x_pointers = x_pointer + rows[:, None].to(tl.int64) * row_stride + steps
-    w_pointer += expert.to(tl.int64) * expert_stride
-    w_pointers = w_pointer + columns[:, None].to(tl.int64) * column_stride
-    w_pointers += steps.to(tl.int64) * depth_stride
+def load_inputs(x: tl.tuple, tile: Tile, depth: tl.tensor, spec: Spec) -> tl.tensor:
+    if len(x) == 1:
+        inputs = x[0].load([tile.first_row, depth])
+    else:
+        steps, mask = depth + tl.arange(0, spec.BLOCK_DEPTH)[None, :], True
+        if spec.DEPTH % spec.BLOCK_DEPTH != 0:
+            mask = steps < spec.DEPTH
+        # Spare rows repeat the first, so that they need no mask.
+        rows = tl.where(tile.is_row, tile.rows, 0)[:, None].to(tl.int64)
+        inputs = tl.load(x[0] + rows * x[1] + steps, mask, other=0.0)
+    return inputs
 
+
+@triton.jit
+def load_weights(w: tl.tuple, tile: Tile, depth: tl.tensor, spec: Spec) -> tl.tensor:
+    """[columns, depth]."""
+    if spec.TMA and spec.DEPTH_STRIDE == 1:
+        weights = w[0].load([tile.expert, 0, tile.first_column, depth])
+        weights = tl.reshape(weights, (spec.BLOCK_COLUMNS, spec.BLOCK_DEPTH))
+    elif spec.TMA:
+        weights = w[0].load([tile.expert, depth, tile.first_column])
+        weights = tl.trans(tl.reshape(weights, (spec.BLOCK_DEPTH, spec.BLOCK_COLUMNS)))
+    else:
+        steps, columns, mask = tl.arange(0, spec.BLOCK_DEPTH)[None, :], tile.columns[:, None], True
+        if spec.COLUMNS % spec.BLOCK_COLUMNS != 0:
+            mask = tile.is_column[:, None]
+        if spec.DEPTH % spec.BLOCK_DEPTH != 0:
+            mask &= depth + steps < spec.DEPTH
+        # 32-bit offsets inside one expert save a quarter of the loop.
+        if spec.COLUMNS * spec.COLUMN_STRIDE + spec.DEPTH * spec.DEPTH_STRIDE >= 2**31:
+            steps, columns, depth = steps.to(tl.int64), columns.to(tl.int64), depth.to(tl.int64)
+        pointer = w[0] + tile.expert.to(tl.int64) * w[1] + depth * spec.DEPTH_STRIDE
+        offsets = columns * spec.COLUMN_STRIDE + steps * spec.DEPTH_STRIDE
+        weights = tl.load(pointer + offsets, mask, other=0.0)
+    return weights
+
+
+@triton.jit
+def multiply_floats(x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec) -> tl.tensor:
     # wgmma wants 64 rows on its left. With fewer tokens than that, the weights go there.
     WEIGHTS_LEFT: tl.constexpr = spec.BLOCK_ROWS < 64
     if WEIGHTS_LEFT:
         sums = tl.zeros((spec.BLOCK_COLUMNS, spec.BLOCK_ROWS), tl.float32)
     else:
         sums = tl.zeros((spec.BLOCK_ROWS, spec.BLOCK_COLUMNS), tl.float32)
-    for depth in range(0, spec.DEPTH, spec.BLOCK_DEPTH):
-        x_mask, w_mask = is_row[:, None], is_column[:, None]
-        if spec.DEPTH % spec.BLOCK_DEPTH != 0:
-            x_mask &= depth + steps < spec.DEPTH
-            w_mask &= depth + steps < spec.DEPTH
-        inputs = tl.load(x_pointers + depth, x_mask, other=0.0)
-        weights = tl.load(w_pointers + tl.cast(depth, tl.int64) * depth_stride, w_mask, other=0.0)
+    # Always DEPTH. Told so, LLVM would unroll a short loop whole, and spill.
+    for depth in range(0, spec.DEPTH - tl.minimum(tile.first_row, 0), spec.BLOCK_DEPTH):
+        inputs, weights = load_inputs(x, tile, depth, spec), load_weights(w, tile, depth, spec)
         if WEIGHTS_LEFT:
             sums = tl.dot(weights, tl.trans(inputs), sums, input_precision=spec.PRECISION)
         else:
@@ -133,9 +101,11 @@ def multiply_floats(
 
 
 @triton.jit
-def multiply_codes(
-    x: tl.tuple, rows: tl.tensor, w: tl.tuple, expert: tl.tensor, columns: tl.tensor, spec: Spec
-) -> tl.tensor:
+def multiply_codes(x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec) -> tl.tensor:
+    # Spare rows and columns repeat the first, so that the loop needs no mask.
+    expert, rows, columns = tile.expert, tl.where(tile.is_row, tile.rows, 0), tile.columns
+    if spec.COLUMNS % spec.BLOCK_COLUMNS != 0:
+        columns = tl.where(tile.is_column, columns, 0)
     sums = multiply_quantized(
         x, rows, w, expert, columns, 0, spec.COLUMNS, spec.DEPTH, spec.INT4_GROUP, 1
     )
@@ -145,19 +115,15 @@ def multiply_codes(
 
 @triton.jit
 def multiply_tile(
-    x: tl.tuple, rows: tl.tensor, is_row: tl.tensor, w: tl.tuple, bias: tl.tuple | None,
-    expert: tl.tensor, columns: tl.tensor, is_column: tl.tensor, spec: Spec,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, tile: Tile, spec: Spec
 ) -> tl.tensor:
     """x[rows] @ w[expert, columns].T + bias[expert, columns], in fp32."""
     if spec.INT4_GROUP == 0:
-        product = multiply_floats(x, rows, is_row, w, expert, columns, is_column, spec)
+        product = multiply_floats(x, w, tile, spec)
     else:
-        # Spare rows and columns repeat the first, so that the loop needs no mask.
-        if spec.COLUMNS % spec.BLOCK_COLUMNS != 0:
-            columns = tl.where(is_column, columns, 0)
-        product = multiply_codes(x, tl.where(is_row, rows, 0), w, expert, columns, spec)
+        product = multiply_codes(x, w, tile, spec)
     if bias is not None:
         pointer, expert_stride, stride = bias
-        vector = (pointer + expert.to(tl.int64) * expert_stride, stride)
-        product += load_vector(vector, columns, is_column)[None, :]
+        vector = (pointer + tile.expert.to(tl.int64) * expert_stride, stride)
+        product += load_vector(vector, tile.columns, tile.is_column)[None, :]
     return product

@@ -20,12 +20,20 @@ def rows_of_expert(offsets: tl.tuple, expert: tl.tensor, num_rows: tl.tensor) ->
 
 
 @triton.jit
-def load_steps(
-    matrix: tl.tuple, rows: tl.tensor, is_row: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr
+def load_step(
+    matrix: tl.tuple, first: tl.tensor, tokens: tl.tensor, is_row: tl.tensor, columns: tl.tensor,
+    SIZE: tl.constexpr, IS_GATHERED: tl.constexpr,
 ) -> tl.tensor:
     pointer, row_stride = matrix
-    pointers = pointer + rows[:, None].to(tl.int64) * row_stride + columns[None, :]
-    return tl.load(pointers, is_row[:, None] & (columns < SIZE)[None, :], other=0.0)
+    if IS_GATHERED:
+        offsets = tokens.to(tl.int64) * row_stride
+    else:
+        pointer += first.to(tl.int64) * row_stride
+        offsets = tl.arange(0, tokens.shape[0]).to(tl.int64) * row_stride
+    mask = is_row
+    if SIZE // columns.shape[0] * columns.shape[0] != SIZE:
+        mask &= (columns < SIZE)[None, :]
+    return tl.load(pointer + offsets[:, None] + columns[None, :], mask, other=0.0)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -37,7 +45,9 @@ def weight_grad_kernel(
 ) -> None:
     expert = tl.program_id(1)
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_WIDTH - 1) // BLOCK_WIDTH
-    row_tile, column_tile = banded_tile(tl.num_programs(0) // COLUMN_TILES, COLUMN_TILES, _BAND)
+    row_tile, column_tile = banded_tile(
+        tl.program_id(0), tl.num_programs(0) // COLUMN_TILES, COLUMN_TILES, _BAND
+    )
     down = row_tile * BLOCK_HEIGHT + tl.arange(0, BLOCK_HEIGHT)
     across = column_tile * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
     start, end = rows_of_expert(offsets, expert, num_rows)
@@ -48,17 +58,29 @@ def weight_grad_kernel(
     if GATHER is not None:
         slots = tl.load(slot_of_row + start + steps, start + steps < end, other=0)
     sums = tl.zeros((BLOCK_HEIGHT, BLOCK_WIDTH), tl.float32)
-    for first in range(start, end, BLOCK_STEP):
-        rows = first + steps
-        tokens = slots // TOP_K
-        a = load_steps(left, tokens if GATHER == "left" else rows, rows < end, down, HEIGHT)
-        b = load_steps(right, tokens if GATHER == "right" else rows, rows < end, across, WIDTH)
+    whole_end = end - (end - start) % BLOCK_STEP
+    for first in range(start, whole_end, BLOCK_STEP):
+        tokens = slots.to(tl.uint32) // TOP_K
+        a = load_step(left, first, tokens, True, down, HEIGHT, GATHER == "left")
+        b = load_step(right, first, tokens, True, across, WIDTH, GATHER == "right")
         if GATHER is not None:
-            slots = tl.load(slot_of_row + rows + BLOCK_STEP, rows + BLOCK_STEP < end, other=0)
+            later = first + BLOCK_STEP
+            slots = tl.load(slot_of_row + later + steps, steps < end - later, other=0)
+        sums = tl.dot(tl.trans(a), b, sums, input_precision=PRECISION)
+    if whole_end < end:
+        tokens, is_row = slots.to(tl.uint32) // TOP_K, (steps < end - whole_end)[:, None]
+        a = load_step(left, whole_end, tokens, is_row, down, HEIGHT, GATHER == "left")
+        b = load_step(right, whole_end, tokens, is_row, across, WIDTH, GATHER == "right")
         sums = tl.dot(tl.trans(a), b, sums, input_precision=PRECISION)
 
     targets = grad + (expert.to(tl.int64) * HEIGHT + down[:, None]) * WIDTH + across[None, :]
     tl.store(targets, sums, (down < HEIGHT)[:, None] & (across < WIDTH)[None, :])
+
+
+def with_fixed_stride(matrix: Tensor) -> tuple[Tensor, tl.constexpr]:
+    """A constant stride becomes an offset inside the load instructions."""
+    pointer, row_stride = as_matrix(matrix)
+    return pointer, tl.constexpr(row_stride)
 
 
 def weight_grad(
@@ -77,7 +99,7 @@ def weight_grad(
     launch(
         weight_grad_kernel,
         (tiles, len(offsets)),
-        as_matrix(left), as_matrix(right), strided(offsets), slot_of_row, grad,
+        with_fixed_stride(left), with_fixed_stride(right), strided(offsets), slot_of_row, grad,
         len(right if gather == "left" else left),
         HEIGHT=height, WIDTH=width, GATHER=gather, TOP_K=top_k, PRECISION=dot_precision(left.dtype),
         BLOCK_HEIGHT=config.block_rows, BLOCK_WIDTH=config.block_columns,

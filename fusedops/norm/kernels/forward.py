@@ -6,9 +6,10 @@ from torch import Tensor
 
 from fusedops.norm.configs import norm_config
 from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import as_matrix, device_facts, launch, strided
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
-from fusedops.runtime.tiles import load_rows, load_vector
+from fusedops.runtime.tiles import join_chain, load_rows, load_vector
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -23,7 +24,9 @@ def rms_norm_kernel(
     HIDDEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    join_chain(CHAINED)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = tl.arange(0, BLOCK_HIDDEN)
     mask = (rows < num_rows)[:, None] & (columns < HIDDEN)[None, :]
@@ -73,5 +76,6 @@ def _normalise(
         BLOCK_ROWS=config.block_rows,
         BLOCK_HIDDEN=next_power_of_2(hidden),
         num_warps=config.num_warps,
+        **chain_options(y, num_rows),
     )
     return y

@@ -23,7 +23,7 @@ from fusedops.runtime.interpreter.language import (
 from fusedops.runtime.interpreter.memory import ArgumentPointer
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
+_COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "launch_pdl")
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 
 

@@ -1,0 +1,127 @@
+"""The tuner's other schedules, at sizes that reach them and are ragged in every direction."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+
+import fusedops
+from fusedops.devtools.agreement import disagreement
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.offline import compile_for
+from fusedops.devtools.shapes import TINY
+from fusedops.devtools.workloads import select_workloads, with_backward
+from fusedops.runtime import launch
+from fusedops.runtime.tuning import forced, lookups_of
+from tests.support import DEVICE
+
+SCHEDULE = ("tma", "by_head", "band", "persistent", "warp_specialize", "widen", "dependent_launch")
+
+
+def schedules(call):
+    """The candidates that differ from their rule in more than sizes."""
+    for lookup in lookups_of(call):
+        rule, *others = lookup.candidates()
+        for config in others:
+            if changed := [
+                name for name in SCHEDULE if vars(config).get(name) != vars(rule).get(name)
+            ]:
+                yield lookup, config, changed
+
+
+def packed(make):
+    q, k, v = (make.normal(330, heads, 40) for heads in (4, 2, 2))
+    attend = partial(fusedops.packed_attention, q, k, v, make.boundaries([27, 0, 300]), causal=True)
+    return lambda: (attend(), attend(window=(200, 0)))
+
+
+def paged(make):
+    model = dataclasses.replace(TINY, q_heads=4, kv_heads=2)
+    batches = [make.paged_batch(model, [70, 40], [300, 130], size) for size in (256, 16)]
+    return lambda: [fusedops.paged_attention(*batch, causal=True) for batch in batches]
+
+
+def grouped(make):
+    x, w, offsets = make.normal(420, 136), make.weight(3, 264, 136), make.indices([150, 150, 400])
+    return with_backward(partial(fusedops.grouped_gemm, offsets=offsets), x, w)
+
+
+def experts(make):
+    x, routing = make.normal(150, 72), make.routing(150, TINY)
+    layer = partial(
+        fusedops.fused_moe, x, make.weight(4, 272, 72), make.weight(4, 72, 136), *routing
+    )
+    return lambda: (layer(), layer(interleaved=True, down_bias=x[:4]))
+
+
+def quantized(scales, make):
+    x, w = make.normal(1030, 320), make.weight(72, 320)
+    weight = fusedops.quantize_weight(w, scales=scales)
+    with fusedops.backend("reference"):
+        inputs = [fusedops.quantize_activation(x, weight, bits=bits) for bits in (4, 8)]
+    return lambda: [fusedops.w4a4_linear(each, weight, x[0, :72]) for each in inputs]
+
+
+def decode(make):
+    x, weight = make.normal(2, 512), fusedops.quantize_weight(make.weight(64, 512))
+    return lambda: fusedops.swiglu(
+        fusedops.w4a4_linear(fusedops.rms_norm(x, x[0]), weight, act_bits=8)
+    )
+
+
+@pytest.mark.parametrize(
+    ("prepare", "expected"),
+    [
+        (packed, {"tma", "by_head"}),
+        (paged, {"tma", "by_head"}),
+        (grouped, {"tma", "band", "persistent", "warp_specialize"}),
+        (experts, {"tma", "band", "persistent", "warp_specialize"}),
+        (partial(quantized, "integer"), {"tma", "band", "widen"}),
+        (partial(quantized, "float"), {"tma", "band", "widen"}),
+        (decode, {"dependent_launch"}),
+    ],
+    ids=["packed", "paged", "grouped", "experts", "integer-scales", "float-scales", "decode"],
+)
+def test_each_schedule_gives_the_rules_result(kernels, monkeypatch, prepare, expected):
+    # So few SMs that a persistent program takes several tiles, and keys aren't split.
+    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(num_sms=3))
+    call, seen = prepare(Inputs(DEVICE)), set()
+    usual = call()
+    with fusedops.backend("reference"):
+        assert disagreement(usual, call()) is None
+    for lookup, config, changed in schedules(call):
+        seen.update(changed)
+        with forced(lookup, config):
+            assert disagreement(call(), usual, tolerance=2**-6) is None, config
+    if DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+        assert seen == expected
+
+
+COMPILED = (
+    "paged_attention/qwen3-30b-a3b/prefill-pages-of-128",
+    "paged_attention/qwen3-30b-a3b/planned-decode",
+    "fused_moe/qwen3-30b-a3b/8192-tokens-forward",
+    "w4a4_linear/qwen3-30b-a3b/1-tokens",
+    "w4a4_linear/qwen3-30b-a3b/4096-tokens",
+    "w4a4_linear/qwen3-30b-a3b/4096-tokens-float-scales",
+)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
+    (workload,) = (each for each in select_workloads(None, None) if each.name == name)
+    call = workload.prepare(Inputs("meta"))
+    with compile_for("sm_90"):
+        candidates = list(schedules(call))
+    assert candidates
+    for lookup, config, changed in candidates:
+        with compile_for("sm_90") as binaries, forced(lookup, config):
+            call()
+        if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
+            continue  # it gathers its rows, and so runs the rule
+        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "dependent_launch": "ACQBULK"}
+        opcodes = [wanted[name] for name in changed if name in wanted]
+        opcodes += ["QGMMA"] * (vars(config).get("widen") == "fp8")
+        for opcode in opcodes:
+            assert any(binary.count((opcode,)) for binary in binaries), (config, opcode)

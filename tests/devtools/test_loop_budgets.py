@@ -1,0 +1,65 @@
+"""What the hot kernels' main loops may cost on sm_90, under every supported Triton."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.offline import compile_for
+from fusedops.devtools.workloads import select_workloads
+
+COUNTS = Path(__file__).parents[2] / "bench/results/counts.json"
+# Instructions a thread, about 3% above the most that Triton 3.6 to 3.8 give.
+BUDGETS = {
+    "packed_attention/llama-3-8b/train": {
+        "attention": 368,
+        "attention_query_grad": 216,
+        "attention_key_grad": 315,
+    },
+    "paged_attention/llama-3-8b/prefill": {"attention": 400},
+    "paged_attention/llama-3-8b/planned-prefill": {"attention_planned": 400},
+    "paged_attention/llama-3-8b/planned-decode": {"attention_planned": 338},
+    "fused_moe/qwen3-30b-a3b/1-tokens-forward": {"gate_up": 101, "grouped_gemm": 101},
+    "fused_moe/qwen3-30b-a3b/8192-tokens-train": {
+        "gate_up": 99,
+        "grouped_gemm": 99,
+        "activation_grad": 81,
+        "weight_grad": 150,
+    },
+    "w4a4_linear/llama-3-8b/1-tokens": {"w4a4_gemm": 255},
+    "w4a4_linear/llama-3-8b/4096-tokens": {"w4a4_gemm": 306},
+}
+
+
+def hot_binaries(name):
+    (workload,) = (each for each in select_workloads(None, None) if each.name == name)
+    with compile_for("sm_90") as binaries:
+        workload.prepare(Inputs("meta"))()
+    hot = [(b.name.removesuffix("_kernel"), b) for b in binaries if b.tensor_loops]
+    assert {kernel for kernel, _ in hot} == set(BUDGETS[name])
+    return hot
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name):
+    for kernel, binary in hot_binaries(name):
+        loop = binary.main_loop
+        assert loop.total() <= BUDGETS[name][kernel], kernel
+        # No division, and nothing waits for a load of its own step.
+        assert not [op for op in loop if op.startswith(("MUFU.RCP", "I2F", "CALL", "LDG.E.128"))]
+        assert binary.compiled.metadata.num_stages >= 3
+        if binary.uses_wgmma:
+            # No conversion of layouts through shared memory, and no wait after every product.
+            assert not [op for op in loop if op.startswith("STS")], kernel
+            products = sum(count for op, count in loop.items() if "GMMA" in op)
+            assert 2 * loop["WARPGROUP.DEPBAR.LE"] <= products, kernel
+
+
+@pytest.mark.parametrize("name", [name for name in BUDGETS if name.endswith("train")])
+def test_a_product_takes_fewer_instructions_than_the_peers(name):
+    peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}
+    for _, binary in hot_binaries(name):
+        assert binary.main_loop.per_product <= peers[binary.name]["per_product"]
+        if binary.name.startswith(("attention", "activation_grad")):
+            assert binary.main_loop.per_tensor_instruction <= peers[binary.name]["per_instruction"]
