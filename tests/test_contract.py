@@ -1,7 +1,6 @@
 """What every op promises, checked for each one that is registered."""
 
 import functools
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,163 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
-from fusedops.attention.ops import norm_rope_append
-from fusedops.devtools.inputs import Inputs
-from fusedops.gemm.ops import norm_quantize, swiglu_quantize
 from fusedops.runtime.registry import OPS
-from fusedops.sampling.ops import sample
-from tests.support import DEVICE, as_tuple, ints, randn
+from tests.op_calls import EXAMPLES, clone, fused_quantizers
+from tests.support import DEVICE, as_tuple
 
-
-@dataclass
-class Example:
-    function: object
-    make_args: object  # from a number of tokens
-    differentiable: tuple = ()  # the arguments that take gradients
-    is_product: bool = False
-    is_exportable: bool = True
-    smooth_twin: object = None  # what a straight-through gradient is the gradient of
-
-    def args(self, tokens=5, grad=False):
-        args = self.make_args(tokens)
-        for index in self.differentiable if grad else ():
-            args[index].requires_grad_()
-        return args
-
-
-def caches():
-    return randn(9, 4, 2, 16), randn(9, 4, 2, 16)
-
-
-def tokens_of(count):
-    return ints(range(count))
-
-
-def append(k, v, k_cache, v_cache, slots):
-    fo.append_kv(k, v, k_cache, v_cache, slots)
-    return k_cache + 0, v_cache + 0
-
-
-def paged_args(t):
-    table = ints([[0, 1, 2, 3], [7, 6, 5, 4]])
-    return randn(t, 4, 16), *caches(), table, ints([0, 1, t]), ints([3, t + 2])
-
-
-def planned(*args):
-    return fo.paged_attention(*args[:-1], causal=True, plan=args[-1])
-
-
-def planned_args(t):
-    args = paged_args(t)
-    sizes = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "page_size": 4}
-    # Updated, as a compiled model's is: a new plan may pick another of the three tile heights.
-    plan = fo.plan_attention(*paged_args(5)[3:], **sizes, causal=True, max_tokens=40, num_workers=3)
-    plan.update(*args[3:])
-    return *args, plan
-
-
-def moe_args(t):
-    ids = ints([[i % 3, (i + 1) % 3] for i in range(t)]).view(t, 2)
-    return randn(t, 32), randn(3, 32, 32, std=0.2), randn(3, 32, 16, std=0.2), randn(t, 2), ids
-
-
-def int4_moe_args(t):
-    x, w_gate_up, w_down, *routing = moe_args(t)
-    return x, fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down), *routing
-
-
-def fused_quantizers(x, gain, weight):
-    both = fo.w4a4_linear(norm_quantize(x, x, gain, 1e-6, weight, 4)[0], weight)
-    return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
-
-
-COMMUNICATORS = {
-    device: fo.Communicator(max_tokens=16, hidden=32, dtype=torch.float32, device=device)
-    for device in (DEVICE, "meta")
-}
-
-
-def reduce_and_fork(x, residual, weight):
-    comm = COMMUNICATORS[x.device.type]
-    y, total = fo.all_reduce_rms_norm(x, residual, weight, comm, algorithm="two_shot")
-    return fo.copy_to_ranks(y, comm) * 2, total
-
-
-EXAMPLES = {
-    "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
-    "add_rms_norm": Example(
-        fo.add_rms_norm, lambda t: (randn(t, 32), randn(t, 32), randn(32)), (0, 1, 2)
-    ),
-    # A communicator lives in one process, so no exported program can hold one.
-    "all_reduce_rms_norm": Example(
-        reduce_and_fork,
-        lambda t: (randn(t, 32), randn(t, 32), randn(32)),
-        (0, 1, 2),
-        is_exportable=False,
-    ),
-    "swiglu": Example(fo.swiglu, lambda t: (randn(t, 32), randn(t, 32)), (0, 1)),
-    "geglu": Example(
-        functools.partial(fo.swiglu, activation="gelu"), lambda t: (randn(t, 32),), (0,)
-    ),
-    "rope": Example(
-        fo.rope,
-        lambda t: (randn(t, 4, 16), randn(t, 2, 16), tokens_of(t), randn(20, 8), randn(20, 8)),
-        (0, 1),
-    ),
-    "append_kv": Example(
-        append, lambda t: (randn(t, 2, 16), randn(t, 2, 16), *caches(), tokens_of(t))
-    ),
-    "norm_rope_append": Example(
-        norm_rope_append,
-        lambda t: (
-            *(randn(t, heads, 16) for heads in (4, 2, 2)),
-            *caches(),
-            *(tokens_of(t), tokens_of(t), randn(20, 8), randn(20, 8)),
-        ),
-    ),
-    "paged_attention": Example(
-        functools.partial(fo.paged_attention, causal=True), paged_args, (0, 1, 2), is_product=True
-    ),
-    "planned_attention": Example(planned, planned_args, (0, 1, 2), is_product=True),
-    "packed_attention": Example(
-        functools.partial(fo.packed_attention, causal=True),
-        lambda t: (randn(t, 4, 16), randn(t, 2, 16), randn(t, 2, 16), ints([0, 2, t])),
-        (0, 1, 2),
-        is_product=True,
-    ),
-    "merge_attention": Example(
-        fo.merge_attention,
-        lambda t: (randn(t, 2, 16), randn(t, 2), randn(t, 2, 16), randn(t, 2)),
-        (0, 1, 2, 3),
-    ),
-    "sample": Example(sample, lambda t: Inputs(DEVICE, torch.float32).sampling(t, 40, 9, 0.9)),
-    "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),), (0,)),
-    "grouped_gemm": Example(
-        fo.grouped_gemm,
-        lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])),
-        (0, 1),
-        is_product=True,
-    ),
-    "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_product=True),
-    "int4_moe": Example(
-        functools.partial(fo.fused_moe, act_bits=8), int4_moe_args, is_product=True
-    ),
-    "w4a4_linear": Example(
-        fo.w4a4_linear,
-        lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
-        (0, 2),
-        smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
-        is_product=True,
-    ),
-    "fused_quantizers": Example(
-        fused_quantizers, lambda t: (randn(t, 64), randn(64), fo.quantize_weight(randn(128, 64)))
-    ),
-}
 every_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
-
-
-def clone(args):
-    return pytree.tree_map(lambda x: x.detach().clone().requires_grad_(x.requires_grad), args)
 
 
 def outputs_and_gradients(function, args):
@@ -376,3 +223,8 @@ def test_graph_replay_sees_new_inputs(example):
     pytree.tree_map(torch.Tensor.copy_, args, fresh)
     graph.replay()
     torch.testing.assert_close(result, example.function(*fresh), rtol=0, atol=0)
+
+
+def test_a_first_argument_of_none_is_named():
+    with pytest.raises(TypeError, match="x is None, expected a tensor"):
+        fo.rms_norm(None, torch.ones(1))

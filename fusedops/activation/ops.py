@@ -45,13 +45,14 @@ def _fake(gate: Tensor, up: Tensor | None, *_: str) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.activation = inputs[2] if len(inputs) > 2 else "silu"
+    ctx.options = inputs[2:]
     ctx.save_for_backward(*inputs[:2])
 
 
 def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     gate, up = ctx.saved_tensors
-    grad_both = _swiglu_backward(grad_y, gate, up, ctx.activation)
+    backward = _gated_backward if ctx.options else _swiglu_backward
+    grad_both = backward(grad_y, gate, up, *ctx.options)
     grads = (grad_both, None) if up is None else reference.gate_and_up(grad_both, None)
     return (*grads, None)[: len(ctx.needs_input_grad)]
 
@@ -74,11 +75,17 @@ _swiglu, _gated = (
 )
 
 # Both gradients come side by side, as [..., 2I], which saves the packed form a concatenation.
-_swiglu_backward = register(
-    Op(
-        "_swiglu_backward(Tensor grad_y, Tensor gate, Tensor? up, str activation) -> Tensor",
-        reference=reference.swiglu_backward,
-        kernel="fusedops.activation.kernels.backward:swiglu_backward",
-        fake=lambda grad_y, gate, *_: gate.new_empty(*grad_y.shape[:-1], 2 * grad_y.shape[-1]),
+_swiglu_backward, _gated_backward = (
+    register(
+        Op(
+            f"{signature} -> Tensor",
+            reference=reference.swiglu_backward,
+            kernel="fusedops.activation.kernels.backward:swiglu_backward",
+            fake=lambda grad_y, gate, *_: gate.new_empty(*grad_y.shape[:-1], 2 * grad_y.shape[-1]),
+        )
+    )
+    for signature in (
+        "_swiglu_backward(Tensor grad_y, Tensor gate, Tensor? up)",
+        "_gated_backward(Tensor grad_y, Tensor gate, Tensor? up, str activation)",
     )
 )

@@ -47,7 +47,9 @@ def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
     return gated(widen(gate), widen(up), activation).to(gate.dtype).contiguous()
 
 
-def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+def swiglu_backward(
+    grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str = "silu"
+) -> Tensor:
     gate, up = gate_and_up(gate, up)
     grads = gated_backward(widen(grad_y), widen(gate), widen(up), activation)
     return torch.cat(grads, dim=-1).to(gate.dtype).contiguous()

@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from fusedops.cli import options
-from fusedops.engine.corpus import read_text, windows_of
+from fusedops.engine.corpus import windows_of
 from fusedops.engine.llm import LLM
 from fusedops.engine.perplexity import window_losses
 from fusedops.engine.progress import with_progress
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
+from fusedops.runtime.files import read_text
 
 
 def perplexity(

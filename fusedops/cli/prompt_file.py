@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusedops.engine.corpus import read_text
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.prompts import is_conversation
+from fusedops.runtime.files import read_text
 
 _PARAMS = [field.name for field in dataclasses.fields(SamplingParams)]
 _PROMPTS = {

@@ -1,6 +1,7 @@
 """AllReduce + RMSNorm in plain PyTorch, over torch.distributed."""
 
 import zlib
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -31,9 +32,7 @@ def all_reduce_rms_norm(
     if link.ranks.size == 1 or link.resolve(algorithm, 0) == "collective":
         return collective_then_norm(x, residual, weight, link, eps, is_sharded)
     if is_sharded:
-        own = _own_rows(x, link)
-        total = _sum_in_fp32(_with_own_rows(widen(x), residual, own), link, True).to(residual.dtype)
-        return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
+        return _with_sharded_residual(_sum_in_fp32, widen(x), x.dtype, residual, weight, link, eps)
     total = (_sum_in_fp32(x, link) + residual).to(residual.dtype).contiguous()
     return rms_norm(total, widen(weight), eps).to(x.dtype), total
 
@@ -46,9 +45,25 @@ def collective_then_norm(
         return add_rms_norm(
             x if link.ranks.size == 1 else collective(x, link), residual, weight, eps
         )
-    own = _own_rows(x, link)
-    total = collective(_with_own_rows(x.to(residual.dtype), residual, own), link, True)
-    return rms_norm(total, widen(weight), eps).to(x.dtype), _rows(total)[own].clone()
+    wide = x.to(residual.dtype)
+    return _with_sharded_residual(collective, wide, x.dtype, residual, weight, link, eps)
+
+
+def _with_sharded_residual(
+    sum_over_ranks: Callable[[Tensor, Link, bool], Tensor],
+    x: Tensor,
+    dtype: torch.dtype,
+    residual: Tensor,
+    weight: Tensor,
+    link: Link,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Each token's residual joins the sum on the rank that has it."""
+    rows = x.reshape(-1, link.hidden).clone(memory_format=torch.contiguous_format)
+    own = share_of(len(rows), link.ranks.rank, link.ranks.size)
+    rows[own] += residual
+    total = sum_over_ranks(rows, link, True).to(residual.dtype)
+    return rms_norm(total, widen(weight), eps).to(dtype).view(x.shape), total[own].clone()
 
 
 def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
@@ -88,18 +103,3 @@ def _meet(x: Tensor, link: Link, options: tuple[str, bool]) -> None:
     for rank, other in enumerate(link.ranks.gather(call, link.timeout)):
         if not torch.equal(other, call):
             raise RankFailure(out_of_step(rank))
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.view(-1, x.shape[-1])
-
-
-def _own_rows(x: Tensor, link: Link) -> slice:
-    return share_of(x.numel() // link.hidden, link.ranks.rank, link.ranks.size)
-
-
-def _with_own_rows(x: Tensor, residual: Tensor, own: slice) -> Tensor:
-    """Each token's residual joins the sum on the rank that has it."""
-    x = x.clone(memory_format=torch.contiguous_format)
-    _rows(x)[own] += residual
-    return x

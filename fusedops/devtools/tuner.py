@@ -14,8 +14,9 @@ from fusedops.devtools.timing import Call, median_seconds
 from fusedops.devtools.workloads import Workload
 from fusedops.runtime.backends import backend
 from fusedops.runtime.devices import facts_of
+from fusedops.runtime.replay import forget_replays
 from fusedops.runtime.tables import Table, read_table
-from fusedops.runtime.tuning import Lookup, forced, forget_choices, lookups_of
+from fusedops.runtime.tuning import TUNABLES, Lookup, Tunable, forced, forget_choices, lookups_of
 
 # The rule's config is the one that the tests run, so it stays unless it clearly loses.
 _WORTHWHILE_GAIN = 1.02
@@ -68,18 +69,23 @@ def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome
     outcome = Outcome(lookup, {}, {})
     for config in lookup.candidates():
         with backend("triton"), forced(lookup, config):
-            if fault := _fault(calls, expected):
+            if fault := _fault(TUNABLES[lookup.kernel], calls, expected):
                 outcome.rejected[config] = fault
             else:
                 outcome.seconds[config] = sum(median_seconds([call], device) for call in calls)
     return outcome
 
 
-def _fault(calls: list[Call], expected: list[Any]) -> str | None:
+def _fault(tunable: Tunable[Any], calls: list[Call], expected: list[Any]) -> str | None:
+    results, has_run = [], False
     try:
-        results = [call() for call in calls]
+        for call in calls:
+            forget_replays()  # which would ask for no config
+            refusals = tunable.refusals
+            results.append(call())
+            has_run |= tunable.refusals == refusals
     except TritonError as error:
         return f"does not compile or fit: {str(error).strip().splitlines()[-1]}"
     fault = disagreement(results, expected)
     spoil(results)
-    return fault
+    return fault if has_run else "none of these calls can use it"

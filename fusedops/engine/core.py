@@ -34,10 +34,6 @@ class Engine:
         # Those that have gained a token. Whoever reports one takes it out.
         self.advanced: dict[Completion, None] = {}
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._unfinished)
-
     def open(self, request: RequestOutput, params: SamplingParams) -> list[Completion]:
         """A checked request's completions, for `start`. Its outputs fill in as the steps go."""
         config, completions = self.model.config, []

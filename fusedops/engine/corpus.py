@@ -1,27 +1,10 @@
-"""A text file, and its windows of tokens for calibrating and for scoring."""
+"""A text as windows of tokens, for calibrating and for scoring."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from fusedops.engine.batch import Batch
-
-MAX_BYTES = 64 * 2**20
-
-
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB: pass a part of it")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8"
-        ) from None
-    if not text.strip() or "\0" in text:
-        raise ValueError(f"{path} holds no UTF-8 text")
-    return text
 
 
 def windows_of(text: str, tokenizer: Any | None, size: int) -> list[list[int]]:

@@ -37,7 +37,8 @@ def backend(name: str) -> Iterator[None]:
 def setting(name: str) -> str | None:
     """An environment variable. Every call asks, and `os.environ.get` is slow when it is unset."""
     variables: Any = os.environ
-    return variables[name] if _encoded(name) in variables._data else None
+    is_unset = hasattr(variables, "_data") and _encoded(name) not in variables._data
+    return None if is_unset else variables.get(name)
 
 
 _encoded = functools.cache(os.environ.encodekey)

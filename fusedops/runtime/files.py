@@ -1,4 +1,4 @@
-"""Writing a file so that a reader never sees half of it."""
+"""Reading and writing users' files."""
 
 import json
 import os
@@ -6,8 +6,25 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB: pass a part of it")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8"
+        ) from None
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"{path} holds no UTF-8 text")
+    return text
+
 
 def write_json(path: Path, content: Any) -> None:
+    """A reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

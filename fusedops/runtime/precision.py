@@ -17,7 +17,8 @@ def is_autocasting(device: torch.device) -> bool:
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast an operand of a product as `F.linear` would."""
-    if not torch._C._is_any_autocast_enabled():
+    # The first knows every device but Apple's.
+    if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
         return tensor
     # What is no tensor passes through, for the op to name.
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and is_autocasting(tensor.device):

@@ -81,11 +81,11 @@ def register(op: Op) -> Callable[..., Any]:
     is_replayable = not op.name.endswith(("_backward", "_grad")) and op.is_stateless
 
     def run(*args: Any) -> Any:
-        first = args[0]
+        if (first := args[0]) is None:
+            _check(op, types, args)
         uses_kernels = first.is_cuda if current_backend() == "auto" else runs_kernels(first.device)
         key = None
-        # An op with no gradient checks, while grad is enabled, that no input wants one.
-        if uses_kernels and is_replayable and (op.gradient or not torch.is_grad_enabled()):
+        if uses_kernels and is_replayable and (op.gradient or not _wants_gradient(args)):
             key = replays.signature(args) if not first.is_cuda or is_current(first) else None
         replay = replays.ready.get(key)
         if replay is None and not _is_trusted.get():
@@ -141,6 +141,10 @@ def trusted_arguments() -> Iterator[None]:
         yield
     finally:
         _is_trusted.reset(token)
+
+
+def _wants_gradient(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def _checks_everything() -> bool:

@@ -79,6 +79,7 @@ class _Trace(TorchFunctionMode):
         names = [
             self._name(x) if isinstance(x, Tensor) else f"_{i}" for i, x in enumerate(stand_ins)
         ]
+        self._plainly = f"{self._source(launcher)}({', '.join(names)})"
         with tracing(self), self:
             result = launcher(*stand_ins)
         body = "".join(f"    {line}\n" for line in (*self.lines, f"return {self._source(result)}"))
@@ -93,7 +94,8 @@ class _Trace(TorchFunctionMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is Tensor.data_ptr:
-            self.is_sound = False  # it looks at an address, which the signature lacks
+            # It asks whether TMA can read the tensor, which the signature doesn't tell.
+            self.lines.append(f"if {self._source(args[0])}.data_ptr() % 16: return {self._plainly}")
         elif isinstance(result, Tensor):
             call = self._call(function, args, kwargs or {})
             self.lines.append(f"{self._name(result)} = {call}")

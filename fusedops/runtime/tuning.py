@@ -44,12 +44,18 @@ class Tunable(Generic[Config]):
         self.name, self.rule, self.alternatives = name, rule, alternatives
         self.key_names = list(inspect.signature(rule).parameters)[:-1]
         self.chosen: dict[tuple[Any, ...], Config] = {}
+        self.refusals = 0
         TUNABLES[name] = self
 
     def __call__(self, *key: Any) -> Config:
         if key not in self.chosen:
             self.chosen[key] = self._choose(Lookup(self.name, key))
         return self.chosen[key]
+
+    def refuse(self, *key: Any) -> Config:
+        """The rule's config, for a call that the chosen one can't take."""
+        self.refusals += 1
+        return self.rule(*key)
 
     def _choose(self, lookup: Lookup) -> Config:
         for table in tables_for(lookup.key[-1].name):

@@ -1,5 +1,5 @@
-import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -98,7 +98,7 @@ def test_a_loss_is_published_like_a_win(path, tmp_path):
 
     Table(tmp_path / "table.json", "Test Card").save()
     publish.keep_run(tmp_path, tmp_path / "kept", tmp_path / "shipped")
-    (tmp_path / "kept/counts.json").write_text(json.dumps({"triton": "0", "kernels": []}))
+    shutil.copy(publish.RESULTS / "counts.json", tmp_path / "kept")
     page = publish.render_page(tmp_path / "kept")
     assert "have run on: Test Card" in page
     assert "| 0.50 |" in page

@@ -19,12 +19,12 @@ import triton.language as tl  # noqa: E402
 from fusedops.comm.kernels import one_shot as one_shot_module  # noqa: E402
 from fusedops.comm.kernels import two_shot as two_shot_module  # noqa: E402
 from fusedops.comm.kernels.barrier import Signals, barrier  # noqa: E402
-from fusedops.comm.kernels.exchange import spec_for  # noqa: E402
 from fusedops.comm.kernels.multimem import from_words, to_words  # noqa: E402
 from fusedops.comm.kernels.one_shot import one_shot_kernel  # noqa: E402
-from fusedops.comm.kernels.rows import Operands  # noqa: E402
+from fusedops.comm.kernels.rows import Operands, Spec  # noqa: E402
 from fusedops.comm.kernels.two_shot import two_shot_kernel  # noqa: E402
 from fusedops.devtools.offline import compile_for  # noqa: E402
+from fusedops.runtime.arguments import constants  # noqa: E402
 
 HIDDEN, TOKENS, PROGRAMS = 256, 19, 2
 
@@ -160,7 +160,8 @@ def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls"
         emulated_ranks_kernel, (PROGRAMS, launched or ranks),
         zeros(ranks, PROGRAMS, HIDDEN), zeros(ranks, PROGRAMS, TOKENS, HIDDEN), counts,
         zeros(ranks, MAX_PROGRAMS, dtype=torch.int64), failures, regions.flags, regions.inputs,
-        scratch, len(scratch[0]) // 2, spec_for(HIDDEN, 1), num_rounds, POLLS_A_SECOND["cuda"],
+        scratch, len(scratch[0]) // 2, constants(Spec, HIDDEN, 1, HIDDEN),
+        num_rounds, POLLS_A_SECOND["cuda"],
         one_shot, TOKENS, variant, **{"launch_cooperative_grid": True} if device != "cpu" else {},
     )  # fmt: skip
     return counts, failures

@@ -1,6 +1,7 @@
 """The tuner's other schedules, at sizes that reach them and are ragged in every direction."""
 
 import dataclasses
+import re
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import select_workloads, with_backward
-from fusedops.runtime import launch
+from fusedops.runtime import launch, replay
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE
 
@@ -125,3 +126,28 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
         opcodes += ["QGMMA"] * (vars(config).get("widen") == "fp8")
         for opcode in opcodes:
             assert any(binary.count((opcode,)) for binary in binaries), (config, opcode)
+
+
+def test_the_second_warp_group_moves_only_its_loads_by_half_a_tile():
+    make = Inputs("meta")
+    call = partial(
+        fusedops.grouped_gemm, make.normal(512, 128), make.weight(2, 256, 128), make.indices([0, 0])
+    )
+    with compile_for("sm_90"):
+        ((lookup, config, _),) = (each for each in schedules(call) if each[1].warp_specialize)
+    with compile_for("sm_90") as binaries, forced(lookup, config):
+        call()
+    second_group = binaries[-1].compiled.asm["ttgir"].rpartition("partition1")[2]
+    assert "start = 64" in second_group
+    assert not re.search(r"arith\.addi [^\n]*%c64_i32", second_group)
+
+
+def test_a_replay_of_a_tma_call_notices_an_address_that_it_cant_read(kernels):
+    make = Inputs(DEVICE)
+    w, offsets, rows = make.weight(1, 16, 64), make.indices([8]), make.normal(8 * 64 + 1)
+    aligned, shifted = rows[:-1].view(8, 64), rows[1:].view(8, 64)
+    for lookup, config, _ in schedules(lambda: fusedops.grouped_gemm(aligned, w, offsets)):
+        with forced(lookup, config):
+            for x in [aligned] * 5 + [shifted]:
+                assert disagreement(fusedops.grouped_gemm(x, w, offsets), x @ w[0].T) is None
+            assert any(each.ready for each in replay._ALL)

@@ -166,3 +166,13 @@ def test_attention_compiles_with_every_option():
         out = fusedops.packed_attention(q, q, q, make.boundaries([64]), causal=True, **options)
         out.sum().backward()
     assert len(binaries) >= 3
+
+
+def test_a_views_row_stride_compiles_nothing_new():
+    make = Inputs("meta")
+    w, offsets = make.weight(2, 128, 128).requires_grad_(), make.indices([0, 0])
+    with compile_for("sm_90") as binaries:
+        for length in (3, 4, 5):
+            y = fusedops.grouped_gemm(make.normal(64, length, 128)[:, -1], w, offsets)
+            y.backward(y.detach())
+    assert len({binary.compiled.hash for binary in binaries}) == len(binaries) // 3

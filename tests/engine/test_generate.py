@@ -115,7 +115,7 @@ def test_a_bad_prompt_is_named_before_any_work(folder, prompt, error, message):
     llm = LLM(folder, num_pages=2)
     with pytest.raises(error, match=message):
         llm.generate([[1, 2], prompt])
-    assert not llm._engine.has_work
+    assert not llm._engine.scheduler.waiting
 
 
 def test_the_engine_survives_an_interrupt(folder, monkeypatch):

@@ -8,8 +8,8 @@ import fusedops
 from fusedops.norm.configs import NormConfig
 from fusedops.runtime import replay
 from fusedops.runtime.tuning import forced, lookups_of
+from tests.op_calls import EXAMPLES, clone
 from tests.support import counted, ints, randn
-from tests.test_contract import EXAMPLES, clone
 
 
 @pytest.fixture(autouse=True)

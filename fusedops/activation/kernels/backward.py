@@ -7,7 +7,8 @@ from torch import Tensor
 from fusedops.activation.configs import activation_config
 from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
-from fusedops.runtime.launch import as_matrix, device_facts, launch
+from fusedops.runtime.arguments import as_matrix
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.tiles import load_rows
 
 
@@ -33,7 +34,9 @@ def swiglu_backward_kernel(
     tl.store(grad_gate + WIDTH, grads * by_up, mask)
 
 
-def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+def swiglu_backward(
+    grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str = "silu"
+) -> Tensor:
     gate, up = gate_and_up(gate, up)
     num_rows, width = gate.shape[:-1].numel(), gate.shape[-1]
     grad_both = gate.new_empty(*gate.shape[:-1], 2 * width)

@@ -7,8 +7,9 @@ from torch import Tensor
 from fusedops.activation.configs import activation_config
 from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
+from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.chaining import chain_options
-from fusedops.runtime.launch import as_matrix, device_facts, launch
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.tiles import join_chain, load_rows
 
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fusedops.attention.configs import heads_per_program, streaming_warps
 from fusedops.attention.kernels.heads import copy_to_cache, find_slot, per_head, token_heads
-from fusedops.runtime.launch import device_facts, launch, strided
+from fusedops.runtime.arguments import strided
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.sizes import ceil_div
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.launch import dense_rows
+from fusedops.runtime.arguments import dense_rows
 from fusedops.runtime.tiles import load_index, load_rows, load_vector
 
 

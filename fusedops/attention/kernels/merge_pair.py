@@ -9,7 +9,8 @@ from torch import Tensor
 from fusedops.attention.kernels.heads import token_heads
 from fusedops.attention.kernels.operands import Rows, load_heads, store_rows
 from fusedops.attention.kernels.scores import NEG_INF
-from fusedops.runtime.launch import launch, strided
+from fusedops.runtime.arguments import strided
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 

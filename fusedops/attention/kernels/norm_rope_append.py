@@ -16,8 +16,9 @@ from fusedops.attention.kernels.heads import (
     write_cache,
 )
 from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.runtime.arguments import as_matrix, strided, strided_or_none
 from fusedops.runtime.chaining import chain_options
-from fusedops.runtime.launch import as_matrix, device_facts, launch, strided, strided_or_none
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import join_chain, load_vector
 

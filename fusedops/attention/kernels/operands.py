@@ -1,6 +1,5 @@
 """An attention call as the kernels take it, and device code that reads from it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import triton
@@ -10,7 +9,8 @@ from torch import Tensor
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.configs import AttentionConfig, padded_head_dim
 from fusedops.attention.kernels.heads import per_head, token_heads
-from fusedops.runtime.launch import device_facts, strided, strided_or_none, suits_tma
+from fusedops.runtime.arguments import constants, strided, strided_or_none, suits_tma
+from fusedops.runtime.launch import device_facts
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.tiles import load_vector
 
@@ -113,16 +113,12 @@ def spec_for(call: AttentionCall, config: AttentionConfig) -> Spec:
     # A descriptor reads a whole tile from one page.
     uses_tma = config.tma and page_size < _MAX_KEYS and not page_size % config.block_keys
     uses_tma = uses_tma and suits_tma(call.k) and suits_tma(call.v)
-    return _spec(
+    return constants(
+        Spec,
         kv_heads, q_heads // kv_heads, head_dim, value_dim, page_size, call.left >= 0, raw_scores,
         dot_precision(call.q.dtype), config.block_rows, config.block_keys,
         padded_head_dim(head_dim), padded_head_dim(value_dim), uses_tma, config.by_head,
     )
-
-
-@functools.cache
-def _spec(*values: int | str) -> Spec:
-    return Spec(*map(tl.constexpr, values))
 
 
 class Rows(NamedTuple):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fusedops.attention.configs import heads_per_program, streaming_warps
 from fusedops.attention.kernels.heads import head_pointers, load_angles, rotate, token_heads
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.arguments import as_matrix, strided
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 
 

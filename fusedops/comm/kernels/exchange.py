@@ -1,9 +1,7 @@
 """Launches whichever algorithm a call comes to."""
 
-import functools
 from typing import Any
 
-import triton.language as tl
 from torch import Tensor
 
 from fusedops.comm.configs import POLLS_A_SECOND, exchange_config
@@ -13,7 +11,8 @@ from fusedops.comm.kernels.rows import Operands, Spec
 from fusedops.comm.kernels.two_shot import two_shot_kernel
 from fusedops.comm.link import Link, link_named
 from fusedops.comm.reference import collective, collective_then_norm
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.arguments import as_matrix, constants, strided
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 _KINDS = {"one_shot": 1, "two_shot": 2, "multimem": 3}
@@ -57,7 +56,7 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
     regions, rank, x = link.regions, link.ranks.rank, operands.x[0]
     assert regions is not None
     config = exchange_config(link.hidden, algorithm)
-    spec = spec_for(link.hidden, config.block_rows)
+    spec = constants(Spec, link.hidden, config.block_rows, next_power_of_2(link.hidden))
     signals = Signals(regions.flags, regions.flags[rank], link.rounds, link.failure)
     results = regions.scratch[link.dtype if is_sharded else operands.total.dtype]
     is_wide = results[0].dtype != x.dtype
@@ -92,8 +91,3 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
 def _lies_in(tensor: Tensor, buffer: Tensor) -> bool:
     """Staging would then overwrite it before it was read."""
     return 0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes
-
-
-@functools.cache
-def spec_for(hidden: int, block_rows: int) -> Spec:
-    return Spec(*map(tl.constexpr, (hidden, block_rows, next_power_of_2(hidden))))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fusedops.engine.corpus import read_text, windows_of
+from fusedops.engine.corpus import windows_of
 from fusedops.engine.layers import Layer
 from fusedops.engine.llm import LLM
 from fusedops.engine.loading.opened import OpenedModel
@@ -15,6 +15,7 @@ from fusedops.engine.quantizing import folder, samples
 from fusedops.engine.quantizing.calibration import quantized_layers
 from fusedops.engine.quantizing.recipes import RECIPES
 from fusedops.runtime.checks import check_choice, check_range
+from fusedops.runtime.files import read_text
 
 _FEWEST_TOKENS = 64
 _MOST_SAMPLES = 1024

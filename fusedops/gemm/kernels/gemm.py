@@ -11,8 +11,9 @@ from fusedops.gemm.configs import gemm_config, token_class
 from fusedops.gemm.format import RUN
 from fusedops.gemm.kernels.products import finish, multiply_quantized, operand
 from fusedops.gemm.kernels.widened import multiply_widened
+from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.chaining import chain_options
-from fusedops.runtime.launch import device_facts, launch, product_options, strided_or_none
+from fusedops.runtime.launch import device_facts, launch, product_options
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import banded_tile, join_chain
 

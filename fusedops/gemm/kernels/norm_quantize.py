@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
-from fusedops.runtime.launch import as_matrix, strided
+from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.tiles import join_chain, load_vector
 
 

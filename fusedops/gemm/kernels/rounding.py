@@ -17,6 +17,7 @@ from fusedops.gemm.format import (
     empty_activation,
     padded,
 )
+from fusedops.runtime.arguments import constants
 from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import next_power_of_2
@@ -66,7 +67,7 @@ def _spec(features: int, rounding: Rounding) -> Spec:
         rounding.rotation, STEPS_IN_PEAK[rounding.bits], rounding.largest_group_scale,
         2 ** (rounding.bits - 1), rounding.peak_to_row_scale,
     )
-    return Spec(*map(tl.constexpr, values))
+    return constants(Spec, *values)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
 from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
-from fusedops.runtime.launch import as_matrix
+from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.tiles import join_chain
 
 

@@ -17,7 +17,8 @@ from fusedops.gemm.configs import GemmConfig
 from fusedops.gemm.format import RUN
 from fusedops.gemm.kernels.dequantize import load_codes, load_group_scales
 from fusedops.gemm.kernels.products import finish
-from fusedops.runtime.launch import launch, product_options, strided_or_none
+from fusedops.runtime.arguments import strided_or_none
+from fusedops.runtime.launch import launch, product_options
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import banded_tile
 

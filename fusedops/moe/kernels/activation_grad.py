@@ -15,7 +15,8 @@ from fusedops.moe.configs import activation_grad_config
 from fusedops.moe.kernels.operands import Spec, find_tile, float_operands
 from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
 from fusedops.moe.kernels.products import Tile, multiply_tile
-from fusedops.runtime.launch import launch, product_options, strided
+from fusedops.runtime.arguments import strided
+from fusedops.runtime.launch import launch, product_options
 from fusedops.runtime.sizes import ceil_div
 
 _EPILOGUE_COLUMNS = tl.constexpr(32)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusedops.moe.call import SortedSlots
 from fusedops.moe.kernels.weight_grad import rows_of_expert
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.arguments import as_matrix, strided
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows
 

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.launch import launch, strided_or_none
+from fusedops.runtime.arguments import strided_or_none
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 

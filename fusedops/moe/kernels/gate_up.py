@@ -9,7 +9,8 @@ from fusedops.moe.call import Layer, SortedSlots
 from fusedops.moe.kernels.operands import Operands, Spec, count_turns, find_tile
 from fusedops.moe.kernels.pairs import pair_columns, split_pairs, store_pairs
 from fusedops.moe.kernels.products import Tile, describe_weights, multiply_tile
-from fusedops.runtime.launch import launch, product_options, strided, strided_or_none
+from fusedops.runtime.arguments import strided, strided_or_none
+from fusedops.runtime.launch import launch, product_options
 
 
 @triton.jit

@@ -8,7 +8,14 @@ from fusedops.moe.configs import row_class
 from fusedops.moe.kernels.operands import Operands, Spec, count_turns, find_tile, float_operands
 from fusedops.moe.kernels.products import Tile, describe_weights, multiply_tile
 from fusedops.moe.kernels.specialized import multiply_specialized
-from fusedops.runtime.launch import launch, product_options, strided, strided_or_none
+from fusedops.runtime.arguments import strided, strided_or_none
+from fusedops.runtime.launch import launch, product_options
+
+
+@triton.jit
+def store_tile(y: tl.tensor, values: tl.tensor, tile: Tile, spec: Spec) -> None:
+    targets = y + tile.rows[:, None].to(tl.int64) * spec.COLUMNS + tile.columns[None, :]
+    tl.store(targets, values, tile.is_row[:, None] & tile.is_column[None, :])
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_tiles"])
@@ -27,12 +34,10 @@ def grouped_gemm_kernel(
         rows = first_row + tl.arange(0, spec.BLOCK_ROWS)
         columns = first + tl.arange(0, spec.BLOCK_COLUMNS)
         tile = Tile(expert, first_row, rows, rows < end_row, first, columns, columns < spec.COLUMNS)
-        targets = y + rows[:, None].to(tl.int64) * spec.COLUMNS + columns[None, :]
-        mask = tile.is_row[:, None] & tile.is_column[None, :]
         if (first_row < end_row) & (expert < spec.EXPERTS):
-            tl.store(targets, multiply_tile(inputs, weights, bias, tile, spec), mask)
+            store_tile(y, multiply_tile(inputs, weights, bias, tile, spec), tile, spec)
         elif ZERO_TAIL:
-            tl.store(targets, 0.0, mask)
+            store_tile(y, 0.0, tile, spec)
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A grouped product as the kernels take it, and device code that finds a tile of it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import triton
@@ -13,7 +12,8 @@ from fusedops.gemm.kernels.products import operand
 from fusedops.gemm.kernels.quantize import quantize_activation
 from fusedops.moe.call import Int4Parts
 from fusedops.moe.configs import GroupedConfig, grouped_config
-from fusedops.runtime.launch import as_matrix, device_facts, suits_tma
+from fusedops.runtime.arguments import as_matrix, constants, suits_tma
+from fusedops.runtime.launch import device_facts
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import banded_tile, load_clamped, uniform
@@ -70,7 +70,7 @@ def float_operands(
         if config.warp_specialize:
             fits &= w.is_contiguous() and not is_gathered and not has_bias
         if not fits:
-            config = tunable.rule(rows, *w.shape[1:], w.element_size(), device_facts(w))
+            config = tunable.refuse(rows, *w.shape[1:], w.element_size(), device_facts(w))
     spec = _spec(config, *w.shape, *w.stride()[1:], dot_precision(w.dtype), 0)
     return Operands(matrix, (w, w.stride(0)), spec, config)
 
@@ -87,11 +87,10 @@ def int4_operands(x: Tensor, codes: Tensor, w: Int4Parts, bits: int, rows: int) 
     return Operands(operand(*quantized), (codes, w.row_scales, w.group_scales), spec, config)
 
 
-@functools.cache
 def _spec(config: GroupedConfig, *values: int | str) -> Spec:
     tile = config.block_rows, config.block_columns, config.block_depth
     schedule = config.band, config.tma, config.persistent
-    return Spec(*map(tl.constexpr, (*values, *tile, *schedule)))
+    return constants(Spec, *values, *tile, *schedule)
 
 
 @triton.jit

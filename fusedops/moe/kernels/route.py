@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.configs import tokens_per_warp
-from fusedops.runtime.launch import as_matrix, launch, strided_or_none
+from fusedops.runtime.arguments import as_matrix, strided_or_none
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows, load_vector
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fusedops.moe.configs import tokens_per_warp
 from fusedops.moe.kernels.route import renormalized, softmax
-from fusedops.runtime.launch import as_matrix, launch
+from fusedops.runtime.arguments import as_matrix
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows
 

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.kernels.operands import Operands, Spec, find_tile
-from fusedops.runtime.launch import launch, product_options, strided
+from fusedops.runtime.arguments import strided
+from fusedops.runtime.launch import launch, product_options
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -24,6 +25,7 @@ def list_tiles_kernel(tiles: tl.tensor, offsets: tl.tuple, num_rows: tl.tensor, 
     tl.store(entry + 2, end_row)
     tl.store(entry + 3, first)
     tl.store(entry + 4, tl.where(is_product, spec.DEPTH, 0))
+    tl.store(entry + 5, first_row)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -43,7 +45,9 @@ def grouped_gemm_specialized_kernel(
     end = tl.load(entry + 4)
     for depth in tl.range(0, tl.maximum(end, 1), spec.BLOCK_DEPTH, warp_specialize=True):
         sums = tl.dot(inputs.load([first_row, depth]), tl.trans(weights.load([w_row, depth])), sums)
-    rows = first_row + tl.arange(0, spec.BLOCK_ROWS)[:, None]
+    # A copy of its own. Triton moves a descriptor's coordinate on by half a tile for the second
+    # group, wherever that value is used, and halves the range too: these rows would move twice.
+    rows = tl.load(entry + 5) + tl.arange(0, spec.BLOCK_ROWS)[:, None]
     first = tl.multiple_of(tl.load(entry + 3), spec.BLOCK_COLUMNS)
     columns = first + tl.arange(0, spec.BLOCK_COLUMNS)[None, :]
     targets = y + rows.to(tl.int64) * spec.COLUMNS + columns

@@ -1,11 +1,14 @@
 """Each expert's matrix gradient, left.T @ right over its rows. An empty expert gets zeros."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.configs import weight_grad_config
-from fusedops.runtime.launch import as_matrix, device_facts, launch, product_options, strided
+from fusedops.runtime.arguments import as_matrix, strided
+from fusedops.runtime.launch import device_facts, launch, product_options
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import banded_tile, load_clamped
@@ -77,10 +80,12 @@ def weight_grad_kernel(
     tl.store(targets, sums, (down < HEIGHT)[:, None] & (across < WIDTH)[None, :])
 
 
-def with_fixed_stride(matrix: Tensor) -> tuple[Tensor, tl.constexpr]:
-    """A constant stride becomes an offset inside the load instructions."""
+def with_fixed_stride(matrix: Tensor) -> tuple[Tensor, Any]:
+    """A constant stride becomes an offset inside the load instructions. A view's stride may change
+    with the batch, so it stays an argument.
+    """
     pointer, row_stride = as_matrix(matrix)
-    return pointer, tl.constexpr(row_stride)
+    return pointer, tl.constexpr(row_stride) if row_stride == matrix.shape[1] else row_stride
 
 
 def weight_grad(

@@ -8,7 +8,8 @@ from torch import Tensor
 from fusedops.norm.configs import norm_config
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.norm.kernels.statistics import inverse_rms
-from fusedops.runtime.launch import as_matrix, device_facts, launch, strided
+from fusedops.runtime.arguments import as_matrix, strided
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
 from fusedops.runtime.tiles import load_rows, load_vector
 

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.launch import as_matrix, launch
+from fusedops.runtime.arguments import as_matrix
+from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows
 

@@ -1,13 +1,13 @@
 """A program draws one row's token. Greedy takes one pass over the row, and no filter two."""
 
-import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.launch import as_matrix, launch, strided
+from fusedops.runtime.arguments import as_matrix, constants, strided
+from fusedops.runtime.launch import launch
 from fusedops.runtime.tiles import load_index, load_vector
 from fusedops.sampling.configs import GREEDY_BELOW, MULTIPLIERS, block_and_warps
 from fusedops.sampling.kernels.cutoff import (
@@ -97,11 +97,7 @@ def sample(logits: Tensor, *settings: Tensor) -> Tensor:
     block, num_warps = block_and_warps(vocab_size)
     launch(
         sample_kernel, (num_rows,), drawn, as_matrix(logits), *map(strided, settings),
-        _spec(vocab_size, block, _SPARE_BITS[logits.dtype]), num_warps=num_warps, maxnreg=255,
+        constants(Spec, vocab_size, block, _SPARE_BITS[logits.dtype]),
+        num_warps=num_warps, maxnreg=255,
     )
     return drawn
-
-
-@functools.cache
-def _spec(*values: int) -> Spec:
-    return Spec(*map(tl.constexpr, values))
