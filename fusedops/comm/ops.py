@@ -52,15 +52,18 @@ def all_reduce_rms_norm(
     _check_communicator(comm)
     types = {"x": "Tensor", "residual": "Tensor", "weight": "Tensor", "eps": "float"}
     check_types(types, (x, residual, weight, eps))
-    is_whole = sharded_residual and x.ndim > 0 and residual.shape == x.shape
-    # A compiler must meet a symbolic float before it enters the Function, if two are to share it.
-    rest = (weight, comm, float(eps), algorithm, sharded_residual, is_whole)
-    if torch.is_grad_enabled() and (
-        x.requires_grad or residual.requires_grad or weight.requires_grad
-    ):
-        # Nor does it take one tensor twice.
-        return _AllReduceRmsNorm.apply(x, x.view_as(x) if residual is x else residual, *rest)
-    return _forward(x, residual, *rest)
+    needs_grad = x.requires_grad or residual.requires_grad or weight.requires_grad
+    # A compiler takes no tensor twice into a Function, and a symbolic float only from outside it.
+    residual, eps, whole = x.view_as(x) if residual is x else residual, float(eps), None
+    if sharded_residual and x.ndim > 0 and residual.shape == x.shape:
+        whole, residual = residual, _own_rows(residual.detach(), comm)
+    if needs_grad and torch.is_grad_enabled():
+        return _AllReduceRmsNorm.apply(
+            x, residual, weight, whole, comm, eps, algorithm, sharded_residual
+        )
+    return _all_reduce_rms_norm(
+        x, residual, weight, comm._order, comm._name, eps, algorithm, sharded_residual
+    )
 
 
 def copy_to_ranks(x: Tensor, comm: Communicator) -> Tensor:
@@ -72,23 +75,6 @@ def copy_to_ranks(x: Tensor, comm: Communicator) -> Tensor:
     check_types({"x": "Tensor"}, (x,))
     check_dtype("x", x, FLOATS)
     return _CopyToRanks.apply(x, comm) if torch.is_grad_enabled() and x.requires_grad else x
-
-
-def _forward(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-    comm: Communicator,
-    eps: float,
-    algorithm: str,
-    is_sharded: bool,
-    is_whole: bool,
-) -> tuple[Tensor, Tensor]:
-    if is_whole:
-        residual = _own_rows(residual, comm)
-    return _all_reduce_rms_norm(
-        x, residual, weight, comm._order, comm._name, eps, algorithm, is_sharded
-    )
 
 
 def _own_rows(tensor: Tensor, comm: Communicator) -> Tensor:
@@ -103,24 +89,27 @@ class _AllReduceRmsNorm(torch.autograd.Function):
         x: Tensor,
         residual: Tensor,
         weight: Tensor,
+        whole_residual: Tensor | None,  # which then gets the gradient in the place of its part
         comm: Communicator,
         eps: float,
         algorithm: str,
         is_sharded: bool,
-        is_whole: bool,
     ) -> tuple[Tensor, Tensor]:
-        y, total = _forward(x, residual, weight, comm, eps, algorithm, is_sharded, is_whole)
-        ctx.comm, ctx.eps, ctx.is_sharded, ctx.is_whole = comm, eps, is_sharded, is_whole
+        y, total = _all_reduce_rms_norm(
+            x, residual, weight, comm._order, comm._name, eps, algorithm, is_sharded
+        )
+        ctx.comm, ctx.eps, ctx.is_sharded = comm, eps, is_sharded
+        ctx.is_whole = whole_residual is not None
         ctx.save_for_backward(total, weight)
         return y, total
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        comm, options = ctx.comm, (None,) * 5
+        comm, options = ctx.comm, (None,) * 4
         if not ctx.is_sharded:
             grad, grad_weight = rms_norm_backward(grad_y, grad_total, total, weight, ctx.eps)
-            return grad.to(grad_y.dtype), grad, grad_weight, *options
+            return grad.to(grad_y.dtype), grad, grad_weight, None, *options
         own_grad, grad_weight = rms_norm_backward(
             _own_rows(grad_y, comm), grad_total, total, weight.float(), ctx.eps
         )
@@ -128,8 +117,8 @@ class _AllReduceRmsNorm(torch.autograd.Function):
         own = comm.own_tokens(tokens)
         grad = _all_reduce(F.pad(own_grad, (0, 0, own.start, tokens - own.stop)), comm._name)
         grad, grad_weight = grad.view(grad_y.shape), _all_reduce(grad_weight, comm._name)
-        grad_residual = grad if ctx.is_whole else own_grad
-        return grad.to(grad_y.dtype), grad_residual, grad_weight.to(weight.dtype), *options
+        of_part, of_whole = (None, grad) if ctx.is_whole else (own_grad, None)
+        return grad.to(grad_y.dtype), of_part, grad_weight.to(weight.dtype), of_whole, *options
 
 
 class _CopyToRanks(torch.autograd.Function):

@@ -206,7 +206,8 @@ def test_ranks_outputs_and_gradients_sum_to_the_whole_layers(backend):
 def test_backward_keeps_only_x_the_pre_activation_and_routing_data():
     ids = random_ids(50, 4, 2)
     x, w_gate_up, w_down, weights = (t.requires_grad_() for t in moe_inputs(ids, 4))
-    saved = fused_moe(x, w_gate_up, w_down, weights, ids).grad_fn.saved_tensors
+    y = fused_moe(x, w_gate_up, w_down, weights, ids)
+    saved = y.grad_fn.saved_tensors
     sizes = [t.numel() for t in saved if t is not None and t is not w_gate_up and t is not w_down]
     assert sum(sizes) == 50 * 2 * 2 * 40 + 50 * 48 + 4 * ids.numel() + 4
 
