@@ -14,7 +14,7 @@ from fusedops.attention.kernels.keys import (
     tile_spans,
 )
 from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, flat_rows, load_heads
-from fusedops.attention.kernels.scores import score_to_log2, scores_of, scoring_of
+from fusedops.attention.kernels.scores import recomputed_weights, scores_of, scoring_of
 from fusedops.attention.kernels.sequences import (
     Sequence,
     find_tile,
@@ -48,7 +48,7 @@ def add_rows(
         products = tl.dot(k, tl.trans(q), input_precision=spec.PRECISION)
         grad_weights = tl.dot(v, tl.trans(grads), input_precision=spec.PRECISION)
         scores, derivative = scores_of(products, operands, scoring, key_tile, spec, 0, MASKED)
-        weights = tl.exp2(scores * score_to_log2(scoring, spec) - shift[None, :])
+        weights = recomputed_weights(scores, shift[None, :], scoring, spec, q.dtype)
         if MASKED:
             weights = tl.where(rows.is_real[None, :], weights, 0.0)
         grad_scores = weights * (grad_weights - baseline[None, :]) * derivative

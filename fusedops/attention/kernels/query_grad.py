@@ -14,12 +14,12 @@ from fusedops.attention.kernels.operands import (
     times_scale,
 )
 from fusedops.attention.kernels.scores import (
-    LOG2_E,
     NEG_INF,
     Scoring,
-    score_to_log2,
+    recomputed_weights,
     scores_of,
     scoring_of,
+    shift_of,
 )
 from fusedops.attention.kernels.sequences import find_query_tile, keys_of_tile, rows_of
 from fusedops.runtime.tiles import load_vector
@@ -32,7 +32,6 @@ def add_tiles(
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     q, grad_out, shift, baseline, value_scale = row_data
-    to_log2 = score_to_log2(scoring, spec)
     pages = look_up_pages(keys, first_tile, spec)
     for tile in range(first_tile, end_tile):
         k, v = load_tiles(keys, pages, tile, spec, q.dtype, MASKED)
@@ -40,7 +39,7 @@ def add_tiles(
         products = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)
         grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=spec.PRECISION)
         scores, derivative = scores_of(products, operands, scoring, tile, spec, 1, MASKED)
-        weights = tl.exp2(scores * to_log2 - shift[:, None])
+        weights = recomputed_weights(scores, shift[:, None], scoring, spec, q.dtype)
         grad_scores = weights * (grad_weights * value_scale - baseline[:, None]) * derivative
         sums = tl.dot(grad_scores.to(q.dtype), k, sums, input_precision=spec.PRECISION)
     return sums
@@ -64,10 +63,10 @@ def attention_query_grad_kernel(
     outputs = load_heads(out, rows, spec.VALUE_DIM, spec.BLOCK_VALUE)
     row_lse = tl.load(lse + places, rows.is_real, other=NEG_INF)
 
-    # A weight is exp2(score - shift), and a score's gradient is its weight times (the weight's
+    # A weight is exp(score - lse), and a score's gradient is its weight times (the weight's
     # gradient - baseline). An empty row's shift makes every weight zero.
     is_empty = row_lse == NEG_INF
-    shift = tl.where(is_empty, float("inf"), row_lse * LOG2_E)
+    shift = tl.where(is_empty, float("inf"), shift_of(row_lse, operands.q[0].dtype.element_ty))
     baseline = tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), axis=1)
     baseline = tl.where(is_empty, 0.0, baseline - tl.load(grad_lse + places, rows.is_real, other=0))
     tl.store(shifts + places, shift, rows.is_real)

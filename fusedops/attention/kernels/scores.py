@@ -78,3 +78,23 @@ def scores_of(
             is_visible &= index >= tl.expand_dims(scoring.first_key, KEY_AXIS)
         scores = tl.where(is_visible, scores, NEG_INF)
     return scores, derivative
+
+
+@triton.jit
+def shift_of(lse: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A row's log-sum-exp, in the units that `recomputed_weights` subtracts it in."""
+    return lse if dtype == tl.float32 else lse * LOG2_E
+
+
+@triton.jit
+def recomputed_weights(
+    scores: tl.tensor, shift: tl.tensor, scoring: Scoring, spec: Spec, dtype: tl.constexpr
+) -> tl.tensor:
+    """The softmax's weights, for backward."""
+    if dtype == tl.float32:
+        # Subtracting first keeps the rounding of two large products out of their difference.
+        scaled = scores * scoring.scale if spec.RAW_SCORES else scores
+        exponents = (scaled - shift) * LOG2_E
+    else:
+        exponents = scores * score_to_log2(scoring, spec) - shift
+    return tl.exp2(exponents)
