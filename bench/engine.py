@@ -18,6 +18,7 @@ from bench.case import OURS, Settings, make_settings
 from bench.engine_runners import CompiledGenerate, GenerateBatch, Ours, Request
 from bench.store import read_results, updating
 from fusedops.devtools.shapes import LLAMA_3_8B, ModelShape
+from fusedops.engine.placement import choose_device
 
 _MAX_LENGTH = 8192
 RUNNERS: dict[str, Callable[..., Any]] = {
@@ -49,7 +50,7 @@ def loads(settings: Settings) -> Iterator[Load]:
 
 
 def main(results: Path, smoke: bool = False, trace: Path | None = None) -> None:
-    settings, device = make_settings(smoke, trace), torch.device("cpu" if smoke else "cuda")
+    settings, device = make_settings(smoke, trace), choose_device("auto")
     (model,) = settings.models(LLAMA_3_8B)
     has_failed = False
     with tempfile.TemporaryDirectory() as folder:
@@ -72,6 +73,8 @@ def main(results: Path, smoke: bool = False, trace: Path | None = None) -> None:
                     row |= {"status": status, "reason": repr(error)[:200]}
                 with updating(results) as stored:
                     stored["rows"][key] = row
+            if isinstance(runner, Ours):
+                runner.llm.close()
             del runner
             gc.collect()
             torch.cuda.empty_cache()
@@ -121,7 +124,7 @@ def _measure(runner: Any, load: Load, vocab: int, smoke: bool) -> dict[str, Any]
     figures = {"status": "ok", "seconds": median, "spread": (max(times) - min(times)) / median}
     tokens = 1 if load.is_per_token else sum(output for _, output in load.lengths)
     notes = [f"{tokens / median:,.0f} tokens/s"] * (is_batch or load.is_per_token)
-    if is_batch and isinstance(runner, Ours) and not smoke:
+    if is_batch and isinstance(runner, Ours) and torch.cuda.is_available():
         notes.append(f"GPU busy {runner.busy_share(fresh(load.lengths)):.0%}")
     nbytes = runner.bytes_per_token if load.is_per_token else 0
     return figures | {"bytes": nbytes, "note": ", ".join(notes)}

@@ -61,7 +61,9 @@ class GenerateBatch(_Transformers):
         import transformers
 
         config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-        sizes = {"num_blocks": 8, "max_batch_tokens": 256} if self.device.type == "cpu" else {}
+        # Left to itself it fills the device's memory, which a rehearsal has no time for.
+        is_rehearsal = self.model.config.num_hidden_layers == 1
+        sizes = {"num_blocks": 8, "max_batch_tokens": 256} if is_rehearsal else {}
         with self.model.continuous_batching_context_manager(
             config,
             continuous_batching_config=transformers.ContinuousBatchingConfig(**sizes),

@@ -73,8 +73,8 @@ def _check_before_launch(model: str, world_size: int) -> None:
 
 
 def _run(task: Any, model: str, backend: str, settings: dict[str, Any]) -> None:
-    with backends.backend(backend):
-        task(LLM(model, **settings), settings["tensor_parallel_size"] == 1 or is_heard())
+    with backends.backend(backend), LLM(model, **settings) as llm:
+        task(llm, settings["tensor_parallel_size"] == 1 or is_heard())
 
 
 def _continue(prompt: Any, params: SamplingParams, llm: LLM, prints: bool) -> None:

@@ -65,6 +65,12 @@ class Engine:
                 with self._whole():
                     pass
 
+    def close(self) -> None:
+        """Abort every request, and free the graphs, the KV cache and the communicator."""
+        with self.lock:
+            self.abort(list(self._unfinished))
+            self.runner.close()
+
     def _apply_aborts(self) -> None:
         while self._aborts:
             completion = self._aborts[0]

@@ -37,6 +37,14 @@ class Graphs:
         self._replays: dict[Hashable, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._pool: Any = None  # one for all, since they never run together
         self._stream: Any = None
+        self._captured: list[torch.cuda.CUDAGraph] = []
+
+    def close(self) -> None:
+        """NCCL can't destroy a communicator while a graph holds one of its calls."""
+        for graph in self._captured:
+            graph.reset()
+        self._captured.clear()
+        self._replays.clear()
 
     def run(self, key: Hashable, parcel: Parcel, bind: Callable[[Tensor], Forward]) -> Tensor:
         """The drawn tokens, which the next run may overwrite."""
@@ -63,6 +71,7 @@ class Graphs:
         self._stream = self._stream or torch.cuda.Stream(self.device)
         self._pool = self._pool if self._replays else torch.cuda.graph_pool_handle()
         graph, failure = torch.cuda.CUDAGraph(), None
+        self._captured.append(graph)
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
         try:
             # A failed capture doesn't restore the stream by itself.

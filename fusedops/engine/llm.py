@@ -3,12 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from fusedops.engine.assembly import Options, build_engine
 from fusedops.engine.completion import Completion
+from fusedops.engine.core import Engine
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.progress import with_progress
@@ -76,8 +77,31 @@ class LLM:
             max_model_len, page_size, num_pages, max_num_seqs, max_num_batched_tokens,
             enable_prefix_caching, enforce_eager, load_format, seed,
         )  # fmt: skip
-        self._engine = build_engine(model, device, options)
+        self._open_engine: Engine | None = build_engine(model, device, options)
         self._added: dict[str, list[Completion]] = {}  # until `step` has reported their end
+
+    def close(self) -> None:
+        """Abort all requests, and free the weights, the KV cache and the CUDA graphs.
+
+        With tensor parallelism on GPUs, call it on every rank before ``destroy_process_group()``,
+        which otherwise waits forever for the graphs. Leaving a ``with`` block calls it too.
+        """
+        if self._open_engine is not None:
+            self._open_engine.close()
+            self._open_engine = None
+            self._added.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise ValueError("the LLM is closed: make a new one")
+        return self._open_engine
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
@@ -209,7 +233,8 @@ class LLM:
             self._engine.start(completions)
             yield requests
         finally:
-            self._engine.abort(completions)
+            if self._open_engine is not None:
+                self._engine.abort(completions)
 
     def _in_order(
         self, requests: list[list[Completion]], shows_bar: bool

@@ -115,6 +115,14 @@ class Runner:
             reports[row] |= {ids[i]: Logprob(values[i], i + 1) for i in range(count)}
         return tokens, reports
 
+    def close(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self.model.device)  # a step may still be in flight
+        self.graphs.close()
+        self.cache.clear()
+        if self.model.team:
+            self.model.team.comm.close()
+
     def _bind(self, step: Prepared, words: Tensor) -> Forward:
         tensors = step.parcel.unpack(words)
         return partial(self._forward, [part.over(tensors) for part in step.parts], next(tensors))
