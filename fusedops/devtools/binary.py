@@ -14,6 +14,9 @@ import triton
 from fusedops.runtime.devices import KIB, DeviceFacts
 from fusedops.runtime.sizes import ceil_div
 
+REGISTERS_PER_SM = 65536
+# Warps and programs, where an SM holds fewer than a data-centre card's.
+_SM_CAPACITY = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _SASS_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _AMDGCN_LINE = re.compile(r"^\t((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", re.MULTILINE)
 _WGMMA = ("HGMMA", "IGMMA", "QGMMA")
@@ -64,6 +67,11 @@ class Binary:
     @property
     def registers(self) -> int:
         return self._resource(r"REG:(\d+)", r"\.vgpr_count:\s+(\d+)")
+
+    @property
+    def registers_per_program(self) -> int:
+        """Each thread gets a multiple of eight. NVIDIA only."""
+        return 8 * ceil_div(self.registers, 8) * 32 * self.compiled.metadata.num_warps
 
     @property
     def spill_bytes(self) -> int:
@@ -125,10 +133,10 @@ class Binary:
         if not self.facts.is_nvidia:
             return None
         warps = self.compiled.metadata.num_warps
-        # Registers go out eight a thread at a time, and each program reserves 1 KiB.
-        by_registers = 65536 // (8 * ceil_div(self.registers, 8) * 32 * warps)
+        by_registers = REGISTERS_PER_SM // self.registers_per_program
+        # Each program reserves 1 KiB.
         by_shared = (self.facts.shared_bytes + KIB) // (self.shared_bytes + KIB)
-        most_warps, most_programs = (48, 24) if self.facts.arch in ("sm_89", "sm_120") else (64, 32)
+        most_warps, most_programs = _SM_CAPACITY.get(self.facts.arch, (64, 32))
         return min(by_registers, by_shared, most_warps // warps, most_programs)
 
     def count(self, prefixes: tuple[str, ...]) -> int:

@@ -8,10 +8,13 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fusedops.devtools.binary import Binary
+from fusedops.devtools.binary import REGISTERS_PER_SM, Binary
 from fusedops.runtime.checks import check_choice
-from fusedops.runtime.devices import KNOWN_DEVICES, DeviceFacts
+from fusedops.runtime.devices import GRID_LIMITS, KNOWN_DEVICES, DeviceFacts
 from fusedops.runtime.launch import send_meta_launches_to
+
+_TMEM_COLUMNS = 512
+_MAX_THREADS = 1024
 
 
 @contextlib.contextmanager
@@ -42,13 +45,33 @@ class Compiler:
         finally:
             driver.set_active(previous)
         binary = Binary(self.facts, compiled, math.prod(grid), _tile_rows(args, options))
-        # Triton checks this only when it loads the binary.
-        if binary.shared_bytes > self.facts.shared_bytes:
-            raise ValueError(
-                f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, "
-                f"and {self.facts.arch} has {self.facts.shared_bytes}"
-            )
+        _check_limits(binary, grid)
         self.binaries.append(binary)
+
+
+class LimitExceeded(ValueError):
+    """A kernel compiles, but the card would refuse to load or launch it."""
+
+
+def _check_limits(binary: Binary, grid: tuple[int, ...]) -> None:
+    """What Triton and the driver check only once there is a card."""
+    facts, metadata = binary.facts, binary.compiled.metadata
+    threads = metadata.num_warps * metadata.target.warp_size
+    needs = {
+        "bytes of shared memory": (binary.shared_bytes, facts.shared_bytes),
+        "columns of tensor memory": (getattr(metadata, "tmem_size", 0) or 0, _TMEM_COLUMNS),
+        "threads": (threads, _MAX_THREADS),
+    }
+    for axis, size, most in zip("xyz", grid, GRID_LIMITS, strict=False):
+        needs[f"programs along {axis}"] = size, most
+    # A thread has at most 256, so only a large program can run out.
+    if facts.is_nvidia and 256 * threads > REGISTERS_PER_SM:
+        needs["registers"] = binary.registers_per_program, REGISTERS_PER_SM
+    for resource, (needed, available) in needs.items():
+        if needed > available:
+            raise LimitExceeded(
+                f"{binary.name} needs {needed} {resource}, and {facts.arch} has {available}"
+            )
 
 
 def _tile_rows(args: tuple[Any, ...], options: dict[str, Any]) -> int | None:
@@ -66,7 +89,7 @@ class _StandInDriver:
 
     def get_current_target(self) -> GPUTarget:
         if self.facts.is_nvidia:
-            return GPUTarget("cuda", int(self.facts.arch.removeprefix("sm_")), 32)
+            return GPUTarget("cuda", self.facts.capability, 32)
         return GPUTarget("hip", self.facts.arch, 64)
 
     def get_current_device(self) -> str:

@@ -44,6 +44,9 @@ def unsplit_config(tokens: int, float_scales: int, facts: DeviceFacts) -> GemmCo
     if float_scales:
         # A tile of integers stays in registers beside the tile of floats.
         return _fitted((64, 128, 8, 3), facts)
+    if facts.has_tensor_memory:
+        # Triton 3.8 keeps the unpacked weights there too: 576 of 512 columns at 128 tokens.
+        return _fitted((64, 128, 8, 3), facts)
     # Unpacking is paid once a weight tile, so a tile grows along tokens.
     return _fitted((tokens if facts.has_wgmma else 128, 128, 8, 3), facts)
 
@@ -76,6 +79,10 @@ def _alternatives(
     if tokens == 256:
         rule = _rule(tokens, channels, depth, float_scales, facts)
         yield from (replace(rule, band=band) for band in (2, 32))
+    if tokens >= 128 and facts.has_tensor_memory and not float_scales:
+        # These fit before Triton 3.8.
+        taller = _fitted((128, 128, 8, 3), facts)
+        yield from (replace(taller, band=band) for band in ((8, 2, 32) if tokens == 256 else (8,)))
     if tokens == 256 and facts.has_wgmma:
         # Float scales keep a second tile of sums in registers.
         widened = GemmConfig(128, 128 if float_scales else 256, 8, 4, widen="int8")

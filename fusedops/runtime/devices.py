@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 KIB = 1024
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class DeviceFacts(NamedTuple):
@@ -19,12 +20,22 @@ class DeviceFacts(NamedTuple):
         return self.arch.startswith("sm_")
 
     @property
+    def capability(self) -> int:
+        """An NVIDIA card's compute capability, such as 90 for sm_90."""
+        return int(self.arch.removeprefix("sm_"))
+
+    @property
     def has_wgmma(self) -> bool:
         """Whether tensor cores read tiles from shared memory, leaving registers for larger sums."""
         return self.arch == "sm_90"
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Data-centre Blackwell's, in which tensor cores keep their accumulators."""
+        return self.is_nvidia and self.capability // 10 in (10, 11)
+
     def check_supports(self, name: str, dtype: torch.dtype) -> None:
-        if dtype == torch.float8_e4m3fn and self.is_nvidia and int(self.arch[3:]) < 89:
+        if dtype == torch.float8_e4m3fn and self.is_nvidia and self.capability < 89:
             raise TypeError(
                 f"{name} has dtype {dtype}, which {self.arch} can't convert: use torch.float8_e5m2"
             )
@@ -41,6 +52,7 @@ KNOWN_DEVICES = {
     facts.arch: facts
     for facts in (
         DeviceFacts("NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 * KIB),
+        DeviceFacts("NVIDIA GeForce RTX 3090", "sm_86", 82, 99 * KIB),
         DeviceFacts("NVIDIA GeForce RTX 4090", "sm_89", 128, 99 * KIB),
         DeviceFacts("NVIDIA H100 80GB HBM3", "sm_90", 132, 227 * KIB),
         DeviceFacts("NVIDIA B200", "sm_100", 148, 227 * KIB),
@@ -55,7 +67,11 @@ INTERPRETER = KNOWN_DEVICES["sm_90"]._replace(name="interpreter")
 def facts_of(device: torch.device) -> DeviceFacts:
     if device.type != "cuda":
         return INTERPRETER
-    return query_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return query_gpu(gpu_index(device))
+
+
+def gpu_index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 @functools.cache
