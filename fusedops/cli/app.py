@@ -2,11 +2,13 @@
 
 import os
 import sys
+import warnings
 
 import torch
 import typer
 
 from fusedops.cli.chat import chat
+from fusedops.cli.check import check
 from fusedops.cli.generate import generate
 from fusedops.cli.info import info
 from fusedops.cli.inspect import inspect
@@ -15,7 +17,7 @@ from fusedops.cli.quantize import quantize
 from fusedops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, quantize, perplexity, inspect, tune, info):
+for command in (generate, chat, quantize, perplexity, check, inspect, tune, info):
     app.command()(command)
 
 
@@ -24,7 +26,12 @@ def _group() -> None:
     """Fused Triton kernels for language models."""
 
 
+def _one_line(message: Warning | str, *_: object, **__: object) -> str:
+    return f"warning: {message}\n"
+
+
 def main() -> None:
+    warnings.formatwarning = _one_line
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -9,7 +9,8 @@ import typer
 
 from fusedops.cli import options
 from fusedops.devtools.workloads import select_workloads
-from fusedops.runtime.devices import facts_of
+from fusedops.runtime.devices import facts_of, gpu_index
+from fusedops.runtime.readiness import gpu_supports_kernels, why_no_gpu
 from fusedops.runtime.tables import user_table_path
 
 
@@ -26,11 +27,13 @@ def tune(
 ) -> None:
     """Find the fastest correct config of each kernel on this GPU, and save them as a table."""
     workloads = select_workloads(["tiny"] if rehearse else shapes, families)
-    if not rehearse and not torch.cuda.is_available():
-        raise ValueError("tune needs a GPU, and torch finds none")
+    if not rehearse and (reason := why_no_gpu()):
+        raise ValueError(f"tune needs a GPU: {reason}")
     from fusedops.devtools import tuner  # needs Triton
 
     device = torch.device("cpu" if rehearse else "cuda")
+    if not rehearse and not gpu_supports_kernels(gpu_index(device)):
+        raise ValueError(f"there is nothing to tune: {facts_of(device).name} runs no kernels")
     path = out or user_table_path(facts_of(device).name)
     unsolved = []
     for outcome in tuner.tune(workloads, device, path, keep=keep):

@@ -15,6 +15,7 @@ from fusedops.norm.ops import MAX_HIDDEN
 from fusedops.runtime.backends import has_triton
 from fusedops.runtime.checks import FLOATS, check_range, check_types
 from fusedops.runtime.devices import facts_of
+from fusedops.runtime.readiness import gpu_supports_kernels, prepare_triton
 
 
 class Communicator:
@@ -146,7 +147,9 @@ def _connect(link: Link, wants_multimem: bool) -> None:
         link.obstacle = str(error)
     is_between_gpus = device.type == "cuda" and ranks.size > 1 and has_triton()
     if link.regions is not None and is_between_gpus:
-        link.obstacle = kernel_fault(link, ("one_shot", "two_shot"), "collective")
+        link.obstacle = ranks.first_complaint(_gpu_obstacle(device)) or kernel_fault(
+            link, ("one_shot", "two_shot"), "collective"
+        )
         if link.obstacle:
             link.regions = None
             link.failure.zero_()
@@ -155,6 +158,13 @@ def _connect(link: Link, wants_multimem: bool) -> None:
         if obstacle := obstacle or kernel_fault(link, ("multimem",), "two_shot"):
             raise ValueError(f"multimem is True, and can't be used: {obstacle}")
         link.has_multimem = True
+
+
+def _gpu_obstacle(device: torch.device) -> str | None:
+    if not gpu_supports_kernels(device.index):
+        return "the GPU is older than the kernels need"
+    prepare_triton(device.index)
+    return None
 
 
 def _multimem_obstacle(link: Link) -> str | None:

@@ -17,20 +17,26 @@ def disagreement(result: Any, expected: Any, tolerance: float = TOLERANCE) -> st
     if [t.numel() for t in ours] != [t.numel() for t in theirs]:
         return f"shapes {[list(t.shape) for t in ours]}, expected {[list(t.shape) for t in theirs]}"
     for index, (actual, wanted) in enumerate(zip(ours, theirs, strict=True)):
-        error = _worst_row_error(actual.detach(), wanted.detach())
+        error = _worst_row_error(actual, wanted)
         if not error <= tolerance:
             return f"output {index} has a row that is off by {error:.3g} of its size"
     return None
 
 
+def worst_row_error(result: Any, expected: Any) -> float:
+    """The largest error in any row of two nests of tensors, as a share of the row's size."""
+    pairs = zip(_tensors(result), _tensors(expected), strict=True)
+    return torch.tensor([_worst_row_error(*pair) for pair in pairs]).max().item()  # keeps a NaN
+
+
 def spoil(result: Any) -> None:
     """The next run may be handed this memory, and must not pass on what is left in it."""
     for tensor in _tensors(result):
-        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else 1)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+    return [leaf.detach() for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def _worst_row_error(actual: Tensor, wanted: Tensor) -> float:

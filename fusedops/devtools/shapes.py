@@ -15,6 +15,9 @@ class ModelShape:
     top_k: int = 0
     qk_norm: bool = False
     vocab: int = 128256
+    # Workloads shrink to these, for the shapes that are checked and not timed.
+    max_length: int = 2**31
+    max_sequences: int = 2**31
 
 
 LLAMA_3_8B = ModelShape("llama-3-8b", 4096, 14336, 32, 8)
@@ -22,7 +25,11 @@ LLAMA_3_70B = ModelShape("llama-3-70b", 8192, 28672, 64, 8)
 QWEN3_30B_A3B = ModelShape("qwen3-30b-a3b", 2048, 768, 32, 4, 128, 128, 8, True, 151936)
 MIXTRAL_8X7B = ModelShape("mixtral-8x7b", 4096, 14336, 32, 8, 128, 8, 2, vocab=32000)
 # Small enough for the interpreter, to rehearse what a GPU would run.
-TINY = ModelShape("tiny", 64, 64, 2, 1, 32, 4, 2, True, 96)
+TINY = ModelShape("tiny", 64, 64, 2, 1, 32, 4, 2, True, 96, max_length=24, max_sequences=2)
+# Just large enough to reach a real model's tiles on a GPU, and ragged against them.
+SMALL = ModelShape(
+    "small", 1024, 256, 8, 2, 128, 8, 2, True, 5000, max_length=1100, max_sequences=8
+)
 
 MODELS = {
     shape.name: shape for shape in (LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B_A3B, MIXTRAL_8X7B, TINY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,9 @@ def tune(
     users: dict[Lookup, list[Workload]] = {}
     with backend("triton"):
         for workload in workloads:
-            for lookup in lookups_of(workload.prepare(Inputs(device))):
+            # If the rule's own config doesn't compile, the others still get their turn.
+            attempt = partial(failure_of, workload.prepare(Inputs(device)))
+            for lookup in lookups_of(attempt):
                 users.setdefault(lookup, []).append(workload)
 
     for lookup, its_workloads in users.items():
@@ -61,6 +64,17 @@ def tune(
             table.save()
             forget_choices()
         yield outcome
+
+
+def failure_of(call: Call) -> str | None:
+    """Run `call`, and return the last line of the error if its kernels don't compile or launch."""
+    try:
+        call()
+    except (TritonError, RuntimeError) as error:  # a failed MLIR pass raises the second
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # raises if the GPU's context is lost, which ends the tuning
+        return str(error).strip().rpartition("\n")[2] or type(error).__name__
+    return None
 
 
 def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome:
@@ -78,14 +92,12 @@ def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome
 
 def _fault(tunable: Tunable[Any], calls: list[Call], expected: list[Any]) -> str | None:
     results, has_run = [], False
-    try:
-        for call in calls:
-            forget_replays()  # which would ask for no config
-            refusals = tunable.refusals
-            results.append(call())
-            has_run |= tunable.refusals == refusals
-    except TritonError as error:
-        return f"does not compile or fit: {str(error).strip().splitlines()[-1]}"
+    for call in calls:
+        forget_replays()  # which would ask for no config
+        refusals = tunable.refusals
+        if failure := failure_of(lambda: results.append(call())):  # noqa: B023
+            return f"does not compile or fit: {failure}"
+        has_run |= tunable.refusals == refusals
     fault = disagreement(results, expected)
     spoil(results)
     return fault if has_run else "none of these calls can use it"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ from fusedops.attention.ops import (
     paged_attention,
     rope,
 )
-from fusedops.comm.ops import all_reduce_rms_norm
+from fusedops.comm.ops import all_reduce_rms_norm, copy_to_ranks
 from fusedops.devtools.inputs import Inputs, PagedBatch
-from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, TINY, ModelShape
+from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, ModelShape
 from fusedops.gemm.ops import (
     norm_quantize,
     quantize_activation,
@@ -86,22 +86,27 @@ def select_workloads(
     return [workload for workload in every if workload.family in (families or FAMILIES)]
 
 
+class Trained(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    grads: tuple[Tensor, ...]
+
+
 def with_backward(function: Callable[..., Any], *leaves: Tensor) -> Call:
     """Forward and backward. The outputs stand in for their own gradients."""
     leaves = tuple(leaf.requires_grad_() for leaf in leaves)
 
-    def call() -> tuple[Tensor, ...]:
+    def call() -> Trained:
         result = function(*leaves)
         results = result if isinstance(result, tuple) else (result,)
         outputs = [tensor for tensor in results if tensor.requires_grad]
         grads = torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs])
-        return *(output.detach() for output in outputs), *grads
+        return Trained(tuple(output.detach() for output in outputs), grads)
 
     return call
 
 
 def _scaled(model: ModelShape, size: int) -> int:
-    return min(size, 24) if model is TINY else size
+    return min(size, model.max_length)
 
 
 def _streaming(model: ModelShape) -> Iterator[Workload]:
@@ -122,7 +127,7 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         return make.normal(tokens, sum(counts), head_dim).split(counts, dim=1)
 
     def caches(make: Inputs) -> tuple[Tensor, ...]:
-        return make.normal(2, tokens, 16, model.kv_heads, head_dim).unbind()
+        return make.normal(2, tokens // 16 + 2, 16, model.kv_heads, head_dim).unbind()
 
     def rotation(make: Inputs) -> Call:
         cos, sin = make.rope_tables(tokens, head_dim)
@@ -130,16 +135,15 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         return with_backward(rotate, *(part.detach() for part in heads(make)[:2]))
 
     def append(make: Inputs) -> Call:
-        tensors = (*heads(make)[1:], *caches(make), make.indices(range(tokens)))
-        return partial(append_kv, *tensors)
+        written = caches(make)
+        tensors = (*heads(make)[1:], *written, make.indices(range(tokens)))
+        return lambda: (append_kv(*tensors), *written)
 
     def fused_append(make: Inputs) -> Call:
-        index, weight = (
-            make.indices(range(tokens)),
-            make.normal(head_dim) if model.qk_norm else None,
-        )
-        tensors = (*heads(make), *caches(make), index, index, *make.rope_tables(tokens, head_dim))
-        return partial(norm_rope_append, *tensors, q_weight=weight, k_weight=weight)
+        index, written = make.indices(range(tokens)), caches(make)
+        weight = make.normal(head_dim) if model.qk_norm else None
+        tensors = (*heads(make), *written, index, index, *make.rope_tables(tokens, head_dim))
+        return lambda: (norm_rope_append(*tensors, q_weight=weight, k_weight=weight), *written)
 
     def sampling(make: Inputs) -> Call:
         return partial(sample, *make.sampling(_scaled(model, 256), model.vocab, 50, 0.9))
@@ -157,7 +161,7 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
     group, tokens = model.q_heads // model.kv_heads, _scaled(model, 4096)
 
     def batch_of(count: int, len_q: int, len_k: int, page_size: int, make: Inputs) -> PagedBatch:
-        count = min(count, 2) if model is TINY else count
+        count = min(count, model.max_sequences)
         lengths = [_scaled(model, len_q)] * count, [_scaled(model, len_k)] * count
         return make.paged_batch(model, *lengths, page_size)
 
@@ -287,11 +291,23 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
 
 
 def _between_ranks(model: ModelShape) -> Iterator[Workload]:
+    shape = _scaled(model, 1024), model.hidden
+
+    def operands(make: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        return make.normal(*shape), make.normal(*shape), make.normal(model.hidden)
+
     def exchange(algorithm: str, is_sharded: bool, make: Inputs) -> Call:
-        shape = _scaled(model, 1024), model.hidden
-        tensors = make.normal(*shape), make.normal(*shape), make.normal(model.hidden)
         options: dict[str, Any] = {"algorithm": algorithm, "sharded_residual": is_sharded}
-        return partial(all_reduce_rms_norm, *tensors, make.communicator(*shape), **options)
+        return partial(all_reduce_rms_norm, *operands(make), make.communicator(*shape), **options)
+
+    def training(make: Inputs) -> Call:
+        comm = make.communicator(*shape)
+
+        def layer(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+            shared = copy_to_ranks(x, comm)
+            return all_reduce_rms_norm(shared, residual, weight, comm, algorithm="two_shot")
+
+        return with_backward(layer, *operands(make))
 
     for case, algorithm, is_sharded in (
         ("one-shot", "one_shot", False),
@@ -299,3 +315,4 @@ def _between_ranks(model: ModelShape) -> Iterator[Workload]:
         ("two-shot-sharded", "two_shot", True),
     ):
         yield Workload("all_reduce_rms_norm", model, case, partial(exchange, algorithm, is_sharded))
+    yield Workload("all_reduce_rms_norm", model, "train", training)

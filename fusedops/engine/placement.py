@@ -1,8 +1,11 @@
 """Where a model runs, and in which dtype."""
 
+import warnings
+
 import torch
 
 from fusedops.runtime.checks import FLOATS, check_choice
+from fusedops.runtime.readiness import why_gpu_is_unused, why_no_gpu
 
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -16,6 +19,8 @@ _DTYPES = {
 def choose_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        if reason := why_gpu_is_unused():
+            warnings.warn(f"using the CPU, as torch can't use the GPU: {reason}", stacklevel=2)
     try:
         chosen = torch.device(device)
     except RuntimeError:
@@ -27,7 +32,11 @@ def choose_device(device: str | torch.device) -> torch.device:
         torch.accelerator.device_count() if accelerator and accelerator.type == chosen.type else 0
     )
     if (chosen.index or 0) >= count:
-        raise ValueError(f"device is {device!r}, and this machine has {count} such devices")
+        reason = why_no_gpu() if chosen.type == "cuda" else None
+        raise ValueError(
+            f"device is {device!r}, and this machine has {count} such devices"
+            + (f": {reason}" if reason else "")
+        )
     return chosen
 
 

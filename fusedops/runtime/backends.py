@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from fusedops.runtime.checks import check_choice
+from fusedops.runtime.devices import gpu_index
+from fusedops.runtime.readiness import gpu_supports_kernels, prepare_triton
 
 BACKENDS = ("auto", "triton", "reference")
 
@@ -23,7 +25,7 @@ def backend(name: str) -> Iterator[None]:
 
     ``"auto"`` runs compiled Triton kernels on CUDA tensors and the reference on the others.
     ``"triton"`` also runs the kernels on CPU tensors, in a slow, bounds-checked interpreter.
-    ``"reference"`` runs plain PyTorch everywhere.
+    ``"reference"`` runs plain PyTorch everywhere. So does a GPU older than sm_80, with a warning.
     """
     global _chosen
     check_choice("backend", name, BACKENDS)
@@ -61,11 +63,15 @@ def runs_kernels(device: torch.device) -> bool:
         return False
     if not on_gpu and device.type != "cpu":
         raise ValueError(f"the triton backend runs on cuda and cpu tensors, not on {device.type}")
+    if on_gpu and not gpu_supports_kernels(gpu_index(device)):
+        return False
     if not has_triton():
         raise ImportError(
             "Triton is not installed: install it, or set FUSEDOPS_BACKEND=reference to run "
             "plain PyTorch"
         )
+    if on_gpu:
+        prepare_triton(gpu_index(device))
     return True
 
 

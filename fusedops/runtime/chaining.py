@@ -22,7 +22,7 @@ class ChainConfig:
 
 
 def _alternatives(facts: DeviceFacts) -> Iterator[ChainConfig]:
-    if facts.is_nvidia and int(facts.arch[3:]) >= 90:
+    if facts.is_nvidia and facts.capability >= 90:
         yield ChainConfig(True)
 
 

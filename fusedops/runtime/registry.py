@@ -38,9 +38,9 @@ class Op:
 
     `kernel` names the launcher as "module:function". It is imported on first use, so that the
     package imports quickly, and at all where there is no Triton. `check` sees only metadata;
-    `check_values` reads index tensors, so on a GPU it runs only under FUSEDOPS_CHECK=1. An op
-    without a `gradient` refuses inputs that need one. Outputs are fresh, contiguous tensors.
-    A compiler keeps the calls of ops that are `is_ordered`, in their order.
+    `check_values` reads index tensors, so on a GPU it runs only under FUSEDOPS_CHECK=1, outside
+    graph captures. An op without a `gradient` refuses inputs that need one. Outputs are fresh,
+    contiguous tensors. A compiler keeps the calls of ops that are `is_ordered`, in their order.
     """
 
     schema: str
@@ -90,13 +90,13 @@ def register(op: Op) -> Callable[..., Any]:
         replay = replays.ready.get(key)
         if replay is None and not _is_trusted.get():
             _check(op, types, args)
-        if op.check_values and (first.is_cpu or _checks_everything()) and not _is_trusted.get():
+        if op.check_values and _can_read_values(first) and not _is_trusted.get():
             op.check_values(*args)
         if replay is not None:
             result = replay(*args)
         else:
             result = _run_on_backend(op, first.device, args)
-            if key is not None:
+            if key is not None and runs_kernels(first.device):
                 replays.note(key, op.launcher, args)
         if mutated:
             # A kernel writes behind autograd's back.
@@ -145,6 +145,13 @@ def trusted_arguments() -> Iterator[None]:
 
 def _wants_gradient(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def _can_read_values(tensor: Tensor) -> bool:
+    if tensor.is_cpu or not _checks_everything():
+        return tensor.is_cpu
+    # Reading waits for the GPU, which a graph capture forbids.
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _checks_everything() -> bool:

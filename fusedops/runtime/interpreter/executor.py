@@ -12,6 +12,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fusedops.runtime.devices import GRID_LIMITS
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
 from fusedops.runtime.interpreter.counts import Launch, Work, record
 from fusedops.runtime.interpreter.language import (
@@ -22,7 +23,6 @@ from fusedops.runtime.interpreter.language import (
 )
 from fusedops.runtime.interpreter.memory import ArgumentPointer
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "launch_pdl")
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 
@@ -30,8 +30,8 @@ _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Do what `kernel[grid](*args, **options)` would, in place on CPU tensors."""
     grid = (*grid, 1, 1)[:3]
-    if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
-        raise ValueError(f"{kernel.__name__}: grid {grid} is past a GPU's limit of {_GRID_LIMITS}")
+    if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
+        raise ValueError(f"{kernel.__name__}: grid {grid} is past a GPU's limit of {GRID_LIMITS}")
     keywords = {name: value for name, value in options.items() if name not in _COMPILER_OPTIONS}
     bound = kernel.signature.bind(*args, **keywords)
     bound.apply_defaults()
