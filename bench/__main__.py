@@ -16,6 +16,7 @@ from bench.ranks import start_ranks, time_between_ranks
 from bench.report import render_run, summary
 from bench.store import read_results, start_or_resume
 from fusedops.runtime.checks import check_choice, check_range
+from fusedops.runtime.readiness import why_no_gpu
 
 _REPORT_SECONDS = 10
 
@@ -35,7 +36,7 @@ def main(
     minutes: Annotated[float, typer.Option(help="The time budget.")] = 9.0,
     trace: Annotated[Path | None, typer.Option(help="A CSV file of request lengths.")] = None,
     commit: Annotated[str | None, typer.Option(help="To record, in a copy without git.")] = None,
-    smoke: Annotated[bool, typer.Option(help="Rehearse on CPU with tiny shapes.")] = False,
+    smoke: Annotated[bool, typer.Option(help="Rehearse with tiny shapes, GPU or not.")] = False,
 ) -> None:
     """Compile on every core, run the GPU tests, tune, and time each op beside its peers.
 
@@ -48,8 +49,8 @@ def main(
         for phase in phases or ():
             check_choice("phase", phase, SHARES)
         check_range("minutes", minutes, 0)
-        if not smoke and not torch.cuda.is_available():
-            raise ValueError("torch finds no GPU: rehearse with --smoke")
+        if not smoke and (reason := why_no_gpu()):
+            raise ValueError(f"there is no GPU to time ({reason}): rehearse with --smoke")
         settings = make_settings(smoke, trace)
         device = start_ranks(smoke) if "LOCAL_RANK" in os.environ else None
         is_first = os.environ.get("RANK", "0") == "0"

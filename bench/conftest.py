@@ -22,7 +22,7 @@ _SLOW_TO_START = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--family", action="append", choices=list(CASES))
     parser.addoption("--request-trace", type=Path, help="a CSV file of request lengths")
-    parser.addoption("--smoke", action="store_true", help="tiny shapes on CPU")
+    parser.addoption("--smoke", action="store_true", help="tiny shapes")
     parser.addoption("--results", type=Path, help="the results.json to resume and add rows to")
 
 

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from bench.store import ROOT, forget, read_results, updating
 from fusedops.devtools.workloads import FAMILIES
 
@@ -48,14 +50,8 @@ def plan_parts(
         return [*_PYTEST, *paths, *selection]
 
     def tuning(family: str) -> list[str]:
-        return [
-            "-m",
-            "fusedops",
-            "tune",
-            "--keep",
-            f"--family={family}",
-            *flag("--rehearse", smoke),
-        ]
+        rehearsal = "--shape=tiny" if torch.cuda.is_available() else "--rehearse"
+        return ["-m", "fusedops", "tune", "--keep", f"--family={family}", *flag(rehearsal, smoke)]
 
     def timing(family: str) -> list[str]:
         options = [f"--family={family}", f"--results={out / 'results.json'}"]

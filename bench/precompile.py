@@ -1,24 +1,26 @@
 """Fills Triton's disk cache on every core, so that the GPU doesn't wait for the compiler."""
 
+import contextlib
 import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import torch
 import typer
 
 from bench.case import make_settings
 from bench.cases import CASES
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.offline import compile_for
+from fusedops.devtools.offline import LimitExceeded, compile_for
+from fusedops.devtools.tuner import failure_of
 from fusedops.devtools.workloads import select_workloads
+from fusedops.engine.placement import choose_device
 from fusedops.runtime.devices import DeviceFacts, facts_of
 from fusedops.runtime.tuning import forced, lookups_of
 
 
 def main(families: list[str], smoke: bool = False, trace: Path | None = None) -> None:
-    facts = facts_of(torch.device("cpu" if smoke else "cuda"))
+    facts = facts_of(choose_device("auto"))
     workers = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         shares = [
@@ -44,8 +46,9 @@ def compile_share(
             call = workload.prepare(Inputs("meta"))
             for lookup in lookups_of(call):
                 for config in lookup.candidates():
-                    with forced(lookup, config):
-                        call()
+                    # The tuner reports a candidate that doesn't compile or fit.
+                    with forced(lookup, config), contextlib.suppress(LimitExceeded):
+                        failure_of(call)
     return {binary.compiled.hash for binary in binaries}
 
 

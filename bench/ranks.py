@@ -20,10 +20,11 @@ _CALLS_A_REPLAY = 8  # so that the ranks' skew in launching a graph counts for l
 
 
 def start_ranks(smoke: bool) -> torch.device:
-    device = torch.device("cpu" if smoke else f"cuda:{os.environ['LOCAL_RANK']}")
-    if not smoke:
+    on_gpus = not smoke or torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+    if on_gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("gloo" if smoke else "nccl")
+    dist.init_process_group("nccl" if on_gpus else "gloo")
     return device
 
 

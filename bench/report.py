@@ -7,7 +7,7 @@ from bench.cases.ceilings import FP32_PRODUCT, INT8_PRODUCT
 from bench.figures import Comparison, Row, ceilings, comparisons
 from bench.store import Results
 
-SMOKE_NOTICE = "A rehearsal on CPU with tiny shapes: these figures are meaningless for speed."
+SMOKE_NOTICE = "A rehearsal with tiny shapes: these figures are meaningless for speed."
 _COLUMNS = ("Case", "Size", "Implementation", "Time, µs", "Spread", "Rate", "Of ceiling")
 
 

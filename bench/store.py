@@ -40,7 +40,7 @@ def updating(path: Path) -> Iterator[Results]:
 def start_or_resume(path: Path, smoke: bool, trace: str, commit: str | None) -> None:
     """Keep what an earlier run measured, except for families whose code has changed since."""
     fresh: Results = {
-        "card": "CPU rehearsal" if smoke else torch.cuda.get_device_name(),
+        "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU rehearsal",
         "smoke": smoke,
         "trace": trace,
         "versions": versions(),
@@ -52,7 +52,7 @@ def start_or_resume(path: Path, smoke: bool, trace: str, commit: str | None) -> 
     }
     if path.exists():
         earlier = read_results(path)
-        for key in ("card", "trace", "versions"):
+        for key in ("card", "smoke", "trace", "versions"):
             if earlier.get(key) != fresh[key]:
                 raise ValueError(f"{path} is from a run with another {key}: choose another --out")
         fresh["parts"], fresh["rows"] = earlier["parts"], earlier["rows"]

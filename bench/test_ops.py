@@ -14,6 +14,7 @@ from bench.store import updating
 from fusedops.devtools.agreement import TOLERANCE, disagreement
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.timing import Call, HostTimer, copies_past_l2, timer_for
+from fusedops.engine.placement import choose_device
 from fusedops.runtime.interpreter import count_launches
 
 _SECONDS_A_ROW = 0.15
@@ -63,7 +64,7 @@ class SharedInputs:
 def test_op(
     request: pytest.FixtureRequest, benchmark: Any, family: str, case: Case, implementation: str
 ) -> None:
-    device = torch.device("cpu" if request.config.getoption("smoke") else "cuda")
+    device = choose_device("auto")
     record = functools.partial(_record, request, family, case, implementation)
     record(status="unfinished", reason="its process died or ran out of time")
     try:

@@ -1,6 +1,7 @@
 """`python -m gpusim`: runs a command whose Python processes all see a simulated GPU."""
 
 import os
+import subprocess
 import sys
 from typing import Annotated
 
@@ -26,7 +27,11 @@ def simulate(
         raise typer.BadParameter(f"card is {card!r}, expected one of {', '.join(CARDS)}")
     if reason := obstacle():
         sys.exit(f"error: {reason}")
-    folder = str(build())
+    try:
+        folder = str(build())
+    except subprocess.CalledProcessError:
+        sys.exit("error: the simulator does not compile; it needs g++ 12 or later")
+    print(f"On a simulated {CARDS[card].model}: no time or rate is a GPU's.", file=sys.stderr)
     paths = [str(SOURCE / "startup"), os.environ.get("PYTHONPATH", ""), str(SOURCE.parent)]
     environment = os.environ | {
         "GPUSIM_CARD": card,

@@ -21,11 +21,10 @@ def obstacle() -> str | None:
     """Why the simulator can't run here, or None."""
     if sys.platform != "linux" or importlib.util.find_spec("triton") is None:
         return "the simulator needs Linux and Triton"
-    if any((_package("torch") / f"lib/libtorch_{kind}.so").exists() for kind in ("cuda", "hip", "xpu")):
-        return (
-            "the simulator needs torch's CPU build, and this is a GPU build: install torch with "
-            "--index-url https://download.pytorch.org/whl/cpu"
-        )
+    if any(
+        (_package("torch") / f"lib/libtorch_{kind}.so").exists() for kind in ("cuda", "hip", "xpu")
+    ):
+        return "the simulator needs torch's CPU build: run scripts/setup --simulator"
     if shutil.which("g++") is None:
         return "the simulator needs a C++20 compiler: install g++"
     return None

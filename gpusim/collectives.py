@@ -31,7 +31,9 @@ def install() -> None:
     for name in _COLLECTIVES:
         collective = getattr(torch.ops.c10d, name).default
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-            _LIBRARY.impl(name, functools.partial(_on_host, collective), "CUDA", allow_override=True)
+            _LIBRARY.impl(
+                name, functools.partial(_on_host, collective), "CUDA", allow_override=True
+            )
     for name in ("init_process_group", "new_group"):
         setattr(module, name, _with_gloo_for_nccl(getattr(dist, name)))
     module.destroy_process_group = _refusing_to_hang(dist.destroy_process_group)
@@ -57,7 +59,9 @@ def _on_host(collective: Any, *args: Any) -> Any:
 
 def _with_gloo_for_nccl(make_group: Callable[..., Any]) -> Callable[..., Any]:
     def replaced(value: Any) -> Any:
-        return value.replace("nccl", "gloo") if isinstance(value, str) and "/" not in value else value
+        return (
+            value.replace("nccl", "gloo") if isinstance(value, str) and "/" not in value else value
+        )
 
     @functools.wraps(make_group)
     def wrapper(*args: Any, **options: Any) -> Any:
@@ -107,7 +111,10 @@ class SymmetricMemory:
         dist.all_gather(places, own, group)
         buffers = []
         for process, number in (place.tolist() for place in places):
-            with open(f"/proc/{process}/fd/{number}", "r+b") as file, torch.cuda.device(tensor.device):
+            with (
+                open(f"/proc/{process}/fd/{number}", "r+b") as file,
+                torch.cuda.device(tensor.device),
+            ):
                 buffers.append(_mapped(file.fileno()))
         # No rank may close its file before the others have opened it.
         dist.all_reduce(own, group=group)

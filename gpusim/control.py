@@ -87,7 +87,7 @@ def concurrent_streams() -> Iterator[None]:
 
 @contextlib.contextmanager
 def omitting(opcode: str) -> Iterator[None]:
-    """Plant a fault: kernels skip each instruction that begins with `opcode`, such as "bar.sync"."""
+    """Plant a fault: kernels skip the instructions that begin with `opcode`, as "bar.sync"."""
     native.call("omit", opcode.encode())
     try:
         yield

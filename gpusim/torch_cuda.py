@@ -36,13 +36,19 @@ class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, **_: bool) -> "Event":
         return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-overload]
 
+    def elapsed_time(self, end: torch.Event) -> float:
+        """A constant, so that timing code can run and no figure can pass for a measurement."""
+        return 1000.0
+
 
 def install(card: Card) -> None:
     for name, function in _bindings(card).items():
         setattr(_C, name, function)
     cuda: Any = torch.cuda
-    cuda._initialized = True
-    cuda._exchange_device = cuda._maybe_exchange_device = _C._accelerator_exchangeDevice
+    cuda._cudart = SimpleNamespace()  # torch only checks that it is there
+    # Two functions, since dynamo keeps a handler for each.
+    cuda._exchange_device = lambda index: _exchange_device(index)
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)
     cuda._get_device_properties = partial(_properties, card)
     cuda.default_generators = (torch.default_generator,) * _num_gpus()
     cuda.device_count = _num_gpus  # torch's own would ask the real driver's NVML
@@ -55,6 +61,8 @@ def install(card: Card) -> None:
     cuda.CUDAGraph = cuda.graphs.CUDAGraph = CUDAGraph
     cuda.graphs._graph_pool_handle = partial(next, zip(itertools.repeat(0), itertools.count(1)))
     cuda.graphs._cuda_isCurrentStreamCapturing = lambda: CUDAGraph.capturing is not None
+    storage: Any = torch.UntypedStorage
+    storage.__new__ = _new_storage
     _C._dynamo.guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(
         size, stride, dtype=dtype, device="cuda"
     )
@@ -74,9 +82,10 @@ def _bindings(card: Card) -> dict[str, Callable[..., Any]]:
         pass
 
     return {
+        "_cuda_init": nothing,
         "_cuda_getDeviceCount": _num_gpus,
-        "_cuda_getDevice": _C._accelerator_getDeviceIndex,
-        "_cuda_setDevice": _C._accelerator_setDeviceIndex,
+        "_cuda_getDevice": lambda: _C._accelerator_getDeviceIndex(),
+        "_cuda_setDevice": _exchange_device,
         "_cuda_getArchFlags": lambda: f"sm_{card.major}{card.minor}",
         "_cuda_synchronize": lambda: _C._accelerator_synchronizeDevice(0),
         "_cuda_getCurrentStream": lambda index: identity(_C._accelerator_getStream(index)),
@@ -95,6 +104,17 @@ def _bindings(card: Card) -> dict[str, Callable[..., Any]]:
 
 def _num_gpus() -> int:
     return int(os.environ["GPUSIM_GPUS"])
+
+
+def _exchange_device(index: int) -> int:
+    return _C._accelerator_exchangeDevice(index) if index >= 0 else -1
+
+
+def _new_storage(cls: type, *args: Any, device: Any = None, **options: Any) -> Any:
+    """torch's own constructor knows the cuda allocator only in the CUDA build."""
+    if device is None or torch.device(device).type != "cuda":
+        return _C.StorageBase.__new__(cls, *args, device=device, **options)
+    return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _exchange_sync_debug_mode(mode: int) -> int:

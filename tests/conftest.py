@@ -8,11 +8,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fusedops
+from fusedops.runtime.readiness import why_no_gpu
 from fusedops.runtime.tuning import forget_choices
+from gpusim import simulated_card
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_TRITON:
-    collect_ignore_glob = ["devtools/*", "runtime/test_interpreter_*", "bench/*"]
+    collect_ignore_glob = ["devtools/*", "runtime/test_interpreter_*", "bench/*", "simulated/*"]
 
 # Seeded, so that a failure repeats. The fixtures hold no state between examples.
 settings.register_profile(
@@ -28,6 +30,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--gpu", action="store_true", help="fail if there is no GPU to test on")
     parser.addoption("--offline", action="store_true", help="skip the tests that download models")
     parser.addoption(
         "--compile-for",
@@ -39,6 +42,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    if config.getoption("--gpu") and (reason := why_no_gpu()):
+        raise pytest.UsageError(f"--gpu needs a GPU: {reason}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reason = why_no_gpu()
+    place = f"the CPU, with no GPU: {reason}" if reason else torch.cuda.get_device_name()
+    terminalreporter.write_line(f"These tests ran on {place}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,6 +60,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs the Hub"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("simulator") and not simulated_card():
+            item.add_marker(pytest.mark.skip(reason="runs under scripts/simulate"))
 
 
 @pytest.fixture(autouse=True)

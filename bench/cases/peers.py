@@ -18,7 +18,7 @@ def need_gpu(tensor: Tensor) -> None:
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Specialised on its shapes, as a peer is at its best. A rehearsal skips inductor."""
+    """Specialised on its shapes, as a peer is at its best. Without a GPU it skips inductor."""
     backend = "inductor" if torch.cuda.is_available() else "eager"
     return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
 

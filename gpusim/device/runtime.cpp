@@ -73,8 +73,6 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event && static_cast<Event*>(event)->is_in_capture) synchronize(ALL_STREAMS, "Event.synchronize");
   }
-  // A constant, so that timing code can run and no figure can pass for a measurement.
-  double elapsedTime(void*, void*, DeviceIndex) const override { return 1000; }
 };
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);

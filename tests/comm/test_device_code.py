@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedops as fo
+import gpusim
 from fusedops.comm.configs import MAX_PROGRAMS, POLLS_A_SECOND
 from fusedops.comm.memory import bytes_needed, regions_of
 from fusedops.devtools.inputs import Inputs
@@ -27,6 +28,7 @@ from fusedops.devtools.offline import compile_for  # noqa: E402
 from fusedops.runtime.arguments import constants  # noqa: E402
 
 HIDDEN, TOKENS, PROGRAMS = 256, 19, 2
+POLLS = POLLS_A_SECOND["cuda"]
 
 
 @triton.jit
@@ -146,7 +148,7 @@ def emulated_ranks_kernel(
         tl.debug_barrier()
 
 
-def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls"):
+def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls", max_polls=POLLS):
     """`variant` keeps Triton from reusing what it compiled under other patches."""
 
     def zeros(*shape, dtype=torch.float32):
@@ -161,7 +163,7 @@ def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls"
         zeros(ranks, PROGRAMS, HIDDEN), zeros(ranks, PROGRAMS, TOKENS, HIDDEN), counts,
         zeros(ranks, MAX_PROGRAMS, dtype=torch.int64), failures, regions.flags, regions.inputs,
         scratch, len(scratch[0]) // 2, constants(Spec, HIDDEN, 1, HIDDEN),
-        num_rounds, POLLS_A_SECOND["cuda"],
+        num_rounds, max_polls,
         one_shot, TOKENS, variant, **{"launch_cooperative_grid": True} if device != "cpu" else {},
     )  # fmt: skip
     return counts, failures
@@ -178,22 +180,38 @@ def test_the_emulation_runs_for_one_rank_and_compiles_for_eight(one_shot, stalls
     assert len(binaries) == 1
 
 
+@pytest.fixture
+def num_rounds(request):
+    """The simulator takes minutes over 10,000, and its random order needs far fewer."""
+    if gpusim.simulated_card() is None:
+        yield 10_000
+    else:
+        with gpusim.interleaved(seed=0):
+            yield 10_000 if request.config.getoption("--slow") else 50
+
+
 @pytest.mark.gpu
 @every_algorithm
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_10000_rounds_with_random_delays(ranks, one_shot, stalls):
-    counts, failures = emulate(ranks, 10_000, one_shot, "cuda")
+def test_many_rounds_with_random_delays(ranks, one_shot, stalls, num_rounds):
+    counts, failures = emulate(ranks, num_rounds, one_shot, "cuda")
     assert not failures.any()
-    assert counts.tolist() == [0, 10_000 * ranks * TOKENS]
+    assert counts.tolist() == [0, num_rounds * ranks * TOKENS]
 
 
 @pytest.mark.gpu
-def test_the_delays_expose_a_missing_second_slot(stalls, monkeypatch):
+def test_the_delays_expose_a_missing_second_slot(stalls, monkeypatch, num_rounds):
     monkeypatch.setattr(one_shot_module, "slot_of", only_slot)
-    assert emulate(4, 10_000, True, "cuda", variant="one slot")[0][0] > 0
+    assert emulate(4, num_rounds, True, "cuda", variant="one slot")[0][0] > 0
 
 
 @pytest.mark.gpu
+def test_a_wait_for_an_absent_rank_ends_and_names_it(stalls):
+    assert emulate(2, 2, True, "cuda", launched=1, max_polls=1000)[1].tolist() == [2, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(gpusim.simulated_card() is not None, reason="the simulator has no clock")
 def test_a_wait_on_the_gpu_lasts_about_its_timeout(stalls):
     emulate(2, 2, True, "cuda")[0].tolist()
     start = time.monotonic()

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedops
+from fusedops.devtools.inputs import Inputs
 from fusedops.sampling.ops import sample
 from tests.support import DEVICE, DTYPES, counted, ints, randn
 
@@ -114,3 +115,20 @@ def test_a_few_passes_take_the_place_of_a_sort(kernels):
         with counted() as launches:
             draw(logits, **options)
         assert launches[0].total.loaded["logits"] <= most * logits.nbytes
+
+
+@pytest.mark.parametrize(
+    ("position", "bad", "error", "message"),
+    [
+        (0, torch.zeros(8), ValueError, r"logits has shape \[8\], expected \[B, V\]"),
+        (0, torch.zeros(2, 0), ValueError, "the vocabulary is 0, expected 1 to 16777216"),
+        (1, torch.ones(3), ValueError, r"temperature has shape \[3\], expected \[B=2\]"),
+        (3, torch.ones(2), TypeError, "top_k has dtype torch.float32, expected torch.int32"),
+        (5, torch.ones(2, 3).int(), ValueError, r"keys has shape \[2, 3\]"),
+    ],
+)
+def test_bad_input_is_named(position, bad, error, message):
+    arguments = list(Inputs(DEVICE).sampling(2, 8, top_k=3, top_p=0.9))
+    arguments[position] = bad.to(DEVICE)
+    with pytest.raises(error, match=message):
+        sample(*arguments)
