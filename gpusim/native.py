@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-from pathlib import Path
 from typing import Any
 
 from gpusim.build import DEVICE_LIBRARY, DRIVER_LIBRARY
@@ -25,12 +24,12 @@ def default_seed() -> int:
 def driver() -> ctypes.CDLL:
     if simulated_card() is None:
         raise RuntimeError("this needs the simulator: start the command with scripts/simulate")
-    return ctypes.CDLL(Path(os.environ["GPUSIM_BUILD"], DRIVER_LIBRARY))
+    return ctypes.CDLL(os.path.join(os.environ["GPUSIM_BUILD"], DRIVER_LIBRARY))
 
 
 @functools.cache
 def device() -> ctypes.CDLL:
-    return ctypes.CDLL(Path(os.environ["GPUSIM_BUILD"], DEVICE_LIBRARY))
+    return ctypes.CDLL(os.path.join(os.environ["GPUSIM_BUILD"], DEVICE_LIBRARY))
 
 
 def call(name: str, *arguments: Any) -> None:

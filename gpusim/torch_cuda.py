@@ -23,9 +23,9 @@ _L2_BYTES = 2**16
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
-            return super().__new__(cls, **identity)  # type: ignore[call-overload]
+            return super().__new__(cls, **identity)
         index = torch.cuda._utils._get_device_index(device, optional=True)
-        return super().__new__(cls, torch.device("cuda", index))  # type: ignore[call-overload]
+        return super().__new__(cls, torch.device("cuda", index))
 
     @property
     def cuda_stream(self) -> int:
@@ -34,7 +34,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, **_: bool) -> "Event":
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-overload]
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
     def elapsed_time(self, end: torch.Event) -> float:
         """A constant, so that timing code can run and no figure can pass for a measurement."""

@@ -1,4 +1,5 @@
-// Runs torch's own ops on cuda tensors with their CPU kernels, under CUDA's rules for devices and syncs.
+// Runs torch's own ops on cuda tensors with their CPU kernels, under CUDA's rules for devices and
+// syncs.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
@@ -24,7 +25,8 @@ struct BelowEveryMode {
 
 // `value`, with each tensor in it replaced.
 IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&)>& replace) {
-  if (value.isTensor()) return value.toTensor().defined() ? replace(value.toTensor()) : value.toTensor();
+  if (value.isTensor())
+    return value.toTensor().defined() ? replace(value.toTensor()) : value.toTensor();
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   c10::impl::GenericList list(value.toList().elementType());
   for (const IValue& item : value.toListRef()) list.push_back(map_tensors(item, replace));
@@ -33,7 +35,8 @@ IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&
 
 std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
   std::vector<Tensor> tensors;
-  for (const IValue& value : values) map_tensors(value, [&](const Tensor& each) { return tensors.emplace_back(each); });
+  for (const IValue& value : values)
+    map_tensors(value, [&](const Tensor& each) { return tensors.emplace_back(each); });
   return tensors;
 }
 
@@ -48,9 +51,12 @@ Stack moved_to(c10::DeviceType type, const Stack& arguments) {
   };
   Stack moved;
   for (const IValue& argument : arguments) {
-    if (argument.isDevice()) moved.emplace_back(c10::Device(type));
-    else if (argument.isGenerator()) moved.emplace_back(host_generator(argument.toGenerator()));
-    else moved.push_back(map_tensors(argument, move));
+    if (argument.isDevice())
+      moved.emplace_back(c10::Device(type));
+    else if (argument.isGenerator())
+      moved.emplace_back(host_generator(argument.toGenerator()));
+    else
+      moved.push_back(map_tensors(argument, move));
   }
   return moved;
 }
@@ -71,8 +77,11 @@ c10::Device common_device(const OperatorHandle& op, const Stack& arguments) {
   auto first = std::ranges::find_if(tensors, &Tensor::is_cuda);
   if (first == tensors.end()) return std::ranges::find_if(arguments, &IValue::isDevice)->toDevice();
   if (is_indexing(op)) {
-    TORCH_CHECK(tensors[0].is_cuda(), "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
-    std::erase_if(tensors, [](const Tensor& each) { return each.is_cpu() && !each.is_floating_point(); });
+    TORCH_CHECK(
+        tensors[0].is_cuda(),
+        "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
+    std::erase_if(tensors,
+                  [](const Tensor& each) { return each.is_cpu() && !each.is_floating_point(); });
     first = tensors.begin();
   }
   for (const Tensor& tensor : tensors)
@@ -95,7 +104,8 @@ bool synchronizes(const OperatorHandle& op, const Stack& arguments) {
 void check_cuda_has_kernel(const OperatorHandle& op, const Stack& arguments) {
   if (!is_one_of(op, {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"})) return;
   at::ScalarType dtype = arguments[0].toTensor().scalar_type();
-  TORCH_CHECK_NOT_IMPLEMENTED(!at::isIntegralType(dtype, true), "\"addmm_cuda\" not implemented for '", dtype, "'");
+  TORCH_CHECK_NOT_IMPLEMENTED(!at::isIntegralType(dtype, true),
+                              "\"addmm_cuda\" not implemented for '", dtype, "'");
 }
 
 // CUDA divides by a number by multiplying with its reciprocal, which can round differently.
@@ -121,7 +131,8 @@ std::vector<Tensor> written_tensors(const OperatorHandle& op, const Stack& argum
 
 // Gives each out= tensor the shape that the kernel gave its stand-in.
 void resize_outputs(const OperatorHandle& op, const Stack& arguments, const Stack& stand_ins) {
-  std::vector<Tensor> outputs = written_tensors(op, arguments), results = written_tensors(op, stand_ins);
+  std::vector<Tensor> outputs = written_tensors(op, arguments),
+                      results = written_tensors(op, stand_ins);
   for (size_t index = 0; index < outputs.size(); ++index) {
     const Tensor &output = outputs[index], &result = results[index];
     if (output.sizes() == result.sizes()) continue;
@@ -132,17 +143,21 @@ void resize_outputs(const OperatorHandle& op, const Stack& arguments, const Stac
 }
 
 // The op's results: arguments where the schema says so, and otherwise fresh tensors.
-Stack device_results(const OperatorHandle& op, const Stack& arguments, Stack results, c10::Device device) {
+Stack device_results(const OperatorHandle& op, const Stack& arguments, Stack results,
+                     c10::Device device) {
   const auto& parameters = op.schema().arguments();
   results.resize(op.schema().returns().size());
   for (size_t index = 0; index < results.size(); ++index) {
     const c10::AliasInfo* alias = op.schema().returns()[index].alias_info();
     if (!alias) {
-      results[index] = map_tensors(results[index], [&](const Tensor& each) { return empty_on(device, each); });
+      results[index] =
+          map_tensors(results[index], [&](const Tensor& each) { return empty_on(device, each); });
       continue;
     }
-    TORCH_CHECK_NOT_IMPLEMENTED(alias->isWrite(), "gpusim does not implement the view ", op.schema().name());
-    auto same = std::ranges::find_if(parameters, [&](auto& each) { return each.alias_info() && *each.alias_info() == *alias; });
+    TORCH_CHECK_NOT_IMPLEMENTED(alias->isWrite(), "gpusim does not implement the view ",
+                                op.schema().name());
+    auto same = std::ranges::find_if(
+        parameters, [&](auto& each) { return each.alias_info() && *each.alias_info() == *alias; });
     results[index] = arguments[same - parameters.begin()];
   }
   return results;
@@ -151,7 +166,8 @@ Stack device_results(const OperatorHandle& op, const Stack& arguments, Stack res
 void copy_results(const Stack& to, const Stack& from) {
   std::vector<Tensor> targets = tensors_in(to), sources = tensors_in(from);
   for (size_t index = 0; index < targets.size(); ++index)
-    if (targets[index].data_ptr() != sources[index].data_ptr()) host_view(targets[index]).copy_(sources[index]);
+    if (targets[index].data_ptr() != sources[index].data_ptr())
+      host_view(targets[index]).copy_(sources[index]);
 }
 
 Stack run(const OperatorHandle& op, const Stack& arguments, c10::Device device) {
@@ -173,10 +189,11 @@ Stack capture(const OperatorHandle& op, const Stack& arguments, c10::Device devi
     resize_outputs(op, arguments, on_meta);
   }
   Stack results = device_results(op, arguments, shapes, device);
-  submit(current_stream(), [op, from = moved_to(c10::kCPU, arguments), to = moved_to(c10::kCPU, results)] {
-    BelowEveryMode guard;
-    copy_results(to, call(op, from));
-  });
+  submit(current_stream(),
+         [op, from = moved_to(c10::kCPU, arguments), to = moved_to(c10::kCPU, results)] {
+           BelowEveryMode guard;
+           copy_results(to, call(op, from));
+         });
   return results;
 }
 
@@ -187,7 +204,8 @@ void fallback(const OperatorHandle& op, Stack* stack) {
   c10::DeviceGuard guard(common_device(op, arguments));
   check_cuda_has_kernel(op, arguments);
   if (synchronizes(op, arguments)) synchronize_for(op.schema().name());
-  Stack results = (is_capturing(current_stream()) ? capture : run)(op, arguments, guard.current_device());
+  Stack results =
+      (is_capturing(current_stream()) ? capture : run)(op, arguments, guard.current_device());
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
@@ -197,8 +215,10 @@ Tensor& copy(Tensor& target, const Tensor& source, bool is_non_blocking) {
   c10::DeviceGuard guard(target.is_cuda() ? target.device() : source.device());
   if (target.is_cuda() != source.is_cuda() && target.numel()) {
     const Tensor& on_host = target.is_cuda() ? source : target;
-    if (!is_non_blocking) synchronize_for("a blocking copy between host and device");
-    else if (!on_host.is_pinned()) synchronize(current_stream(), "a copy of pageable memory");
+    if (!is_non_blocking)
+      synchronize_for("a blocking copy between host and device");
+    else if (!on_host.is_pinned())
+      synchronize(current_stream(), "a copy of pageable memory");
   }
   submit(current_stream(), [to = host_view(target), from = host_view(source)] {
     BelowEveryMode guard;
@@ -209,7 +229,9 @@ Tensor& copy(Tensor& target, const Tensor& source, bool is_non_blocking) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<fallback>()); }
+TORCH_LIBRARY_IMPL(_, CUDA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<fallback>());
+}
 TORCH_LIBRARY_IMPL(aten, CUDA, library) { library.impl("copy_", copy); }
 
 }  // namespace gpusim

@@ -30,7 +30,9 @@ DeviceIndex index_of(Device device) {
   return index;
 }
 
-Stream stream_on(Device device, StreamId id) { return Stream(Stream::UNSAFE, {c10::kCUDA, index_of(device)}, id); }
+Stream stream_on(Device device, StreamId id) {
+  return Stream(Stream::UNSAFE, {c10::kCUDA, index_of(device)}, id);
+}
 
 struct Event {
   bool is_in_capture;
@@ -41,37 +43,49 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   DeviceIndex deviceCount() const noexcept override { return machine().num_gpus; }
   Device getDevice() const override { return {c10::kCUDA, current_device}; }
   void setDevice(Device device) const override { current_device = index_of(device); }
-  void uncheckedSetDevice(Device device) const noexcept override { current_device = device.index(); }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    current_device = device.index();
+  }
   Device exchangeDevice(Device device) const override {
     return {c10::kCUDA, std::exchange(current_device, index_of(device))};
   }
 
-  Stream getStream(Device device) const override { return stream_on(device, current_streams[index_of(device)]); }
+  Stream getStream(Device device) const override {
+    return stream_on(device, current_streams[index_of(device)]);
+  }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
   Stream getNewStream(Device device, int) const override {
     static std::atomic<StreamId> latest = 0;
     return stream_on(device, ++latest);
   }
   Stream exchangeStream(Stream stream) const override {
-    return stream_on(stream.device(), std::exchange(current_streams[stream.device_index()], stream.id()));
+    return stream_on(stream.device(),
+                     std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   bool queryStream(const Stream&) const override { return true; }
   // Not marked override, since torch 2.11 has no such method.
   bool isStreamCapturing(const Stream& stream) const { return is_capturing(stream.id()); }
   void synchronizeStream(const Stream&) const override { synchronize_for("Stream.synchronize"); }
-  void synchronizeDevice(DeviceIndex) const override { synchronize(ALL_STREAMS, "torch.cuda.synchronize"); }
+  void synchronizeDevice(DeviceIndex) const override {
+    synchronize(ALL_STREAMS, "torch.cuda.synchronize");
+  }
 
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     destroyEvent(std::exchange(*event, new Event{is_capturing(stream.id())}), 0);
   }
-  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   void block(void* event, const Stream& stream) const override {
     if (event && static_cast<Event*>(event)->is_in_capture) join_capture(stream.id());
   }
   bool queryEvent(void*) const override { return true; }
   void synchronizeEvent(void* event) const override {
-    if (event && static_cast<Event*>(event)->is_in_capture) synchronize(ALL_STREAMS, "Event.synchronize");
+    if (event && static_cast<Event*>(event)->is_in_capture)
+      synchronize(ALL_STREAMS, "Event.synchronize");
   }
 };
 
@@ -81,17 +95,22 @@ struct Generator : c10::GeneratorImpl {
   at::Generator host;
 
   Generator(DeviceIndex index, at::Generator host)
-      : GeneratorImpl({c10::kCUDA, index}, c10::DispatchKeySet(c10::DispatchKey::CUDA)), host(host) {}
+      : GeneratorImpl({c10::kCUDA, index}, c10::DispatchKeySet(c10::DispatchKey::CUDA)),
+        host(host) {}
   void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
   uint64_t current_seed() const override { return host.current_seed(); }
   uint64_t seed() override { return host.seed(); }
   void set_offset(uint64_t offset) override { host.set_offset(offset); }
   uint64_t get_offset() const override { return host.get_offset(); }
-  void set_state(const c10::TensorImpl& state) override { host.unsafeGetGeneratorImpl()->set_state(state); }
+  void set_state(const c10::TensorImpl& state) override {
+    host.unsafeGetGeneratorImpl()->set_state(state);
+  }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     return host.unsafeGetGeneratorImpl()->get_state();
   }
-  GeneratorImpl* clone_impl() const override { return new Generator(device().index(), host.clone()); }
+  GeneratorImpl* clone_impl() const override {
+    return new Generator(device().index(), host.clone());
+  }
 };
 
 }  // namespace
@@ -105,11 +124,14 @@ void synchronize_for(const std::string& cause) {
 }
 
 at::Generator host_generator(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
+  TORCH_CHECK(generator.device().is_cuda(),
+              "Expected a 'cuda' device type for generator but found 'cpu'");
   return generator.get<Generator>()->host;
 }
 
-extern "C" int64_t gpusim_exchange_sync_debug_mode(int64_t mode) { return sync_debug_mode.exchange(mode); }
+extern "C" int64_t gpusim_exchange_sync_debug_mode(int64_t mode) {
+  return sync_debug_mode.exchange(mode);
+}
 
 }  // namespace gpusim
 
@@ -126,7 +148,9 @@ struct CUDAHooks : CUDAHooksInterface {
   int getNumGPUs() const override { return deviceCount(); }
   DeviceIndex getCurrentDevice() const override { return gpusim::current_device; }
   DeviceIndex current_device() const override { return gpusim::current_device; }
-  void deviceSynchronize(DeviceIndex index) const override { gpusim::Guard().synchronizeDevice(index); }
+  void deviceSynchronize(DeviceIndex index) const override {
+    gpusim::Guard().synchronizeDevice(index);
+  }
   Allocator* getCUDADeviceAllocator() const override { return c10::GetAllocator(kCUDA); }
   Allocator* getPinnedMemoryAllocator() const override { return gpusim::pinned_allocator(); }
   bool isPinnedPtr(const void* data) const override {
@@ -135,10 +159,12 @@ struct CUDAHooks : CUDAHooksInterface {
     return extent.space == gpusim::Space::PinnedHost && extent.holds(address, 1);
   }
   Generator getNewGenerator(DeviceIndex index) const override {
-    return make_generator<gpusim::Generator>(gpusim::index_of({kCUDA, index}), detail::createCPUGenerator());
+    return make_generator<gpusim::Generator>(gpusim::index_of({kCUDA, index}),
+                                             detail::createCPUGenerator());
   }
   const Generator& getDefaultGenerator(DeviceIndex) const override {
-    static auto shared_with_cpu = make_generator<gpusim::Generator>(0, detail::getDefaultCPUGenerator());
+    static auto shared_with_cpu =
+        make_generator<gpusim::Generator>(0, detail::getDefaultCPUGenerator());
     return shared_with_cpu;
   }
 };

@@ -27,7 +27,9 @@ using Owner = std::shared_ptr<void>;
 c10::Device current_device() { return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice(); }
 
 c10::DataPtr data_pointer(Owner memory, c10::Device device) {
-  auto release = [](void* owner) { note_release(std::move(*std::unique_ptr<Owner>(static_cast<Owner*>(owner)))); };
+  auto release = [](void* owner) {
+    note_release(std::move(*std::unique_ptr<Owner>(static_cast<Owner*>(owner))));
+  };
   return {memory.get(), new Owner(memory), release, device};
 }
 
@@ -41,11 +43,14 @@ struct Allocator : c10::DeviceAllocator {
     c10::Device device = space == Space::Device ? current_device() : c10::Device(c10::kCPU);
     if (!bytes) return {nullptr, device};
     Owner memory = bytes <= getMemoryInfo(0).first ? gpusim::allocate(bytes, space) : nullptr;
-    TORCH_CHECK_WITH(OutOfMemoryError, memory, "CUDA out of memory. Tried to allocate ", bytes, " bytes.");
+    TORCH_CHECK_WITH(OutOfMemoryError, memory, "CUDA out of memory. Tried to allocate ", bytes,
+                     " bytes.");
     note_allocation(current_stream(), memory);
     return data_pointer(memory, device);
   }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 
   // All the simulated GPUs share one card's worth.
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
@@ -70,28 +75,36 @@ const c10::AllocatorRegisterer<c10::kCUDA> registered(device_allocator);
 constexpr c10::DispatchKeySet ON_DEVICE(c10::DispatchKey::CUDA);
 
 Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
-             optional<at::Device> device, optional<bool> is_pinned, optional<at::MemoryFormat> format) {
+             optional<at::Device> device, optional<bool> is_pinned,
+             optional<at::MemoryFormat> format) {
   TORCH_CHECK(!is_pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, device_allocator, ON_DEVICE, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, device_allocator, ON_DEVICE, c10::dtype_or_default(dtype),
+                                   format);
 }
 
 Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, optional<at::ScalarType> dtype,
                      optional<at::Layout>, optional<at::Device> device, optional<bool> is_pinned) {
   TORCH_CHECK(!is_pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, device_allocator, ON_DEVICE, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, device_allocator, ON_DEVICE,
+                                           c10::dtype_or_default(dtype));
 }
 
-const Tensor& resize(const Tensor& tensor, at::IntArrayRef size, optional<at::MemoryFormat> format) {
+const Tensor& resize(const Tensor& tensor, at::IntArrayRef size,
+                     optional<at::MemoryFormat> format) {
   c10::DeviceGuard guard(tensor.device());
   return at::native::resize_(tensor, size, format);
 }
 
-Tensor view_in(const Tensor& tensor, c10::DataPtr data, c10::DispatchKey key, c10::Allocator* allocator) {
-  c10::Storage storage({}, tensor.storage().nbytes(), std::move(data), allocator, allocator != nullptr);
-  Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), tensor.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+Tensor view_in(const Tensor& tensor, c10::DataPtr data, c10::DispatchKey key,
+               c10::Allocator* allocator) {
+  c10::Storage storage({}, tensor.storage().nbytes(), std::move(data), allocator,
+                       allocator != nullptr);
+  Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
+                                                         c10::DispatchKeySet(key), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
@@ -115,7 +128,8 @@ c10::Allocator* pinned_allocator() {
 Tensor host_view(const Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
   auto release = [](void* storage) { delete static_cast<c10::Storage*>(storage); };
-  c10::DataPtr data(tensor.storage().mutable_data(), new c10::Storage(tensor.storage()), release, c10::kCPU);
+  c10::DataPtr data(tensor.storage().mutable_data(), new c10::Storage(tensor.storage()), release,
+                    c10::kCPU);
   return view_in(tensor, std::move(data), c10::DispatchKey::CPU, c10::GetAllocator(c10::kCPU));
 }
 
@@ -137,7 +151,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("view_as_complex", at::native::view_as_complex);
   library.impl("is_set_to", at::native::is_set_to);
   library.impl("set_.source_Tensor", at::native::set_tensor_);
-  library.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
+  library.impl("set_.source_Storage",
+               static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
   library.impl("set_.source_Storage_storage_offset", at::native::set_storage_cpu_);
   library.impl("record_stream", [](Tensor&, at::Stream) {});
 }

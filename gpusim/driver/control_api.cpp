@@ -16,8 +16,12 @@ int gpusim_set_schedule(int64_t seed, int64_t max_resident) {
   return guarded([&] { set_schedule(seed, max_resident); });
 }
 
-int gpusim_omit(const char* opcode) { return guarded([&] { machine().omitted_opcode = opcode; }); }
-int gpusim_set_logging(int64_t is_on) { return guarded([&] { set_logging(is_on); }); }
+int gpusim_omit(const char* opcode) {
+  return guarded([&] { machine().omitted_opcode = opcode; });
+}
+int gpusim_set_logging(int64_t is_on) {
+  return guarded([&] { set_logging(is_on); });
+}
 
 int gpusim_take_log(const char** text) {
   static thread_local std::string log;
@@ -31,9 +35,15 @@ int gpusim_memory_use(MemoryUse* use, int64_t resets_peak) {
 int gpusim_begin_concurrent_streams() { return guarded(begin_concurrent_streams); }
 int gpusim_end_concurrent_streams() { return guarded(end_concurrent_streams); }
 
-int gpusim_begin_capture(StreamId stream) { return guarded([&] { begin_capture(stream); }); }
-int gpusim_end_capture(Graph** graph) { return guarded([&] { *graph = end_capture().release(); }); }
-int gpusim_destroy_graph(Graph* graph) { return guarded([&] { delete graph; }); }
+int gpusim_begin_capture(StreamId stream) {
+  return guarded([&] { begin_capture(stream); });
+}
+int gpusim_end_capture(Graph** graph) {
+  return guarded([&] { *graph = end_capture().release(); });
+}
+int gpusim_destroy_graph(Graph* graph) {
+  return guarded([&] { delete graph; });
+}
 
 int gpusim_replay(const Graph* graph, StreamId stream) {
   return guarded([&] {

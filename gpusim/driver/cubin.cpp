@@ -26,7 +26,9 @@ int function_attribute(std::string_view info, char key) {
   while (!info.empty()) {
     uint16_t size = 0;
     if (info[0] == HAS_PAYLOAD) std::memcpy(&size, &info[2], sizeof size);
-    struct { int32_t function, value; } payload;
+    struct {
+      int32_t function, value;
+    } payload;
     if (info[1] == key) return std::memcpy(&payload, &info[4], sizeof payload), payload.value;
     info.remove_prefix(4 + size);
   }

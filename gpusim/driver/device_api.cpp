@@ -8,7 +8,9 @@
 
 using namespace gpusim;
 
-CUresult cuGetErrorString(CUresult, const char** text) { return *text = last_error.c_str(), CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult, const char** text) {
+  return *text = last_error.c_str(), CUDA_SUCCESS;
+}
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
 
@@ -20,7 +22,9 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return cuCtxGe
 CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
 
 // Triton uses these for printf's buffer alone.
-CUresult cuCtxGetLimit(size_t*, CUlimit) { return guarded([] { fail("printf is not implemented"); }); }
+CUresult cuCtxGetLimit(size_t*, CUlimit) {
+  return guarded([] { fail("printf is not implemented"); });
+}
 CUresult cuCtxSetLimit(CUlimit limit, size_t size) { return cuCtxGetLimit(&size, limit); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -38,7 +42,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 1},
       {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 1}};
   return guarded([&] {
-    if (!attributes.contains(attribute)) fail("device attribute ", int(attribute), " is not implemented");
+    if (!attributes.contains(attribute))
+      fail("device attribute ", int(attribute), " is not implemented");
     *value = attributes.at(attribute);
   });
 }

@@ -39,16 +39,18 @@ struct Function {
   size_t max_resident(int64_t threads, int64_t shared_bytes) const {
     const Card& card = machine().card;
     int64_t reserved = card.shared_bytes_per_sm - card.shared_bytes_per_block;
-    return card.num_sms * std::min({card.programs_per_sm, card.threads_per_sm / threads,
-                                    threads_by_registers() / threads,
-                                    card.shared_bytes_per_sm / std::max<int64_t>(shared_bytes + reserved, 1)});
+    return card.num_sms *
+           std::min({card.programs_per_sm, card.threads_per_sm / threads,
+                     threads_by_registers() / threads,
+                     card.shared_bytes_per_sm / std::max<int64_t>(shared_bytes + reserved, 1)});
   }
 };
 
 Function& function_of(void* handle) { return *static_cast<Function*>(handle); }
 
 void check_at_most(const char* what, int64_t value, int64_t most) {
-  if (value < 0 || value > most) fail("the launch has ", value, " ", what, ", past the limit of ", most);
+  if (value < 0 || value > most)
+    fail("the launch has ", value, " ", what, ", past the limit of ", most);
 }
 
 void check_attribute(const CUlaunchAttribute& attribute, const Launch& launch) {
@@ -71,10 +73,14 @@ Launch checked_launch(const CUlaunchConfig& config, Function& function) {
   check_at_most("bytes of parameters", kernel->ptx.parameters.bytes, 32764);
   if (int(threads) != kernel->ptx.threads)
     fail("the launch has ", threads, " threads, and the kernel requires ", kernel->ptx.threads);
-  Launch launch{kernel, {config.gridDimX, config.gridDimY, config.gridDimZ}, threads,
-                config.sharedMemBytes, function.max_resident(threads, config.sharedMemBytes)};
+  Launch launch{kernel,
+                {config.gridDimX, config.gridDimY, config.gridDimZ},
+                threads,
+                config.sharedMemBytes,
+                function.max_resident(threads, config.sharedMemBytes)};
   if (!launch.num_programs()) fail("the launch has no programs");
-  for (unsigned index = 0; index < config.numAttrs; ++index) check_attribute(config.attrs[index], launch);
+  for (unsigned index = 0; index < config.numAttrs; ++index)
+    check_attribute(config.attrs[index], launch);
   return launch;
 }
 
@@ -97,11 +103,16 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*)
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction handle) {
   const Function& function = function_of(handle);
   return guarded([&] {
-    if (attribute == CU_FUNC_ATTRIBUTE_NUM_REGS) *value = function.cubin.registers;
-    else if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) *value = function.cubin.stack_bytes;
-    else if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) *value = function.max_threads();
-    else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) *value = 0;  // Triton's is dynamic
-    else fail("function attribute ", int(attribute), " is not implemented");
+    if (attribute == CU_FUNC_ATTRIBUTE_NUM_REGS)
+      *value = function.cubin.registers;
+    else if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)
+      *value = function.cubin.stack_bytes;
+    else if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+      *value = function.max_threads();
+    else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+      *value = 0;  // Triton's is dynamic
+    else
+      fail("function attribute ", int(attribute), " is not implemented");
   });
 }
 
@@ -116,28 +127,36 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
 
 CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return CUDA_SUCCESS; }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments,
+                          void**) {
   return guarded([&] {
     Launch launch = checked_launch(*config, function_of(handle));
     const Layout& layout = launch.kernel->ptx.parameters;
     launch.parameters = allocate(layout.bytes, Space::PinnedHost);
     for (const Variable& parameter : layout.variables)
-      std::memcpy(static_cast<char*>(launch.parameters.get()) + parameter.offset, *arguments++, parameter.bytes);
-    submit_kernel(reinterpret_cast<StreamId>(config->hStream), [=] { return std::make_unique<Launch>(launch); });
+      std::memcpy(static_cast<char*>(launch.parameters.get()) + parameter.offset, *arguments++,
+                  parameter.bytes);
+    submit_kernel(reinterpret_cast<StreamId>(config->hStream),
+                  [=] { return std::make_unique<Launch>(launch); });
   });
 }
 
-CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType type, cuuint32_t rank, void* address,
-                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
-                                const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
-                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* element_strides,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
   return guarded([&] {
     // The driver and PTX number three of the float types differently.
     uint32_t elemtype = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT64       ? 9
                         : type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16    ? 10
-                        : type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ ? 8 : type;
-    TensorMap map{.global_address = reinterpret_cast<uint64_t>(address), .rank = rank - 1,
-                  .elemtype = elemtype, .swizzle_mode = swizzle, .interleave_layout = interleave,
+                        : type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ ? 8
+                                                                      : type;
+    TensorMap map{.global_address = reinterpret_cast<uint64_t>(address),
+                  .rank = rank - 1,
+                  .elemtype = elemtype,
+                  .swizzle_mode = swizzle,
+                  .interleave_layout = interleave,
                   .fill_mode = fill};
     for (uint32_t dim = 0; dim < std::min(rank, 5u); ++dim) {
       map.global_dim[dim] = sizes[dim] >> 32 ? 0 : sizes[dim];

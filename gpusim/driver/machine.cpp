@@ -21,7 +21,8 @@ struct Queued {
 };
 
 struct State {
-  // Autograd works on a thread of its own. No step runs under this lock, since one may need the GIL.
+  // Autograd works on a thread of its own. No step runs under this lock, since one may need the
+  // GIL.
   std::mutex mutex;
   std::optional<Capture> capture;
   std::optional<Queued> queued;
@@ -36,9 +37,11 @@ State& state = *new State;
 void log_launch(const Launch& launch) {
   std::string traffic;
   for (const auto& [extent, loaded, stored] : launch.memory.traffic())
-    traffic += text_of(traffic.empty() ? "" : ",", '[', extent.begin, ',', loaded, ',', stored, ']');
+    traffic +=
+        text_of(traffic.empty() ? "" : ",", '[', extent.begin, ',', loaded, ',', stored, ']');
   auto [x, y, z] = launch.grid;
-  *state.log += text_of("[\"", launch.kernel->ptx.name, "\",[", x, ',', y, ',', z, "],[", traffic, "]]\n");
+  *state.log +=
+      text_of("[\"", launch.kernel->ptx.name, "\",[", x, ',', y, ',', z, "],[", traffic, "]]\n");
 }
 
 void run(const std::vector<std::vector<Launch*>>& streams) {
@@ -73,7 +76,8 @@ void submit(StreamId stream, Step step) {
 void submit_kernel(StreamId stream, std::function<std::unique_ptr<Launch>()> prepare) {
   {
     std::lock_guard lock(state.mutex);
-    if (state.queued && !is_captured(stream)) return state.queued->launches[stream].push_back(prepare());
+    if (state.queued && !is_captured(stream))
+      return state.queued->launches[stream].push_back(prepare());
   }
   submit(stream, [=] { run({{prepare().get()}}); });
 }
@@ -91,7 +95,8 @@ std::unique_ptr<Graph> end_capture() {
   lock.unlock();
   if (!capture) fail("no capture is under way");
   if (!capture->failure.empty())
-    fail("CUDA error: operation failed due to a previous error during capture (", capture->failure, ")");
+    fail("CUDA error: operation failed due to a previous error during capture (", capture->failure,
+         ")");
   return std::move(capture->graph);
 }
 
@@ -109,7 +114,8 @@ void synchronize(StreamId stream, const std::string& cause) {
   std::lock_guard lock(state.mutex);
   if (!is_captured(stream)) return;
   state.capture->failure = cause + " waits for the device";
-  fail("CUDA error: operation not permitted when stream is capturing (", state.capture->failure, ")");
+  fail("CUDA error: operation not permitted when stream is capturing (", state.capture->failure,
+       ")");
 }
 
 void note_allocation(StreamId stream, const std::shared_ptr<void>& memory) {

@@ -76,8 +76,11 @@ void SlotAllocator::release_after(size_t statement) {
 }
 
 Decoder::Decoder(Kernel& kernel, SlotAllocator& slots, Instruction& instruction)
-    : kernel_(kernel), slots_(slots), instruction_(instruction),
-      statement_(*instruction.statement), modifiers_(statement_.modifiers) {
+    : kernel_(kernel),
+      slots_(slots),
+      instruction_(instruction),
+      statement_(*instruction.statement),
+      modifiers_(statement_.modifiers) {
   if (statement_.guard.empty()) return;
   instruction.is_guard_negated = statement_.guard[0] == '!';
   instruction.guard = read(statement_.guard.substr(instruction.is_guard_negated), PREDICATE);

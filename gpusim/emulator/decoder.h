@@ -122,12 +122,16 @@ template <class T = Bits, class Function>
 Handler elementwise(Decoder& decoder, Type type, Function function) {
   auto source = [&](int operand) { return decoder.source(operand, type); };
   constexpr int ARITY = std::is_invocable_v<Function, T>      ? 1
-                        : std::is_invocable_v<Function, T, T> ? 2 : 3;
+                        : std::is_invocable_v<Function, T, T> ? 2
+                                                              : 3;
   if (decoder.num_operands() != 1 + ARITY) fail("expected ", 1 + ARITY, " operands");
   Slot target = decoder.target(0);
-  if constexpr (ARITY == 1) return lanewise<T>(function, target, source(1));
-  else if constexpr (ARITY == 2) return lanewise<T>(function, target, source(1), source(2));
-  else return lanewise<T>(function, target, source(1), source(2), source(3));
+  if constexpr (ARITY == 1)
+    return lanewise<T>(function, target, source(1));
+  else if constexpr (ARITY == 2)
+    return lanewise<T>(function, target, source(1), source(2));
+  else
+    return lanewise<T>(function, target, source(1), source(2), source(3));
 }
 
 inline Flow do_nothing(Warp&, Mask) { return Flow::Next; }

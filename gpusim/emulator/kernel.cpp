@@ -15,14 +15,14 @@ Handler decode_arithmetic(Decoder& decoder) {
 const InstructionSet& all_instructions() {
   static const InstructionSet ALL = [] {
     InstructionSet all;
-    for (auto family : {bit_instructions, comparison_instructions, conversion_instructions,
-                        memory_instructions, atomic_instructions, copy_instructions,
-                        tensor_map_instructions, matrix_instructions, warp_instructions,
-                        control_instructions, barrier_instructions})
+    for (auto family :
+         {bit_instructions, comparison_instructions, conversion_instructions, memory_instructions,
+          atomic_instructions, copy_instructions, tensor_map_instructions, matrix_instructions,
+          warp_instructions, control_instructions, barrier_instructions})
       all.merge(family());
-    for (const char* name : {"add", "sub", "mul", "mad", "fma", "div", "rem", "neg", "abs", "min",
-                             "max", "copysign", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos",
-                             "tanh"})
+    for (const char* name :
+         {"add", "sub",      "mul", "mad",  "fma",   "div", "rem", "neg", "abs", "min",
+          "max", "copysign", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh"})
       all[name] = decode_arithmetic;
     return all;
   }();

@@ -40,8 +40,18 @@ struct Instruction {
 
 // The slots that are filled when a warp starts.
 enum SpecialSlot : Slot {
-  THREAD_INDEX, LANE_INDEX, WARP_INDEX, NUM_THREADS, PROGRAM_X, PROGRAM_Y, PROGRAM_Z,
-  GRID_X, GRID_Y, GRID_Z, DISCARDED, NUM_SPECIAL_SLOTS
+  THREAD_INDEX,
+  LANE_INDEX,
+  WARP_INDEX,
+  NUM_THREADS,
+  PROGRAM_X,
+  PROGRAM_Y,
+  PROGRAM_Z,
+  GRID_X,
+  GRID_Y,
+  GRID_Z,
+  DISCARDED,
+  NUM_SPECIAL_SLOTS
 };
 
 struct Kernel {

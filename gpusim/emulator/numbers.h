@@ -18,16 +18,22 @@ using Bits = uint64_t;
 // Reads ignore the bits above their type, so a register needs no width of its own.
 template <class T>
 T as(Bits bits) {
-  if constexpr (std::is_same_v<T, float>) return std::bit_cast<float>(uint32_t(bits));
-  else if constexpr (std::is_same_v<T, double>) return std::bit_cast<double>(bits);
-  else return T(bits);
+  if constexpr (std::is_same_v<T, float>)
+    return std::bit_cast<float>(uint32_t(bits));
+  else if constexpr (std::is_same_v<T, double>)
+    return std::bit_cast<double>(bits);
+  else
+    return T(bits);
 }
 
 template <class T>
 Bits bits_of(T value) {
-  if constexpr (std::is_same_v<T, float>) return std::bit_cast<uint32_t>(value);
-  else if constexpr (std::is_same_v<T, double>) return std::bit_cast<uint64_t>(value);
-  else return Bits(value);
+  if constexpr (std::is_same_v<T, float>)
+    return std::bit_cast<uint32_t>(value);
+  else if constexpr (std::is_same_v<T, double>)
+    return std::bit_cast<uint64_t>(value);
+  else
+    return Bits(value);
 }
 
 inline Bits low_mask(int bits) { return bits >= 64 ? ~Bits(0) : (Bits(1) << bits) - 1; }

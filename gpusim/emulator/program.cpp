@@ -11,8 +11,10 @@ void SpinDetector::note_iteration(int pc, std::span<const Register> registers) {
   uint64_t hash = pc;
   for (const Register& each : registers)
     for (Bits value : each) hash = std::rotl(hash ^ value, 23) * 0x9e3779b97f4a7c15;
-  if (since_snapshot == 0) snapshot_ = hash;
-  else has_repeated_ |= hash == snapshot_;
+  if (since_snapshot == 0)
+    snapshot_ = hash;
+  else
+    has_repeated_ |= hash == snapshot_;
 }
 
 void Warp::start(Program& owner, uint32_t warp_index, bool is_same_kernel) {
@@ -50,8 +52,10 @@ void Warp::start(Program& owner, uint32_t warp_index, bool is_same_kernel) {
 void Warp::jump(int target, Mask lanes) {
   if (!lanes) return;
   auto same = std::ranges::find(strands, target, &Strand::pc);
-  if (same == strands.end()) strands.push_back({target, lanes});
-  else *same = {target, same->lanes | lanes};
+  if (same == strands.end())
+    strands.push_back({target, lanes});
+  else
+    *same = {target, same->lanes | lanes};
 }
 
 Warp::Slice Warp::run(int budget) {
@@ -84,7 +88,8 @@ Flow Warp::run_strand(Strand strand, int& budget) {
     Mask active = strand.lanes;
     if (instruction.guard) {
       Mask set = 0;
-      for (int lane = 0; lane < LANES; ++lane) set |= (registers[*instruction.guard][lane] & 1) << lane;
+      for (int lane = 0; lane < LANES; ++lane)
+        set |= (registers[*instruction.guard][lane] & 1) << lane;
       active &= instruction.is_guard_negated ? ~set : set;
     }
     Flow flow = Flow::Next;
@@ -141,7 +146,8 @@ void Program::start(Launch& owner, size_t index) {
   kernel = owner.kernel;
   for (int axis = 0; axis < 3; index /= owner.grid[axis++]) id[axis] = index % owner.grid[axis];
   warps.resize(owner.threads / LANES);
-  for (uint32_t warp = 0; warp < warps.size(); ++warp) warps[warp].start(*this, warp, is_same_kernel);
+  for (uint32_t warp = 0; warp < warps.size(); ++warp)
+    warps[warp].start(*this, warp, is_same_kernel);
   shared.reset(owner.shared_bytes);
   barriers = {};
   warps_at_wgmma = {};

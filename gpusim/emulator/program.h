@@ -62,9 +62,11 @@ struct Warp {
   Register& operator[](Slot slot) { return registers[slot]; }
   const Register& operator[](Slot slot) const { return registers[slot]; }
   void assign(Slot slot, const Register& value, Mask active) {
-    if (active == ALL_LANES) registers[slot] = value;
-    else for (int lane = 0; lane < LANES; ++lane)
-      if (active >> lane & 1) registers[slot][lane] = value[lane];
+    if (active == ALL_LANES)
+      registers[slot] = value;
+    else
+      for (int lane = 0; lane < LANES; ++lane)
+        if (active >> lane & 1) registers[slot][lane] = value[lane];
   }
 
   Access now() const { return {index, knowledge.seen.times[index]}; }

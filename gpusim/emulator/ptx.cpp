@@ -35,8 +35,10 @@ Variable declare(Layout& layout, const std::string& declaration) {
   Words words = split(declaration, " []");
   size_t alignment = 1, bytes = 0, index = 0;
   for (; words.at(index)[0] == '.'; ++index) {
-    if (words[index] == ".align") alignment = std::stoul(words.at(++index));
-    else if (auto type = parse_type(words[index].substr(1))) bytes = type->bytes();
+    if (words[index] == ".align")
+      alignment = std::stoul(words.at(++index));
+    else if (auto type = parse_type(words[index].substr(1)))
+      bytes = type->bytes();
   }
   alignment = std::max(alignment, bytes);
   if (index + 1 < words.size()) bytes *= std::stoul(words[index + 1]);
@@ -114,7 +116,8 @@ class BodyParser {
   };
 
   void open_scope() {
-    scopes_.push_back({scopes_.empty() ? "" : text_of('#', ++scope_count_), ptx_.statements.size()});
+    scopes_.push_back(
+        {scopes_.empty() ? "" : text_of('#', ++scope_count_), ptx_.statements.size()});
   }
 
   void close_scope() {
@@ -124,7 +127,8 @@ class BodyParser {
     };
     for (size_t index = scope.first_statement; index < ptx_.statements.size(); ++index) {
       qualify(ptx_.statements[index].guard);
-      for (Words& operand : ptx_.statements[index].operands) std::ranges::for_each(operand, qualify);
+      for (Words& operand : ptx_.statements[index].operands)
+        std::ranges::for_each(operand, qualify);
     }
     scopes_.pop_back();
   }
@@ -152,8 +156,10 @@ class BodyParser {
   void add_names(const std::string& word) {
     if (scopes_.size() == 1 || word[0] == '.') return;
     Words parts = split(word, "<>");
-    if (parts.size() == 1) scopes_.back().names.insert(word);
-    else for (int n = std::stoi(parts[1]); n--;) scopes_.back().names.insert(text_of(parts[0], n));
+    if (parts.size() == 1)
+      scopes_.back().names.insert(word);
+    else
+      for (int n = std::stoi(parts[1]); n--;) scopes_.back().names.insert(text_of(parts[0], n));
   }
 
   void add_statement(const std::string& text) {
@@ -192,10 +198,14 @@ class BodyParser {
 
 std::optional<Type> parse_type(std::string name) {
   static const std::map<std::string, Type> TYPES = [] {
-    std::map<std::string, Type> types{
-        {"pred", PREDICATE},        {"f16", {Kind::Float, 16}}, {"bf16", {Kind::BFloat, 16}},
-        {"tf32", {Kind::TF32, 32}}, {"e4m3", {Kind::E4M3, 8}},  {"e5m2", {Kind::E5M2, 8}},
-        {"f32", F32},               {"f64", F64}};
+    std::map<std::string, Type> types{{"pred", PREDICATE},
+                                      {"f16", {Kind::Float, 16}},
+                                      {"bf16", {Kind::BFloat, 16}},
+                                      {"tf32", {Kind::TF32, 32}},
+                                      {"e4m3", {Kind::E4M3, 8}},
+                                      {"e5m2", {Kind::E5M2, 8}},
+                                      {"f32", F32},
+                                      {"f64", F64}};
     for (int bits : {4, 8, 16, 32, 64}) {
       types[text_of('b', bits)] = {Kind::Untyped, bits};
       types[text_of('u', bits)] = {Kind::Unsigned, bits};

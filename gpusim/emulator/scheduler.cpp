@@ -22,7 +22,8 @@ class Scheduler {
       size_t chosen = schedule_.random ? (*schedule_.random)() % residents_.size() : 0;
       Resident resident = std::move(residents_[chosen]);
       residents_.erase(residents_.begin() + chosen);
-      for (int turns = up_to(LONGEST_BURST); turns && take_turn(resident); --turns) {}
+      for (int turns = up_to(LONGEST_BURST); turns && take_turn(resident); --turns) {
+      }
       if (resident.program->is_finished()) {
         retire(std::move(resident));
       } else {
@@ -102,8 +103,10 @@ class Scheduler {
       has_yielded |= slice.has_yielded;
     }
     if (!has_advanced) report_deadlock(*resident.program, "its warps all wait for one another");
-    if (has_worked || resident.idle_since != global_changes) resident.idle_turns = 0;
-    else resident.idle_turns = std::min(resident.idle_turns + 1, TURNS_UNTIL_STUCK);
+    if (has_worked || resident.idle_since != global_changes)
+      resident.idle_turns = 0;
+    else
+      resident.idle_turns = std::min(resident.idle_turns + 1, TURNS_UNTIL_STUCK);
     resident.idle_since = global_changes;
     is_polling_ = has_yielded;
     return !resident.program->is_finished() && (!has_yielded || schedule_.random);

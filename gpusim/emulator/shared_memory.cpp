@@ -73,8 +73,10 @@ const uint8_t* SharedMemory::read(uint32_t address, uint32_t bytes, Access acces
       fail("missing proxy fence: this reads byte ", at - BASE, " of shared memory, which warp ",
            cell->write.agent, " stored, with no fence.proxy.async in between");
     auto own = std::ranges::find(cell->reads, access.agent, &Access::agent);
-    if (own == cell->reads.end()) cell->reads.push_back(access);
-    else *own = access;
+    if (own == cell->reads.end())
+      cell->reads.push_back(access);
+    else
+      *own = access;
   }
   return &data_[address - BASE];
 }

@@ -20,7 +20,8 @@ struct TensorMap {
 };
 static_assert(sizeof(TensorMap) <= 128);
 
-// Where a byte of shared memory lies, once 16-byte chunks are shuffled within rows of `width` bytes.
+// Where a byte of shared memory lies, once 16-byte chunks are shuffled within rows of `width`
+// bytes.
 inline uint32_t swizzle(uint32_t address, uint32_t width) {
   return width ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address;
 }

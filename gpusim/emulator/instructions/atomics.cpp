@@ -10,10 +10,12 @@ namespace {
 using Update = std::function<Bits(Bits old, Bits operand, Bits replacement)>;
 
 Update float_addition(Type type) {
-  if (type == F64) return [](Bits a, Bits b, Bits) { return bits_of(as<double>(a) + as<double>(b)); };
+  if (type == F64)
+    return [](Bits a, Bits b, Bits) { return bits_of(as<double>(a) + as<double>(b)); };
   if (type == F32)
     return [](Bits a, Bits b, Bits) {
-      return bits_of(flush_subnormal(flush_subnormal(as<float>(a)) + flush_subnormal(as<float>(b))));
+      return bits_of(
+          flush_subnormal(flush_subnormal(as<float>(a)) + flush_subnormal(as<float>(b))));
     };
   return with_narrow_float(type, [&]<class Format>(Format) -> Update {
     auto add = [](Bits a, Bits b) { return Format::encode(Format::decode(a) + Format::decode(b)); };
@@ -56,7 +58,8 @@ Handler decode_atomic(Decoder& decoder) {
   size_t first = decoder.name() == "atom";
   Address address = decoder.address(first);
   std::vector<Slot> operands = decoder.sources(first + 1, type);
-  Slot replacement = decoder.num_operands() > first + 2 ? decoder.source(first + 2, type) : DISCARDED;
+  Slot replacement =
+      decoder.num_operands() > first + 2 ? decoder.source(first + 2, type) : DISCARDED;
   auto targets = first ? decoder.targets(0) : std::vector<Slot>(operands.size(), DISCARDED);
   int bytes = type.bytes();
   auto apply_one = bytes == 2 ? apply<uint16_t> : bytes == 4 ? apply<uint32_t> : apply<uint64_t>;

@@ -20,7 +20,8 @@ Handler decode_bar(Decoder& decoder) {
   decoder.need_whole_warp();
   decoder.ignore({"cta", "aligned"});
   if (decoder.take("warp")) return decoder.require({"sync"}), do_nothing;
-  bool waits = decoder.take_one_of({"sync", "arrive"}) == "sync", has_count = decoder.num_operands() > 1;
+  bool waits = decoder.take_one_of({"sync", "arrive"}) == "sync",
+       has_count = decoder.num_operands() > 1;
   Slot id = decoder.source(0), count = has_count ? decoder.source(1) : DISCARDED;
   return [=](Warp& warp, Mask) {
     Program& program = *warp.program;
@@ -34,8 +35,10 @@ Handler decode_bar(Decoder& decoder) {
     }
     // Without a count it is for all the warps that have not exited. This one, while it runs, has no
     // strand and so looks as if it had.
-    uint32_t needed = has_count ? warp[count][0] : live_threads(program) + LANES * warp.is_finished();
-    if (warp.rendezvous != Warp::Released && barrier.arrived_threads >= needed) release(program, barrier);
+    uint32_t needed =
+        has_count ? warp[count][0] : live_threads(program) + LANES * warp.is_finished();
+    if (warp.rendezvous != Warp::Released && barrier.arrived_threads >= needed)
+      release(program, barrier);
     if (warp.rendezvous == Warp::Arrived) return Flow::Blocked;
     warp.rendezvous = Warp::Running;
     return Flow::Next;
@@ -70,10 +73,12 @@ Handler on_mbarrier(Address address, Visit visit) {
 }
 
 Handler decode_arrive(Decoder& decoder) {
-  if (decoder.items(0)[0] != "_") fail("an mbarrier's state is not implemented: wait on its parity");
+  if (decoder.items(0)[0] != "_")
+    fail("an mbarrier's state is not implemented: wait on its parity");
   bool expects_bytes = decoder.take("expect_tx");
   Slot one = decoder.constant(1), amount = decoder.num_operands() > 2 ? decoder.source(2) : one;
-  Slot arrivals = expects_bytes ? one : amount, bytes = expects_bytes ? amount : decoder.constant(0);
+  Slot arrivals = expects_bytes ? one : amount,
+       bytes = expects_bytes ? amount : decoder.constant(0);
   return on_mbarrier(decoder.address(1), [=](Warp& warp, int lane, MBarrier& barrier) {
     warp.publish(barrier.gathered);
     barrier.update(uint32_t(warp[arrivals][lane]), uint32_t(warp[bytes][lane]));
@@ -112,12 +117,14 @@ Handler decode_mbarrier(Decoder& decoder) {
   if (decoder.take("try_wait")) return decode_wait(decoder, true);
   if (decoder.take("test_wait")) return decode_wait(decoder, false);
   decoder.require({"inval"});
-  return on_mbarrier(decoder.address(0), [](Warp&, int, MBarrier& barrier) { barrier.is_valid = false; });
+  return on_mbarrier(decoder.address(0),
+                     [](Warp&, int, MBarrier& barrier) { barrier.is_valid = false; });
 }
 
 Handler decode_fence(Decoder& decoder) {
   ignore_scope(decoder);
-  decoder.ignore({"sc", "acq_rel", "acquire", "release", "gl", "mbarrier_init", "tensormap::generic"});
+  decoder.ignore(
+      {"sc", "acq_rel", "acquire", "release", "gl", "mbarrier_init", "tensormap::generic"});
   if (!decoder.take("proxy") || !decoder.take("async") || decoder.take("global")) return do_nothing;
   decoder.take_shared();
   return [](Warp& warp, Mask) {
@@ -130,8 +137,11 @@ Handler decode_fence(Decoder& decoder) {
 }  // namespace
 
 InstructionSet barrier_instructions() {
-  return {{"bar", decode_bar},     {"barrier", decode_bar},  {"mbarrier", decode_mbarrier},
-          {"fence", decode_fence}, {"membar", decode_fence}};
+  return {{"bar", decode_bar},
+          {"barrier", decode_bar},
+          {"mbarrier", decode_mbarrier},
+          {"fence", decode_fence},
+          {"membar", decode_fence}};
 }
 
 }  // namespace gpusim

@@ -43,8 +43,9 @@ Handler decode_lop3(Decoder& decoder) {
 }
 
 Handler decode_shl(Decoder& decoder) {
-  return elementwise(decoder, decoder.take_type(),
-                     [](Bits a, Bits count) { return uint32_t(count) < 64 ? a << (count & 63) : 0; });
+  return elementwise(decoder, decoder.take_type(), [](Bits a, Bits count) {
+    return uint32_t(count) < 64 ? a << (count & 63) : 0;
+  });
 }
 
 Handler decode_shr(Decoder& decoder) {
@@ -88,15 +89,17 @@ Handler decode_bfi(Decoder& decoder) {
 }
 
 Handler decode_prmt(Decoder& decoder) {
-  return elementwise<uint32_t>(decoder, decoder.take_type(), [](Bits low, Bits high, Bits selectors) {
-    Bits result = 0;
+  return elementwise<uint32_t>(
+      decoder, decoder.take_type(), [](Bits low, Bits high, Bits selectors) {
+        Bits result = 0;
 #pragma GCC unroll 4
-    for (int byte = 0; byte < 4; ++byte) {
-      Bits selector = selectors >> 4 * byte, chosen = (high << 32 | low) >> 8 * (selector & 7) & 255;
-      result |= (selector & 8 ? -(chosen >> 7) & 255 : chosen) << 8 * byte;
-    }
-    return result;
-  });
+        for (int byte = 0; byte < 4; ++byte) {
+          Bits selector = selectors >> 4 * byte,
+               chosen = (high << 32 | low) >> 8 * (selector & 7) & 255;
+          result |= (selector & 8 ? -(chosen >> 7) & 255 : chosen) << 8 * byte;
+        }
+        return result;
+      });
 }
 
 Handler decode_count(Decoder& decoder) {

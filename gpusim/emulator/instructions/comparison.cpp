@@ -9,10 +9,12 @@ enum Outcome : Bits { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 
 Bits take_comparison(Decoder& decoder) {
   static const std::map<std::string, Bits> COMPARISONS{
-      {"eq", EQUAL},        {"ne", LESS | GREATER},  {"lt", LESS},    {"le", LESS | EQUAL},
-      {"gt", GREATER},      {"ge", GREATER | EQUAL}, {"lo", LESS},    {"ls", LESS | EQUAL},
-      {"hi", GREATER},      {"hs", GREATER | EQUAL}, {"nan", UNORDERED},
-      {"num", LESS | EQUAL | GREATER}};
+      {"eq", EQUAL},      {"ne", LESS | GREATER},
+      {"lt", LESS},       {"le", LESS | EQUAL},
+      {"gt", GREATER},    {"ge", GREATER | EQUAL},
+      {"lo", LESS},       {"ls", LESS | EQUAL},
+      {"hi", GREATER},    {"hs", GREATER | EQUAL},
+      {"nan", UNORDERED}, {"num", LESS | EQUAL | GREATER}};
   for (const auto& [name, outcomes] : COMPARISONS) {
     if (decoder.take(name.c_str())) return outcomes;
     if (decoder.take((name + 'u').c_str())) return outcomes | UNORDERED;

@@ -56,10 +56,14 @@ Handler decode_nanosleep(Decoder& decoder) {
 }  // namespace
 
 InstructionSet control_instructions() {
-  return {{"bra", decode_bra},          {"brx", decode_brx},
-          {"ret", decode_exit},         {"exit", decode_exit},
-          {"trap", decode_trap},        {"call", decode_call},
-          {"setmaxnreg", decode_hint},  {"griddepcontrol", decode_hint},
+  return {{"bra", decode_bra},
+          {"brx", decode_brx},
+          {"ret", decode_exit},
+          {"exit", decode_exit},
+          {"trap", decode_trap},
+          {"call", decode_call},
+          {"setmaxnreg", decode_hint},
+          {"griddepcontrol", decode_hint},
           {"nanosleep", decode_nanosleep}};
 }
 

@@ -68,9 +68,8 @@ Handler convert_to_wide_float(Decoder& decoder, Type to, Type from) {
   if (from == S32) return bind([](Bits a) { return int32_t(a); });
   if (!from.is_float()) return bind([=](Bits a) { return read_integer(a, from); });
   if (from.is_narrow_float())
-    return with_narrow_float(from, [&]<class Format>(Format) {
-      return bind([](Bits a) { return Format::decode(a); });
-    });
+    return with_narrow_float(
+        from, [&]<class Format>(Format) { return bind([](Bits a) { return Format::decode(a); }); });
   bool flushes = decoder.take("ftz"), saturates = decoder.take("sat");
   return bind([=, round = take_integer_rounding(decoder)](Bits a) {
     double value = read_float(a, from);
@@ -84,7 +83,8 @@ Handler convert_to_narrow_float(Decoder& decoder, Type to, Type from) {
   bool truncates = decoder.take_one_of({"rn", "rz"}) == "rz", saturates = decoder.take("satfinite");
   auto convert = [=](Bits a) {
     float value = from == F32       ? as<float>(a)
-                  : from.is_float() ? float(read_float(a, from)) : float(read_integer(a, from));
+                  : from.is_float() ? float(read_float(a, from))
+                                    : float(read_integer(a, from));
     return Format::encode(value, saturates, truncates);
   };
   auto pack = [=](Bits high, Bits low) { return convert(high) << Format::WIDTH | convert(low); };

@@ -18,7 +18,8 @@ Handler decode_copy(Decoder& decoder) {
       uint8_t data[16] = {};
       uint32_t real = warp[source_size][lane];
       if (real > bytes) fail("cp.async reads ", real, " bytes to copy ", bytes);
-      if (real) std::memcpy(data, program.launch->memory.read(from.global(warp, lane), real, bytes), real);
+      if (real)
+        std::memcpy(data, program.launch->memory.read(from.global(warp, lane), real, bytes), real);
       program.shared.write(to.shared(warp, lane), data, bytes, access, warp.knowledge);
     });
     return Flow::Next;
@@ -43,7 +44,7 @@ Handler decode_arrival(Decoder& decoder) {
 Handler decode_cp(Decoder& decoder) {
   decoder.require({"async"});
   bool is_bulk = decoder.take("bulk");
-  AsyncQueue Warp::*queue = is_bulk ? &Warp::tma_stores : &Warp::cp_async;
+  AsyncQueue Warp::* queue = is_bulk ? &Warp::tma_stores : &Warp::cp_async;
   if (decoder.take("commit_group"))
     return [=](Warp& warp, Mask) { return (warp.*queue).commit(), Flow::Next; };
   if (std::string wait = decoder.take_one_of({"wait_group", "wait_all"}); !wait.empty()) {

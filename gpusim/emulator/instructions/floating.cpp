@@ -32,10 +32,14 @@ Handler with_operation(Decoder& decoder, Bind bind) {
     });
   }
   static const std::map<std::string, T (*)(T)> UNARY{
-      {"neg", [](T a) { return -a; }},           {"abs", [](T a) { return std::abs(a); }},
-      {"rcp", [](T a) { return 1 / a; }},        {"sqrt", [](T a) { return std::sqrt(a); }},
-      {"ex2", [](T a) { return std::exp2(a); }}, {"lg2", [](T a) { return std::log2(a); }},
-      {"sin", [](T a) { return std::sin(a); }},  {"cos", [](T a) { return std::cos(a); }},
+      {"neg", [](T a) { return -a; }},
+      {"abs", [](T a) { return std::abs(a); }},
+      {"rcp", [](T a) { return 1 / a; }},
+      {"sqrt", [](T a) { return std::sqrt(a); }},
+      {"ex2", [](T a) { return std::exp2(a); }},
+      {"lg2", [](T a) { return std::log2(a); }},
+      {"sin", [](T a) { return std::sin(a); }},
+      {"cos", [](T a) { return std::cos(a); }},
       {"tanh", [](T a) { return std::tanh(a); }},
       {"rsqrt", [](T a) { return T(1 / std::sqrt(double(a))); }}};
   if (!UNARY.contains(name)) fail("it is not implemented for floats");
@@ -45,10 +49,12 @@ Handler with_operation(Decoder& decoder, Bind bind) {
 // `wrapper`, taking as many operands as the operation on T does.
 template <class T, class Operation, class Operand, class Wrapper>
 auto with_arity_of(Wrapper wrapper) {
-  if constexpr (std::is_invocable_v<Operation, T>) return [=](Operand a) { return wrapper(a); };
+  if constexpr (std::is_invocable_v<Operation, T>)
+    return [=](Operand a) { return wrapper(a); };
   else if constexpr (std::is_invocable_v<Operation, T, T>)
     return [=](Operand a, Operand b) { return wrapper(a, b); };
-  else return [=](Operand a, Operand b, Operand c) { return wrapper(a, b, c); };
+  else
+    return [=](Operand a, Operand b, Operand c) { return wrapper(a, b, c); };
 }
 
 Handler decode_fp32(Decoder& decoder) {
@@ -60,7 +66,8 @@ Handler decode_fp32(Decoder& decoder) {
   return with_operation<float>(decoder, [&](auto function) {
     if (!flushes && !saturates) return elementwise<float>(decoder, F32, function);
     auto modified = [=](auto... operands) { return finish(function(flush(operands)...)); };
-    return elementwise<float>(decoder, F32, with_arity_of<float, decltype(function), float>(modified));
+    return elementwise<float>(decoder, F32,
+                              with_arity_of<float, decltype(function), float>(modified));
   });
 }
 

@@ -6,9 +6,10 @@ namespace {
 
 template <class T>
 Handler decode_multiply(Decoder& decoder, Type type) {
-  using Wide = std::conditional_t<
-      sizeof(T) == 8, std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>,
-      std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>;
+  using Wide =
+      std::conditional_t<sizeof(T) == 8,
+                         std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>,
+                         std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>;
   std::string part = decoder.take_one_of({"lo", "hi", "wide"});
   Slot a = decoder.source(1, type), b = decoder.source(2, type);
   Slot addend = decoder.name() == "mad" ? decoder.source(3) : decoder.constant(0);
@@ -42,7 +43,8 @@ Handler decode_scalar(Decoder& decoder, Type type) {
   auto is_minus_one = [](T b) { return std::is_signed_v<T> && b == T(-1); };
   if (name == "div")
     return bind([=](T a, T b) { return T(!b ? -1 : is_minus_one(b) ? -a : a / b); });
-  if (name == "rem") return bind([=](T a, T b) { return T(!b ? -1 : is_minus_one(b) ? 0 : a % b); });
+  if (name == "rem")
+    return bind([=](T a, T b) { return T(!b ? -1 : is_minus_one(b) ? 0 : a % b); });
   if (name == "mul" || name == "mad") return decode_multiply<T>(decoder, type);
   if (name == "neg") return bind([](T a) { return T(-a); });
   if (name == "abs") return bind([](T a) { return T(a < 0 ? -a : a); });
@@ -62,7 +64,8 @@ Handler decode_pair(Decoder& decoder, Type type) {
 
 Handler decode_integer_arithmetic(Decoder& decoder, Type type) {
   if (type.count == 2)
-    return (type.kind == Kind::Signed ? decode_pair<int16_t> : decode_pair<uint16_t>)(decoder, type);
+    return (type.kind == Kind::Signed ? decode_pair<int16_t> : decode_pair<uint16_t>)(decoder,
+                                                                                      type);
   return with_integer_type(type, [&]<class T>(T) { return decode_scalar<T>(decoder, type); });
 }
 

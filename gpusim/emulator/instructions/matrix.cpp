@@ -20,12 +20,15 @@ void unpack(const uint8_t* data, int words, float* elements) {
   for (int word = 0; word < words; ++word) {
     Bits bits = load_bits(data + 4 * word, 4);
 #pragma GCC unroll 8
-    for (int shift = 0; shift < 32; shift += BITS) *elements++ = decode(bits >> shift & low_mask(BITS));
+    for (int shift = 0; shift < 32; shift += BITS)
+      *elements++ = decode(bits >> shift & low_mask(BITS));
   }
 }
 
 template <Kind KIND, int BITS>
-float decode_integer(Bits bits) { return int64_t(extend(bits, {KIND, BITS})); }
+float decode_integer(Bits bits) {
+  return int64_t(extend(bits, {KIND, BITS}));
+}
 
 template <class Format>
 float decode_by_table(Bits code) {
@@ -67,7 +70,8 @@ struct Gemm {
 
   Gemm(Decoder& decoder, int expected_m) {
     int m = 0;
-    std::sscanf(decoder.take_with_prefix(text_of('m', expected_m, 'n')).c_str(), "m%dn%dk%d", &m, &n, &k);
+    std::sscanf(decoder.take_with_prefix(text_of('m', expected_m, 'n')).c_str(), "m%dn%dk%d", &m,
+                &n, &k);
     if (m != expected_m || k > MAX_K) fail("its shape is not implemented");
     Type acc = decoder.take_type(), a = decoder.take_type(), b = decoder.take_type();
     if (acc != F32 && acc != S32) fail("its accumulator type is not implemented");
@@ -86,7 +90,8 @@ struct Gemm {
       float elements[LANES * 8];
       std::ranges::copy(warp[slots[index]], words);
       unpack(reinterpret_cast<uint8_t*>(words), LANES, elements);
-      int span = 4 * per_word, first_row = index % row_blocks * 8, first_k = index / row_blocks * span;
+      int span = 4 * per_word, first_row = index % row_blocks * 8,
+          first_k = index / row_blocks * span;
       for (int row = 0; row < 8; ++row)
         for (int step = 0; step < span; ++step)
           tile.at(first_row + row, first_k + step) = elements[row * span + step];
@@ -110,7 +115,8 @@ struct Gemm {
         std::memcpy(products, sums, sizeof products);
         for (int column = 0; column < 2; ++column) {
           int index = 4 * block + 2 * half + column;
-          warp[targets[index]] = add(products, column, addends ? warp[(*addends)[index]] : Register{});
+          warp[targets[index]] =
+              add(products, column, addends ? warp[(*addends)[index]] : Register{});
         }
       }
     }
@@ -120,7 +126,8 @@ struct Gemm {
     int64_t least = saturates ? INT32_MIN : INT64_MIN, most = saturates ? INT32_MAX : INT64_MAX;
     if (is_integer)
       for (int lane = 0; lane < LANES; ++lane)
-        acc[lane] = std::clamp(int64_t(int32_t(acc[lane])) + int32_t(products[lane][column]), least, most);
+        acc[lane] =
+            std::clamp(int64_t(int32_t(acc[lane])) + int32_t(products[lane][column]), least, most);
     else
       for (int lane = 0; lane < LANES; ++lane)
         acc[lane] = bits_of(as<float>(acc[lane]) + products[lane][column]);
@@ -149,7 +156,8 @@ struct SharedMatrix {
   uint32_t start, leading_offset, stride_offset, swizzle_bytes;
 
   explicit SharedMatrix(Bits descriptor)
-      : start((descriptor & 0x3fff) << 4), leading_offset((descriptor >> 16 & 0x3fff) << 4),
+      : start((descriptor & 0x3fff) << 4),
+        leading_offset((descriptor >> 16 & 0x3fff) << 4),
         stride_offset((descriptor >> 32 & 0x3fff) << 4),
         swizzle_bytes(descriptor >> 62 ? 256 >> (descriptor >> 62) : 0) {
     if (descriptor >> 49 & 7) fail("a wgmma descriptor's base offset is not implemented");
@@ -166,7 +174,8 @@ struct SharedMatrix {
   uint32_t transposed_address(uint32_t chunk, uint32_t k) const {
     if (!swizzle_bytes) return start + chunk * stride_offset + k % 8 * 16 + k / 8 * leading_offset;
     uint32_t along_rows = 16 * chunk % swizzle_bytes + 16 * chunk / swizzle_bytes * leading_offset;
-    return swizzle(start + along_rows + k % 8 * swizzle_bytes + k / 8 * stride_offset, swizzle_bytes);
+    return swizzle(start + along_rows + k % 8 * swizzle_bytes + k / 8 * stride_offset,
+                   swizzle_bytes);
   }
 };
 
@@ -223,7 +232,8 @@ struct Wgmma {
         for (int row = 0; row < 8; ++row) tile.at(chunk / 16 * 8 + row, chunk % 16) = elements[row];
       } else {
         unpack(read(matrix.k_major_address(chunk / 2, chunk % 2)), 4, elements);
-        for (int k = 0; k < per_chunk; ++k) tile.at(chunk / 2, chunk % 2 * per_chunk + k) = elements[k];
+        for (int k = 0; k < per_chunk; ++k)
+          tile.at(chunk / 2, chunk % 2 * per_chunk + k) = elements[k];
       }
     }
   }

@@ -35,7 +35,8 @@ Handler decode_ld(Decoder& decoder) {
     auto locate = [&](int lane) -> const uint8_t* {
       uint64_t at = address.global(warp, lane);
       if (space == StateSpace::Global) return program.launch->memory.read(at, bytes);
-      if (space == StateSpace::Shared) return program.shared.read(at, bytes, warp.now(), warp.knowledge);
+      if (space == StateSpace::Shared)
+        return program.shared.read(at, bytes, warp.now(), warp.knowledge);
       if (space == StateSpace::Local) return local_bytes(warp, lane, at, bytes);
       return static_cast<uint8_t*>(program.launch->parameters.get()) + at;
     };
@@ -43,11 +44,13 @@ Handler decode_ld(Decoder& decoder) {
     Bits latest_address = 0;
     for_each_lane(active, [&](int lane) {
       // Neighbours often read the same shared memory, and one check does for all of them.
-      bool is_repeat = data && space == StateSpace::Shared && warp[address.base][lane] == latest_address;
+      bool is_repeat =
+          data && space == StateSpace::Shared && warp[address.base][lane] == latest_address;
       latest_address = warp[address.base][lane];
       if (!is_repeat) data = locate(lane);
       for (size_t index = 0; index < targets.size(); ++index)
-        warp[targets[index]][lane] = extend(load_bits(data + index * element_bytes, element_bytes), type);
+        warp[targets[index]][lane] =
+            extend(load_bits(data + index * element_bytes, element_bytes), type);
     });
     return is_poll && space == StateSpace::Global ? Flow::Yield : Flow::Next;
   };
@@ -69,7 +72,8 @@ Handler decode_st(Decoder& decoder) {
       uint64_t at = address.global(warp, lane);
       uint8_t staged[32];
       uint8_t* data = space == StateSpace::Global  ? program.launch->memory.write(at, bytes)
-                      : space == StateSpace::Local ? local_bytes(warp, lane, at, bytes) : staged;
+                      : space == StateSpace::Local ? local_bytes(warp, lane, at, bytes)
+                                                   : staged;
       for (size_t index = 0; index < sources.size(); ++index)
         store_bits(data + index * element_bytes, warp[sources[index]][lane], element_bytes);
       if (data == staged) program.shared.write(at, staged, bytes, warp.now(), warp.knowledge);
@@ -105,12 +109,15 @@ Handler decode_matrix_move(Decoder& decoder) {
       for (int lane = 0; lane < LANES; ++lane) {
         uint16_t &low = element(matrix, lane, 0), &high = element(matrix, lane, 1);
         Bits& pair = warp[slots[matrix]][lane];
-        if (is_load) pair = Bits(high) << 16 | low;
-        else low = pair, high = pair >> 16;
+        if (is_load)
+          pair = Bits(high) << 16 | low;
+        else
+          low = pair, high = pair >> 16;
       }
     }
     for (int row = 0; !is_load && row < rows; ++row)
-      shared.write(address.shared(warp, row), matrices[row / 8][row % 8], 16, warp.now(), warp.knowledge);
+      shared.write(address.shared(warp, row), matrices[row / 8][row % 8], 16, warp.now(),
+                   warp.knowledge);
     return Flow::Next;
   };
 }

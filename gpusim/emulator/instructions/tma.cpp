@@ -84,12 +84,13 @@ void store_box(Warp& warp, const TensorMap& map, const int32_t* corner, uint32_t
 Handler decode_replace(Decoder& decoder) {
   static const std::map<std::string, size_t> FIELDS{
 #define FIELD(name) {#name, offsetof(TensorMap, name)}
-      FIELD(global_address), FIELD(global_stride), FIELD(global_dim), FIELD(box_dim),
-      FIELD(element_stride), FIELD(rank), FIELD(elemtype), FIELD(swizzle_mode),
+      FIELD(global_address),    FIELD(global_stride), FIELD(global_dim), FIELD(box_dim),
+      FIELD(element_stride),    FIELD(rank),          FIELD(elemtype),   FIELD(swizzle_mode),
       FIELD(interleave_layout), FIELD(fill_mode)};
 #undef FIELD
   decoder.require({"tile", "shared::cta", "b1024"});
-  auto field = std::ranges::find_if(FIELDS, [&](auto& each) { return decoder.take(each.first.c_str()); });
+  auto field =
+      std::ranges::find_if(FIELDS, [&](auto& each) { return decoder.take(each.first.c_str()); });
   if (field == FIELDS.end()) fail("its field is not implemented");
   uint32_t bytes = decoder.take_type().bytes();
   Address address = decoder.address(0);
@@ -112,7 +113,8 @@ Handler decode_publish(Decoder& decoder) {
     uint8_t* target = warp.program->launch->memory.write(to.global(warp, 0), 128);
     for (int at = 0; at < 128; at += 16) {
       uint32_t source = from.shared(warp, 0) + at;
-      std::memcpy(target + at, warp.program->shared.read(source, 16, warp.now(), warp.knowledge), 16);
+      std::memcpy(target + at, warp.program->shared.read(source, 16, warp.now(), warp.knowledge),
+                  16);
     }
     return Flow::Next;
   };
@@ -137,9 +139,11 @@ Handler decode_tma(Decoder& decoder) {
   return [=](Warp& warp, Mask active) {
     for_each_lane(active, [&](int lane) {
       TensorMap map;
-      std::memcpy(&map, warp.program->launch->memory.read(warp[tensor[0]][lane], 128, 64), sizeof map);
+      std::memcpy(&map, warp.program->launch->memory.read(warp[tensor[0]][lane], 128, 64),
+                  sizeof map);
       map.check();
-      if (map.rank + 2 != tensor.size()) fail("the TMA descriptor has ", map.rank + 1, " dimensions");
+      if (map.rank + 2 != tensor.size())
+        fail("the TMA descriptor has ", map.rank + 1, " dimensions");
       int32_t corner[5];
       for (uint32_t dim = 0; dim <= map.rank; ++dim) corner[dim] = warp[tensor[1 + dim]][lane];
       if (!is_load) return store_box(warp, map, corner, tile.shared(warp, lane));

@@ -30,7 +30,8 @@ Handler decode_shfl(Decoder& decoder) {
     int bound = (lane & segment) | (warp[limits][lane] & 31 & ~segment);
     int source = mode == 'u'   ? lane - step
                  : mode == 'd' ? lane + step
-                 : mode == 'b' ? lane ^ step : (lane & segment) | (step & ~segment);
+                 : mode == 'b' ? lane ^ step
+                               : (lane & segment) | (step & ~segment);
     bool is_in_range = mode == 'u' ? source >= bound : source <= bound;
     return std::pair(warp[value][is_in_range ? source : lane], is_in_range);
   });
@@ -47,12 +48,13 @@ Handler decode_redux(Decoder& decoder) {
   auto combine = OPERATIONS.at(decoder.take_one_of({"add", "min", "max", "and", "or", "xor"}));
   Type type = decoder.take_type();
   if (type.is_float()) fail("it is not implemented for floats");
-  return across_lanes(decoder, [=, value = decoder.source(1)](const Warp& warp, int lane, Mask members) {
-    int64_t total = extend(warp[value][lane], type);
-    for_each_lane(members & ~(1u << lane),
-                  [&](int other) { total = combine(total, extend(warp[value][other], type)); });
-    return std::pair(total, false);
-  });
+  return across_lanes(
+      decoder, [=, value = decoder.source(1)](const Warp& warp, int lane, Mask members) {
+        int64_t total = extend(warp[value][lane], type);
+        for_each_lane(members & ~(1u << lane),
+                      [&](int other) { total = combine(total, extend(warp[value][other], type)); });
+        return std::pair(total, false);
+      });
 }
 
 Handler decode_vote(Decoder& decoder) {
@@ -62,7 +64,10 @@ Handler decode_vote(Decoder& decoder) {
   return across_lanes(decoder, [=](const Warp& warp, int, Mask members) {
     Mask votes = 0;
     for_each_lane(members, [&](int other) { votes |= (warp[predicate][other] & 1) << other; });
-    return std::pair(mode == "ballot" ? votes : mode == "all" ? votes == members : votes != 0, false);
+    return std::pair(mode == "ballot" ? votes
+                     : mode == "all"  ? votes == members
+                                      : votes != 0,
+                     false);
   });
 }
 
@@ -76,7 +81,10 @@ Handler decode_elect(Decoder& decoder) {
 }  // namespace
 
 InstructionSet warp_instructions() {
-  return {{"shfl", decode_shfl}, {"redux", decode_redux}, {"vote", decode_vote}, {"elect", decode_elect}};
+  return {{"shfl", decode_shfl},
+          {"redux", decode_redux},
+          {"vote", decode_vote},
+          {"elect", decode_elect}};
 }
 
 }  // namespace gpusim
