@@ -46,8 +46,8 @@ def check(
     with backends.backend("triton"):
         machine = describe_machine(chosen) | {"backend": backends.describe_backend(chosen)}
     jobs = list(dict.fromkeys(product(families or FAMILIES, dtypes or _DTYPES[:1])))
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)) as pool:
-        results = pool.map(lambda job: check_family(*job, chosen, timeout), jobs)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
+        results = pool.map(lambda job: check_family(*job, device=chosen, timeout=timeout), jobs)
         findings = [each for job in with_progress(results, "Checking", len(jobs)) for each in job]
     has_passed = all(finding.has_passed for finding in findings)
     if as_json:
@@ -66,14 +66,16 @@ def _json_row(finding: Finding) -> dict[str, Any]:
     }
 
 
+def _figure(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}"
+
+
 def _report(machine: dict[str, str], findings: list[Finding]) -> str:
     """Markdown, aligned so that it reads well in a terminal too."""
     rows = [("Op", "Case", "dtype", "Forward", "Backward", "Result")]
     for each in findings:
-        errors = (
-            "" if e is None else f"{e:.1e}" for e in (each.forward_error, each.backward_error)
-        )
-        rows.append((each.op, each.case, each.dtype, *errors, each.status))  # type: ignore[arg-type]
+        forward, backward = _figure(each.forward_error), _figure(each.backward_error)
+        rows.append((each.op, each.case, each.dtype, forward, backward, each.status))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     table.insert(1, f"|{'|'.join('-' * (width + 2) for width in widths)}|")

@@ -115,6 +115,11 @@ class Communicator:
         self.close()
 
 
+def link_of(comm: Communicator) -> Link:
+    """The state behind a communicator, for the rest of this package."""
+    return comm._link
+
+
 def _checked_device(sizes: dict[str, Any], dtype: Any, device: Any, timeout: Any) -> torch.device:
     check_types(dict.fromkeys(sizes, "int") | {"timeout": "float"}, [*sizes.values(), timeout])
     for name, most in zip(sizes, (MAX_TOKENS, MAX_HIDDEN, MAX_PROGRAMS), strict=True):

@@ -137,7 +137,12 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
     def append(make: Inputs) -> Call:
         written = caches(make)
         tensors = (*heads(make)[1:], *written, make.indices(range(tokens)))
-        return lambda: (append_kv(*tensors), *written)
+
+        def call() -> tuple[Tensor, ...]:
+            append_kv(*tensors)
+            return written
+
+        return call
 
     def fused_append(make: Inputs) -> Call:
         index, written = make.indices(range(tokens)), caches(make)

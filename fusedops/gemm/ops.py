@@ -7,16 +7,21 @@ from fusedops.gemm.stored import Parts, from_state, nibbles_to_codes, read_layou
 from fusedops.gemm.tensors import Int4Weight, QuantizedActivation
 from fusedops.gemm.weight_ops import quantize_weight
 
+QuantizedWeight, pack_int4, quantized_linear = Int4Weight, Int4Weight._from_parts, w4a4_linear
+
 __all__ = [
     "STATE_KEYS",
     "Int4Weight",
     "Parts",
     "QuantizedActivation",
+    "QuantizedWeight",
     "from_state",
     "nibbles_to_codes",
     "norm_quantize",
+    "pack_int4",
     "quantize_activation",
     "quantize_weight",
+    "quantized_linear",
     "read_layout",
     "swiglu_quantize",
     "w4a4_linear",

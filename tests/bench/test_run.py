@@ -20,20 +20,19 @@ def bench(out, *options):
     return result.stdout, store.read_results(out / "results.json")
 
 
-def test_a_rehearsal_walks_every_phase_and_resumes(tmp_path):
-    summary, results = bench(tmp_path, "--family=activation")
+def test_a_whole_rehearsal_checks_and_times_every_family_and_resumes(tmp_path):
+    summary, results = bench(tmp_path)
     assert summary.startswith(SMOKE_NOTICE)
-    assert [part["status"] for part in results["parts"].values()] == ["done"] * 5
+    assert {part["status"] for part in results["parts"].values()} == {"done"}
+    assert {name.partition(" ")[0] for name in results["parts"]} == set(parts.SHARES)
     assert {file.name for file in tmp_path.iterdir()} == {
         *("results.json", "table.json", "log.txt", "report.md", "roofline.png", "ratios.png")
     }
     log = (tmp_path / "log.txt").read_text()
-    assert bench(tmp_path, "--family=activation")[1]["rows"] == results["rows"]
+    assert bench(tmp_path)[1]["rows"] == results["rows"]
     assert (tmp_path / "log.txt").read_text() == log
 
-
-def test_every_familys_cases_are_checked_and_timed(tmp_path):
-    rows = bench(tmp_path, "--phase=time")[1]["rows"].values()
+    rows = results["rows"].values()
     ours = [row for row in rows if row["implementation"] == "fusedops"]
     assert {row["family"] for row in ours} == {"ceilings", "engine", "training", *FAMILIES}
     assert all(row["status"] == "ok" and row["seconds"] > 0 for row in ours)

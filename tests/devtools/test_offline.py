@@ -88,3 +88,15 @@ def test_ops_compile_only_inside_the_block_and_leave_the_driver_alone():
 def test_an_unknown_card_is_named():
     with pytest.raises(ValueError, match="arch is 'sm_12'"), compile_for("sm_12"):
         pass
+
+
+def test_the_other_limits_of_a_launch_are_checked():
+    with compile_for("sm_90"), pytest.raises(ValueError, match="65536 programs along y"):
+        launch(copy, (1, 65536), meta(1024), meta(1024), 1024)
+    with pytest.raises(ValueError, match="2048 threads"):
+        compiled(copy, meta(1024), meta(1024), 1024, num_warps=64)
+
+
+def test_too_much_tensor_memory_is_refused():
+    with pytest.raises(ValueError, match=r"needs \d+ columns of tensor memory, and sm_100 has 512"):
+        compiled_product(512, 256, arch="sm_100", num_warps=8, num_stages=1)

@@ -65,3 +65,22 @@ def test_every_candidate_of_the_small_workloads_is_correct(kernels):
                 with forced(lookup, config):
                     assert disagreement(call(), expected) is None, (workload.name, config)
     assert len(checked) >= 8
+
+
+def test_a_candidate_that_fails_in_mlir_is_rejected_and_the_rest_go_on(monkeypatch):
+    broken = NormConfig(128, 16)
+
+    def prepare(make):
+        x = make.normal(300, 64)
+
+        def call():
+            if norm_config(64, INTERPRETER) == broken:
+                raise RuntimeError("a page of MLIR\nPassManager::run failed")
+            return fusedops.rms_norm(x, x[0])
+
+        return call
+
+    planted = [Workload("rms_norm", TINY, "", prepare)]
+    (outcome,) = tuner.tune(planted, CPU, user_table_path(INTERPRETER.name))
+    assert outcome.rejected == {broken: "does not compile or fit: PassManager::run failed"}
+    assert outcome.best is not None

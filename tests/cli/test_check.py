@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedops
+from fusedops.devtools import self_check
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.shapes import TINY
+from fusedops.devtools.workloads import workloads
+from fusedops.runtime.registry import OPS
+from tests.support import DEVICE, needs_triton
+
+pytestmark = needs_triton
+
+
+def test_the_report_can_be_pasted_into_a_bug_report(run):
+    code, out, _ = run("check", "--family=norm")
+    assert code == 0
+    assert f"- torch: {torch.__version__}" in out
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
+    ops = {row[0]: row for row in rows if row[-1:] == ["ok"]}
+    assert set(ops) == {"rms_norm", "add_rms_norm"}
+    assert all(float(error) < 0.02 for row in ops.values() for error in row[3:5])
+    assert "2 of 2 passed" in out
+
+
+def test_the_workloads_reach_every_op():
+    reached = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            reached.add(op.name().removeprefix("fusedops::"))
+            return op(*args, **kwargs or {})
+
+    with fusedops.backend("reference"), Recorder():
+        for workload in workloads(TINY):
+            workload.prepare(Inputs("cpu"))()
+    assert set(OPS) - reached == set()
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Runs a statement in each family's process, before its check of rms_norm."""
+
+    def sabotage(statement):
+        program = (
+            "import os, sys, time; from fusedops.devtools import self_check as s\n"
+            "check = s.check_workload\n"
+            "def broken(workload, *rest):\n"
+            f"    if workload.op == 'rms_norm': {statement}\n"
+            "    return check(workload, *rest)\n"
+            "s.check_workload = broken; s._main(*sys.argv[1:])"
+        )
+        start = subprocess.run
+
+        def run(command, **options):
+            if self_check.__name__ in command:
+                command = [sys.executable, "-c", program, *command[-3:]]
+            return start(command, **options)
+
+        monkeypatch.setattr(subprocess, "run", run)
+
+    return sabotage
+
+
+@pytest.mark.parametrize(
+    ("statement", "timeout", "status"),
+    [("os.abort()", 600, "crashed"), ("time.sleep(600)", 1, "timed out")],
+)
+def test_a_crash_or_a_hang_is_reported(run, sabotage, statement, timeout, status):
+    sabotage(statement)
+    code, out, _ = run("check", "--family=norm", "--json", f"--timeout={timeout}")
+    report = json.loads(out)
+    assert (code, report["passed"]) == (1, False)
+    assert [row["status"] for row in report["results"]] == [status, "not run"]
+
+
+@pytest.mark.parametrize("launcher", ["forward", "backward"])
+def test_a_wrong_kernel_is_found(monkeypatch, launcher):
+    kernels = pytest.importorskip(f"fusedops.activation.kernels.{launcher}")
+    launch = kernels.launch
+
+    def launch_all_but_the_last_rows(kernel, grid, *args, **options):
+        launch(kernel, (grid[0] - 1, *grid[1:]), *args, **options)
+
+    monkeypatch.setattr(kernels, "launch", launch_all_but_the_last_rows)
+    (workload,) = (each for each in workloads(TINY) if each.op == "swiglu")
+    assert self_check.check_workload(workload, "float16", torch.device(DEVICE)).status == "wrong"
+
+
+@pytest.mark.parametrize("option", ["--family=conv", "--dtype=int8", "--timeout=-1"])
+def test_bad_options_are_named(run, option):
+    code, out, err = run("check", option)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert option[2:].partition("=")[0] in err

@@ -1,0 +1,97 @@
+"""The engine on its GPU path: compiled kernels, CUDA graphs, and ranks with peer memory."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusedops
+import gpusim
+from fusedops import LLM
+from tests.engine.test_pretrained import PROMPTS, SMOLLM
+from tests.engine.tiny import greedy, random_prompts, save_tiny, tokens_of
+from tests.ranks import run_ranks
+from tests.simulated.support import on_card
+
+pytestmark = pytest.mark.simulator
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs --gpus 2")
+
+
+def reference_tokens(llm, prompts, count):
+    with fusedops.backend("reference"):
+        return tokens_of(llm.generate(prompts, greedy(count)))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """A list that grows with each replay of a CUDA graph."""
+    graphs, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (graphs.append(g), replay(g)))
+    return graphs
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("card", ["h100", pytest.param("3090", marks=pytest.mark.slow)])
+def test_the_command_gives_smollms_greedy_tokens(card):
+    arguments = ("generate", "--model", SMOLLM, "--max-tokens=4", PROMPTS[0])
+    process = on_card(card, "-m", "fusedops", *arguments)
+    assert process.stdout.strip() == "Paris. Paris is", process.stderr
+    assert "triton" in process.stderr
+    assert "warning" not in process.stderr  # as a failed capture would give
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_first_w4a4_token_is_the_references():
+    llm = LLM(SMOLLM, dtype="float32", quantization="w4a4", enable_prefix_caching=False)
+    with gpusim.count_launches() as launches:
+        tokens = tokens_of(llm.generate(PROMPTS[0], greedy(1)))
+    assert "w4a4_gemm_kernel" in {launch.kernel for launch in launches}
+    assert tokens == reference_tokens(llm, PROMPTS[0], 1)
+
+
+def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(tmp_path, replays):
+    save_tiny(tmp_path, "qwen3_moe")
+    prompts = random_prompts(9, 3)
+    with LLM(tmp_path, dtype="float32", enable_prefix_caching=False) as llm:
+        with warnings.catch_warnings(action="error"), gpusim.count_launches() as launches:
+            tokens = tokens_of(llm.generate(prompts, greedy(6)))
+        assert len(replays) >= 4
+        assert "gate_up_kernel" in {launch.kernel for launch in launches}
+        assert tokens == reference_tokens(llm, prompts, 6)
+
+
+def generate_and_close(rank, size, folder, prompts):
+    with gpusim.interleaved(seed=rank), gpusim.count_launches() as launches:
+        llm = LLM(folder, dtype="float32", tensor_parallel_size=size)
+        tokens = tokens_of(llm.generate(prompts, greedy(5)))
+    with pytest.raises(RuntimeError, match="deadlock: NCCL waits"):
+        dist.destroy_process_group()
+    llm.close()
+    dist.destroy_process_group()
+    return tokens, sorted({launch.kernel for launch in launches})
+
+
+@needs_two_gpus
+def test_two_ranks_give_one_ranks_tokens_and_close_before_their_group(tmp_path):
+    save_tiny(tmp_path, "llama")
+    prompts = random_prompts(7, 2)
+    expected = tokens_of(LLM(tmp_path, dtype="float32", device="cpu").generate(prompts, greedy(5)))
+    for tokens, kernels in run_ranks(generate_and_close, 2, tmp_path, prompts):
+        assert tokens == expected
+        assert {"one_shot_kernel", "two_shot_kernel"} <= set(kernels)
+
+
+def test_values_are_checked_except_inside_a_capture(checked):
+    q, tables = torch.ones(2, 2, 32, device="cuda"), torch.ones(2, 4, 16, device="cuda")
+    positions = torch.tensor([0, 3], device="cuda")
+    expected = fusedops.rope(q, q, positions, *tables)
+    with pytest.raises(ValueError, match="positions"):
+        fusedops.rope(q, q, positions + 1, *tables)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = fusedops.rope(q, q, positions, *tables)
+    graph.replay()
+    torch.testing.assert_close(result, expected)

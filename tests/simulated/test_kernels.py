@@ -1,0 +1,43 @@
+"""Every default kernel's compiled code, against its op's reference."""
+
+import re
+
+import pytest
+import torch
+
+import gpusim
+from fusedops.devtools.self_check import OK, check_workload
+from fusedops.devtools.shapes import SMALL
+from fusedops.devtools.workloads import FAMILIES, workloads
+from tests.simulated.support import ROOT, assert_passes_on
+
+pytestmark = pytest.mark.simulator
+
+# Only the tuner picks these. tests/devtools/test_candidates.py runs them.
+OPT_IN = {
+    *("widen_kernel", "w4a4_widened_kernel"),
+    *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
+}
+
+
+def kernels_in(family):
+    sources = (path.read_text() for path in (ROOT / "fusedops" / family).glob("kernels/*.py"))
+    return {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_default_kernel_runs_and_agrees(family):
+    with gpusim.interleaved(seed=0), gpusim.count_launches() as launches:
+        findings = [
+            check_workload(workload, "bfloat16", torch.device("cuda"))
+            for workload in workloads(SMALL)
+            if workload.family == family
+        ]
+    assert [finding for finding in findings if finding.status != OK] == []
+    assert kernels_in(family) - OPT_IN - {launch.kernel for launch in launches} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["a100", "3090", "4090", "5090"])
+def test_they_do_on_the_other_cards(card):
+    assert_passes_on(card, f"{__file__}::test_each_default_kernel_runs_and_agrees")
