@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.comm import reference
-from fusedops.comm.communicator import Communicator
+from fusedops.comm.communicator import Communicator, link_of
 from fusedops.comm.configs import ALGORITHMS
 from fusedops.comm.link import link_named, share_of
 from fusedops.norm.ops import check_norm, rms_norm_backward
 from fusedops.runtime.checks import FLOATS, check_choice, check_dtype, check_shape, check_types
 from fusedops.runtime.registry import Op, register
 
-__all__ = ["Communicator", "all_reduce_rms_norm", "copy_to_ranks"]
+__all__ = ["Communicator", "all_reduce_rms_norm", "copy_to_ranks", "link_of"]
 
 
 def all_reduce_rms_norm(

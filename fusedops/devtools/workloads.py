@@ -210,6 +210,21 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
     yield Workload("merge_attention", model, "train", merge)
 
 
+def _gpt_oss_moe(
+    ids: Tensor,
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor,
+    down_bias: Tensor,
+) -> Tensor:
+    return fused_moe(
+        x, w_gate_up, w_down, weights, ids, activation="gpt_oss", interleaved=True,
+        gate_up_bias=gate_up_bias, down_bias=down_bias,
+    )  # fmt: skip
+
+
 def _experts(model: ModelShape) -> Iterator[Workload]:
     count, hidden, width = model.num_experts, model.hidden, model.intermediate
 
@@ -231,18 +246,9 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         if form == "train":
             return with_backward(partial(fused_moe, ids=ids), x, *experts, weights)
         if form == "gpt-oss":
-            biases = {
-                "gate_up_bias": make.normal(count, 2 * width),
-                "down_bias": make.normal(count, hidden),
-            }
-            options: dict[str, Any] = {
-                "ids": ids,
-                "activation": "gpt_oss",
-                "interleaved": True,
-                **biases,
-            }
+            biases = make.normal(count, 2 * width), make.normal(count, hidden)
             transposed = (w.mT.contiguous().mT for w in experts)
-            return with_backward(partial(fused_moe, **options), x, *transposed, weights)
+            return with_backward(partial(_gpt_oss_moe, ids), x, *transposed, weights, *biases)
         if form == "w4a8":
             # With 4 bits, a rounding of the activation could tip a code, and no two runs agree.
             gate_up, down = map(quantize_weight, experts)

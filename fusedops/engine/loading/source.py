@@ -30,21 +30,25 @@ class ModelSource:
         if self.folder.is_file():
             raise NotADirectoryError(f"model {self.name} is a file, expected the folder it is in")
         if self._is_on_hub:
-            self.folder = self._download(_SETTINGS_FILES)
+            # As in transformers, every file comes from the commit that config.json came from.
+            with self._naming_hub_errors():
+                self.folder = Path(huggingface_hub.hf_hub_download(self.name, "config.json")).parent
+            self._download(_SETTINGS_FILES)
 
     def fetch_weights(self) -> Path:
         if self._is_on_hub:
-            # The snapshot's folder is named after its commit.
-            return self._download([WEIGHT_FILES], revision=self.folder.name)
+            self._download([WEIGHT_FILES])
         return self.folder
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: list[str]) -> None:
+        commit = self.folder.name
+        with self._naming_hub_errors():
+            huggingface_hub.snapshot_download(self.name, revision=commit, allow_patterns=patterns)
+
+    @contextlib.contextmanager
+    def _naming_hub_errors(self) -> Iterator[None]:
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns
-                )
-            )
+            yield
         except GatedRepoError as error:
             raise PermissionError(
                 f"model {self.name} is gated: accept its terms on the Hub, and run `hf auth login`"
