@@ -1,0 +1,112 @@
+"""Every private name of torch and Triton that fusedops uses. An upgrade breaks here first."""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+pytree = _pytree
+
+# Imported on first use, as `compat.TensorHandle`, since Triton may be missing.
+_TRITON_NAMES = {
+    "ir": "triton._C.libtriton:ir",
+    "mangle_type": "triton.runtime.jit:mangle_type",
+    "TritonSemantic": "triton.language.semantic:TritonSemantic",
+    "InterpreterBuilder": "triton.runtime.interpreter:InterpreterBuilder",
+    "TensorHandle": "triton.runtime.interpreter:TensorHandle",
+    "numpy_dtype": "triton.runtime.interpreter:_get_np_dtype",
+    "patch_language_core": "triton.runtime.interpreter:_patch_lang_core",
+    "patch_language_tensor": "triton.runtime.interpreter:_patch_lang_tensor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRITON_NAMES:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(_TRITON_NAMES[name])
+
+
+def compile_kernel(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Compile a kernel for these arguments, or find it in Triton's cache, without launching it."""
+    # `kernel.warmup` would replace the tensors, and lose their alignment.
+    return kernel.run(*args, grid=(1,), warmup=True, **options)
+
+
+def swap_triton_driver(new_driver: Any) -> Any:
+    """Make a driver the active one, and return the one before, or None if there was none yet."""
+    from triton.runtime import driver
+
+    previous = driver._active  # reading `driver.active` raises without a GPU
+    driver.set_active(new_driver)
+    return previous
+
+
+def current_gpu() -> int:
+    """`torch.cuda.current_device()`, without its check that CUDA is initialised."""
+    return torch._C._cuda_getDevice()
+
+
+def current_raw_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def any_requires_grad(args: Sequence[Any]) -> bool:
+    return torch._C._any_requires_grad(*args)
+
+
+def is_any_autocast_enabled() -> bool:
+    # The first knows every device but Apple's.
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def keep_calls_in_order(library: torch.library.Library, op_name: str) -> None:
+    """Stop compilers from dropping or reordering an op's calls."""
+    library._register_effectful_op(f"{library.ns}::{op_name}", EffectType.ORDERED)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
+
+
+def empty_symmetric(nbytes: int, device: torch.device) -> Tensor:
+    """Allocate bytes that other GPUs can map."""
+    from torch.distributed._symmetric_memory import _SymmetricMemory
+
+    # Not from symmetric_memory.empty's pool, which skips the rendezvous for a block that it reuses.
+    # A rank that reused one would leave the others waiting.
+    return _SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
+
+
+def rendezvous_symmetric(own: Tensor, group: Any) -> Any:
+    """Map every rank's `empty_symmetric` memory, and return torch's handle to it."""
+    from torch.distributed._symmetric_memory import rendezvous
+
+    return rendezvous(own, group)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether this CPU runs `onednn_linear` in `dtype`."""
+    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (torch.backends.mkldnn.is_available() and has_avx):
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float32
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    """Pack a weight once for oneDNN, as inductor packs frozen weights."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 1)
+
+
+def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
