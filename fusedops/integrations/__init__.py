@@ -1,1 +1,1 @@
-"""Other libraries' call signatures, on our ops."""
+"""Adapters that run other libraries on fusedops: transformers and flash-attn."""

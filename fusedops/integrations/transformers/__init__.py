@@ -1,6 +1,8 @@
 """Runs transformers models on fusedops. transformers is imported only when these are called."""
 
-from typing import Any
+import importlib.util
+
+from torch import nn
 
 from fusedops.integrations.transformers.report import PatchReport
 
@@ -9,13 +11,14 @@ __all__ = ["PatchReport", "patch", "register"]
 
 def register() -> None:
     """Let ``attn_implementation`` and ``experts_implementation`` be ``"fusedops"``."""
-    from fusedops.integrations.transformers import switch
+    _require_transformers()
+    from fusedops.integrations.transformers import registration
 
-    switch.register()
+    registration.register()
 
 
 def patch(
-    model: Any,
+    model: nn.Module,
     *,
     attention: bool = True,
     experts: bool = True,
@@ -29,9 +32,15 @@ def patch(
     mask or attention dropout, raises when the model is called.
 
     Returns:
-        What it replaced, and what it left and why. Print it.
+        A printable report of the modules replaced, and of those left alone and why.
     """
-    from fusedops.integrations.transformers import switch
+    _require_transformers()
+    from fusedops.integrations.transformers.patching import patch_model
 
     wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp}
-    return switch.patch(model, wanted)
+    return patch_model(model, wanted)
+
+
+def _require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("transformers is missing: install fusedops[engine]")

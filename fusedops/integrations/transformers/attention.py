@@ -1,4 +1,4 @@
-"""transformers' attention interface, on `packed_attention` and `paged_attention`."""
+"""Implements transformers' attention interface with `packed_attention` and `paged_attention`."""
 
 import inspect
 from typing import Any
@@ -8,7 +8,12 @@ from torch import Tensor
 
 from fusedops.attention.checks import MAX_HEAD_DIM
 from fusedops.attention.ops import packed_attention, paged_attention
-from fusedops.integrations.transformers.layouts import as_pages, decode_layout, once, packed_layout
+from fusedops.integrations.transformers.layouts import (
+    as_pages,
+    cached_layout,
+    decode_layout,
+    packed_layout,
+)
 from fusedops.integrations.transformers.masks import FLAGS_DTYPE, QUERY, REAL
 from fusedops.runtime.checks import FLOATS
 from fusedops.runtime.precision import autocast
@@ -17,13 +22,14 @@ from fusedops.runtime.precision import autocast
 _UNSUPPORTED = ("position_bias", "head_mask", "alibi", "indices", "block_indices", "cache")
 
 
-def obstacle(module: Any) -> str | None:
+def why_unsupported(module: Any) -> str | None:
+    """Return the reason why fusedops can't run an attention module, or None if it can."""
     config = getattr(module, "config", None)
     is_causal = getattr(module, "is_causal", False) and getattr(config, "is_causal", True)
     if not is_causal or getattr(config, "is_encoder_decoder", False):
         return "it isn't a decoder's causal self-attention"
     if getattr(module, "head_dim", 0) > MAX_HEAD_DIM:
-        return f"its heads are larger than {MAX_HEAD_DIM}"
+        return f"its head dimension is above {MAX_HEAD_DIM}"
     # The names of the keywords that it passes are among its code's constants.
     constants = inspect.unwrap(type(module).forward).__code__.co_consts
     names = {name for each in constants if isinstance(each, tuple) for name in each}
@@ -34,7 +40,7 @@ def obstacle(module: Any) -> str | None:
     return None if torch.float64 not in dtypes else f"it is float64, expected one of {FLOATS}"
 
 
-def forward(
+def attention_forward(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -50,7 +56,7 @@ def forward(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """From [B, heads, tokens, D] to [B, tokens, heads, D]. Padding gets zeros."""
+    """Run causal attention from [B, heads, tokens, D] to [B, tokens, heads, D]; padding gets 0."""
     _refuse(module, attention_mask, dropout, is_causal, others)
     batch, _, num_queries, _ = query.shape
     if attention_mask is None:
@@ -68,12 +74,12 @@ def forward(
     )
 
     if num_queries == 1:
-        table, boundaries, lengths = once(decode_layout, attention_mask, key.shape[1])
+        table, cu_seqlens_q, seqlens_k = cached_layout(decode_layout, attention_mask, key.shape[1])
         caches = as_pages(key), as_pages(value)
-        return paged_attention(query[:, :, 0], *caches, table, boundaries, lengths, **options)[
+        return paged_attention(query[:, :, 0], *caches, table, cu_seqlens_q, seqlens_k, **options)[
             :, None
         ], None
-    layout = once(packed_layout, attention_mask, position_ids, cu_seq_lens_q, num_queries)
+    layout = cached_layout(packed_layout, attention_mask, position_ids, cu_seq_lens_q, num_queries)
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     if layout.key_order is not None:
         q = q.index_select(0, layout.query_order)

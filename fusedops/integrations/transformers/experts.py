@@ -1,4 +1,4 @@
-"""transformers' experts interface, on `fused_moe`. The model keeps its own router."""
+"""Implements transformers' experts interface with `fused_moe`. The model keeps its router."""
 
 from typing import Any
 
@@ -6,17 +6,19 @@ from torch import Tensor
 from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from fusedops.integrations.transformers.modules import activation_of
+from fusedops.integrations.transformers.activations import activation_name
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.ops import fused_moe
 from fusedops.runtime.checks import FLOATS
 
 
-def forward(
+def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    """Run a MoE layer's experts on [T, H] tokens, given the router's top-k ids and weights."""
     if (activation := _activation(module)) is None:
-        raise NotImplementedError(f'experts_implementation is "fusedops", and {obstacle(module)}')
+        reason = why_unsupported(module)
+        raise NotImplementedError(f'experts_implementation is "fusedops", and {reason}')
     gate_up, down = module.gate_up_proj, module.down_proj
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
@@ -29,7 +31,8 @@ def forward(
     ).to(hidden_states.dtype)  # fmt: skip
 
 
-def obstacle(module: Any) -> str | None:
+def why_unsupported(module: Any) -> str | None:
+    """Return the reason why `fused_moe` can't run an experts module, or None if it can."""
     name = type(module).__name__
     if not hasattr(module, "is_concatenated"):
         return f"{name} doesn't use transformers' experts interface"
@@ -47,4 +50,4 @@ def _activation(module: Any) -> str | None:
         return None
     if gate is GptOssExperts._apply_gate:
         return "gpt_oss" if module.alpha == 1.702 and module.limit == 7.0 else None
-    return activation_of(module) if gate is _default_apply_gate else None
+    return activation_name(getattr(module, "act_fn", None)) if gate is _default_apply_gate else None

@@ -1,4 +1,4 @@
-"""From the flags of a batch's keys to the indices that the attention ops take."""
+"""Turns the key flags of a batch into the page table or `cu_seqlens` of the attention ops."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from torch import Tensor
 from fusedops.integrations.transformers.masks import QUERY, REAL, START
 
 
-def once(layout_of: Any, mask: Tensor, *args: Any) -> Any:
-    """A layout is kept on the mask, which all the layers of one pass share."""
+def cached_layout(layout_of: Any, mask: Tensor, *args: Any) -> Any:
+    """Compute a layout once per forward pass, by caching it on the mask that all layers share."""
     if torch.compiler.is_compiling():
         # A training graph merges the repeats itself, and checkpointing allows no side effect.
         if torch.is_grad_enabled():

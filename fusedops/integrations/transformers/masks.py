@@ -1,4 +1,4 @@
-"""transformers' mask interface: a few flags for each key, in the place of a mask of all pairs.
+"""Implements transformers' mask interface with flags per key, not a [queries, keys] mask.
 
 The flags travel as a 4-D tensor, since that is what transformers passes through untouched. Its
 dtype tells it from a user's mask. It is [B, 1, 1, keys], or [B, 2, 1, keys] under a window.
@@ -15,7 +15,7 @@ FLAGS_DTYPE = torch.int16
 REAL, START, QUERY = 1, 2, 4  # no padding and within reach; hides all before it; is being computed
 
 
-def describe_keys(
+def create_key_flags(
     batch_size: int,
     q_length: int,
     kv_length: int,

@@ -1,5 +1,7 @@
-"""Norms and MLPs, which have no registry. A module is known by its code and not by its name, since
-dozens of families copy Llama's, and others change one line of it.
+"""Replaces the forward method of norms and MLPs, for which transformers has no registry.
+
+A module is recognised by its bytecode and not by its name, since dozens of families copy Llama's,
+and others change one line of it.
 """
 
 import functools
@@ -13,20 +15,10 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from fusedops.activation.ops import swiglu
+from fusedops.integrations.transformers.activations import activation_name
+from fusedops.integrations.transformers.registration import register
 from fusedops.norm.ops import rms_norm
 from fusedops.runtime.checks import FLOATS
-
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
-
-
-def activation_of(module: Any) -> str | None:
-    return _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__)
 
 
 def has_code_of(module: nn.Module, original: type, *methods: str) -> bool:
@@ -53,7 +45,7 @@ def _gemma_norm(self: Any, x: Tensor) -> Tensor:
 
 def _gated_mlp(self: Any, x: Tensor) -> Tensor:
     gate, up = self.gate_proj(x), self.up_proj(x)
-    if (activation := activation_of(self)) is None:
+    if (activation := activation_name(self.act_fn)) is None:
         raise NotImplementedError(f"fusedops has no activation {self.act_fn}")
     dtype = torch.promote_types(gate.dtype, up.dtype)  # an adapter may widen one of them
     return self.down_proj(swiglu(gate.to(dtype), up.to(dtype), activation=activation))
@@ -68,13 +60,16 @@ _FORWARDS = (
 
 
 def replace_forward(module: Any) -> str | None:
-    """Returns why not, if it can't. The module keeps its parameters, hooks and base class."""
+    """Give a module its fused forward, or return the reason why it has none.
+
+    The module keeps its parameters, hooks and base class.
+    """
     if any(type(module).forward is forward for *_, forward in _FORWARDS):
         return None
     known = (new for old, methods, new in _FORWARDS if has_code_of(module, old, *methods))
     if (forward := next(known, None)) is None:
         return f"{type(module).__name__} computes something that fusedops doesn't"
-    if forward is _gated_mlp and activation_of(module) is None:
+    if forward is _gated_mlp and activation_name(module.act_fn) is None:
         return f"fusedops has no activation {type(module.act_fn).__name__}"
     if forward is not _gated_mlp and (module.weight.ndim != 1 or module.weight.dtype not in FLOATS):
         return f"its weight is {module.weight.dtype} {list(module.weight.shape)}"
@@ -93,7 +88,7 @@ def replace_forward(module: Any) -> str | None:
 
 @functools.cache
 def _subclass(base: type, forward: Callable[..., Tensor]) -> type:
-    """Under the same name, by which FSDP and Trainer pick modules."""
+    """Subclass `base` under its own name, since FSDP and Trainer select modules by class name."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank_instance, (base, forward), self.__getstate__()
@@ -102,7 +97,5 @@ def _subclass(base: type, forward: Callable[..., Tensor]) -> type:
 
 
 def _blank_instance(base: type, forward: Callable[..., Tensor]) -> Any:
-    from fusedops.integrations.transformers.switch import register
-
     register()  # a process that unpickles a patched model needs the names in its config
     return object.__new__(_subclass(base, forward))

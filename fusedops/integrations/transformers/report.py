@@ -1,4 +1,4 @@
-"""What `patch` did."""
+"""The report that `patch` returns."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class PatchReport:
-    """Both are keyed by a module's name in the model."""
+    """The modules that `patch` replaced and those it left alone, by their names in the model."""
 
     replaced: dict[str, str] = field(default_factory=dict)  # "attention", "experts", "norms", "mlp"
     left: dict[str, str] = field(default_factory=dict)  # the reason

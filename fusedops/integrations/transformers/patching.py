@@ -1,30 +1,18 @@
-"""Finds the parts of a model, and switches those that fusedops computes alike."""
+"""Walks a model, and patches the modules that fusedops has an equivalent for."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-try:
-    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-    from transformers.integrations.moe import ExpertsInterface
-except ModuleNotFoundError as error:
-    raise ImportError(f"{error.name} is missing: install fusedops[engine]") from None
-
-from fusedops.integrations.transformers import attention, experts, masks, modules
+from fusedops.integrations.transformers import attention, experts, modules
+from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
 from fusedops.integrations.transformers.report import PatchReport
 
-NAME = "fusedops"
 
-
-def register() -> None:
-    AttentionInterface.register(NAME, attention.forward)
-    # Without this, padding masks would silently arrive as None.
-    AttentionMaskInterface.register(NAME, masks.describe_keys)
-    ExpertsInterface.register(NAME, experts.forward)
-
-
-def patch(model: Any, wanted: Mapping[str, bool]) -> PatchReport:
+def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
+    """Patch each kind of module that `wanted` enables."""
     children = model.modules() if isinstance(model, nn.Module) else ()
     owners = [module for module in children if isinstance(module, PreTrainedModel)]
     if not owners:
@@ -65,8 +53,8 @@ def _kind_of(module: nn.Module) -> str | None:
 
 def _configure(kind: str, layers: list[Any], owners: list[Any]) -> str | None:
     config = getattr(layers[0], "config", None)
-    obstacle = attention.obstacle if kind == "attention" else experts.obstacle
-    if reason := next(filter(None, map(obstacle, layers)), None):
+    why_unsupported = (attention if kind == "attention" else experts).why_unsupported
+    if reason := next(filter(None, map(why_unsupported, layers)), None):
         return reason
     if kind == "attention" and any(hasattr(each, "create_masks_for_generate") for each in owners):
         return "the model makes masks of its own, such as for images"
@@ -75,5 +63,5 @@ def _configure(kind: str, layers: list[Any], owners: list[Any]) -> str | None:
     if owner is None or not getattr(owner, f"_can_set_{setting}_implementation")():
         return f"the model doesn't choose its {kind} through transformers' registry"
     # As transformers' own setter does, which would also reach a vision tower's config.
-    setattr(config, f"_{setting}_implementation_internal", NAME)
+    setattr(config, f"_{setting}_implementation_internal", IMPLEMENTATION)
     return None
