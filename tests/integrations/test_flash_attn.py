@@ -1,11 +1,23 @@
+import numpy as np
 import pytest
 import torch
 
 from fusedops.integrations.flash_attn import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from fusedops.integrations.flash_attn.bert_padding import (
+    index_first_axis_residual,
+    pad_input,
+    unpad_input,
+    unpad_input_for_concatenated_sequences,
+)
+from fusedops.integrations.flash_attn.layers.rotary import apply_rotary_emb
 from tests.attention.plain import (
     packed_inputs,
     paged_inputs,
@@ -87,6 +99,114 @@ def test_kvcache_without_new_keys(backend, length):
     torch.testing.assert_close((out[0], lse[0].T), expected)
 
 
+@pytest.mark.parametrize(
+    "window",
+    [torch.tensor([2, 0]), tuple(torch.tensor([2, 0])), np.array([2, 0]), [2, 0]],
+    ids=["tensor", "tensors", "numpy", "list"],
+)
+def test_numbers_may_be_tensors_or_numpy(backend, window):
+    q, k, v = randn(3, 1, 6, 1, 16)
+    options = {"softmax_scale": torch.tensor(0.5), "softcap": np.float32(4), "window_size": window}
+    expected, _ = plain_attention(
+        q[0], k[0], v[0], causal=False, window=(2, 0), scale=0.5, softcap=4.0
+    )
+    cu_seqlens, max_seqlen = ints([0, 6]), torch.tensor(6)
+    for out in (
+        flash_attn_func(q, k, v, **options)[0],
+        flash_attn_varlen_func(
+            q[0], k[0], v[0], cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options
+        ),
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=np.int64(6), **options)[0],
+    ):
+        torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("stacked", ["qkv", "kv"])
+@pytest.mark.parametrize("is_varlen", [False, True], ids=["batched", "varlen"])
+def test_stacked_inputs_with_every_option_by_position(backend, stacked, is_varlen):
+    slopes, cu_seqlens = randn(2).abs(), ints([0, 5, 10])
+    options = 0.0, 0.2, True, torch.tensor([3, 1]), 5.0, slopes, True, True
+
+    def ours(qkv):
+        if is_varlen:
+            qkv = qkv.flatten(0, 1)
+        q, kv = qkv[..., 0, :, :], qkv[..., 1:, :, :]
+        if stacked == "qkv" and is_varlen:
+            out, lse, _ = flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, 5, *options)
+        elif is_varlen:
+            lengths = cu_seqlens, cu_seqlens, 5, 5
+            out, lse, _ = flash_attn_varlen_kvpacked_func(q, kv, *lengths, *options)
+        elif stacked == "qkv":
+            out, lse, _ = flash_attn_qkvpacked_func(qkv, *options)
+        else:
+            out, lse, _ = flash_attn_kvpacked_func(q, kv, *options)
+        assert lse.shape == ((2, 10) if is_varlen else (2, 2, 5))
+        return out.reshape(2, 5, 2, 59)
+
+    def plain(qkv):
+        named = {"scale": 0.2, "causal": True, "window": (3, 0), "softcap": 5.0}
+        rows = [plain_attention(*row.unbind(1), alibi_slopes=slopes, **named)[0] for row in qkv]
+        return torch.stack(rows)
+
+    # flash-attn's tests use head dimensions that are no multiple of 8.
+    check_against_plain(ours, plain, randn(2, 5, 3, 2, 59, dtype=torch.float16), gradients=True)
+
+
+def test_unpadding_and_padding_again():
+    x, mask = randn(3, 4, 2).requires_grad_(), ints([[0, 1, 1, 0], [0, 0, 0, 0], [1, 1, 1, 0]])
+    tokens, indices, cu_seqlens, max_seqlen, used = unpad_input(x, mask)
+    torch.testing.assert_close(tokens, x[mask.bool()])
+    torch.testing.assert_close((cu_seqlens, used), (ints([0, 2, 2, 5]), ints([2, 0, 3])))
+    assert (indices.tolist(), max_seqlen) == ([1, 2, 8, 9, 10], 3)
+    padded = pad_input(tokens, indices, 3, 4)
+    torch.testing.assert_close(padded, x * mask[..., None])
+    torch.testing.assert_close(torch.autograd.grad(padded, x, x)[0], padded)
+
+    _, _, cu_seqlens, max_seqlen, used = unpad_input(x, mask.bool(), unused_mask=~mask.bool())
+    assert (cu_seqlens.tolist(), max_seqlen, used.tolist()) == ([0, 4, 8, 12], 4, [2, 0, 3])
+    with pytest.raises(ValueError, match=r"attention_mask has shape \[3, 3\]"):
+        unpad_input(x, mask[:, :3])
+
+
+def test_unpadding_rows_of_several_sequences():
+    x = randn(2, 4, 3).requires_grad_()
+    lengths = ints([[1, 2, 0, 0], [4, 0, 0, 0]])
+    tokens, indices, cu_seqlens, max_seqlen = unpad_input_for_concatenated_sequences(x, lengths)
+    assert indices.tolist() == [0, 1, 2, 4, 5, 6, 7]
+    assert (cu_seqlens.tolist(), max_seqlen) == ([0, 1, 3, 7], 4)
+    rows, residual = index_first_axis_residual(x.flatten(0, 1), indices)
+    torch.testing.assert_close(rows, tokens)
+    (grad,) = torch.autograd.grad(rows.sum() + residual.sum(), x)
+    assert grad[..., 0].tolist() == [[2, 2, 2, 1], [2, 2, 2, 2]]
+
+
+@pytest.mark.parametrize(("is_varlen", "inplace"), [(False, False), (True, True)])
+def test_rotary_embedding_at_each_sequences_offset(backend, is_varlen, inplace):
+    angles, positions = randn(12, 4), ints([5, 6, 7, 1, 2, 3])
+    tables = angles.cos(), angles.sin()
+
+    def ours(x):
+        x = x.clone() if is_varlen else x.view(2, 3, 2, 16)
+        offsets, cu_seqlens = ints([5, 1]), None
+        if is_varlen:
+            offsets, cu_seqlens = ints([5, 9, 1]), ints([0, 3, 3, 6])
+        out = apply_rotary_emb(x, *tables, True, inplace, offsets, cu_seqlens, 3)
+        assert (out is x) == inplace
+        return out.view(6, 2, 16)
+
+    def plain(x):
+        return plain_rope(x, positions, *tables, True)
+
+    check_against_plain(ours, plain, randn(6, 2, 16), gradients=True)
+
+
+def test_it_compiles_whole():
+    torch.compiler.reset()
+    compiled = torch.compile(flash_attn_qkvpacked_func, fullgraph=True, backend="aot_eager")
+    qkv, options = randn(2, 5, 3, 2, 16), {"softmax_scale": 0.3, "window_size": (2, 1)}
+    torch.testing.assert_close(compiled(qkv, **options), flash_attn_qkvpacked_func(qkv, **options))
+
+
 def test_what_is_not_supported_raises():
     x = randn(1, 2, 1, 16)
     with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
@@ -95,3 +215,9 @@ def test_what_is_not_supported_raises():
         flash_attn_with_kvcache(randn(2, 1, 1, 16), x, x)
     with pytest.raises(ValueError, match="must all be given to append"):
         flash_attn_with_kvcache(x, x, x, k=x, v=x)
+    with pytest.raises(ValueError, match=r"qkv has shape .*QKV=3"):
+        flash_attn_qkvpacked_func(randn(1, 2, 2, 1, 16))
+    with pytest.raises(ValueError, match="window_size is"):
+        flash_attn_func(x, x, x, window_size=(1, 2, 3))
+    with pytest.raises(ValueError, match="integers"):
+        flash_attn_func(x, x, x, window_size=torch.tensor([2.5, 0]))
