@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fusedops import LLM, SamplingParams
+from fusedops.engine.llm import engine_of
 
 Request = tuple[list[int], int]  # a prompt, and how many tokens to generate
 _STATIC_BATCH = 32
@@ -19,7 +20,7 @@ def _greedy(count: int) -> SamplingParams:
 class Ours:
     def __init__(self, folder: str, device: torch.device, quantization: str | None) -> None:
         self.llm = LLM(folder, device=device, quantization=quantization, load_format="dummy")
-        self.bytes_per_token = self.llm._engine.model.weights.bytes_per_token
+        self.bytes_per_token = engine_of(self.llm).model.bytes_per_token
 
     def __call__(self, requests: list[Request]) -> list[int]:
         params = [_greedy(count) for _, count in requests]

@@ -4,19 +4,19 @@ It needs no GPU, and plans for an H100's 132 SMs at Llama-3-8B's heads.
 """
 
 import random
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
 import torch
 
 from fusedops import SamplingParams
-from fusedops.engine.pages import PagePool
-from fusedops.engine.runner import prepare
-from fusedops.engine.sampler import draw_settings
-from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.model.batch import PlanKey
+from fusedops.engine.running.runner import prepare_step
+from fusedops.engine.running.sampler import sampling_row
+from fusedops.engine.scheduling.pages import PagePool
+from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
 
-_CONFIG: Any = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, windows=(None,))
+_PLAN_KEYS = [PlanKey(num_heads=32, num_kv_heads=8, head_dim=128, window=None)]
 
 
 @pytest.mark.parametrize(
@@ -24,11 +24,11 @@ _CONFIG: Any = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, windo
     [(256, 0, 0), (256, 256, 0), (256, 2560, 0), (2560, 0, 0), (256, 0, 512)],
 )
 def test_decode_step(benchmark: Any, running: int, waiting: int, shared: int) -> None:
-    rng, settings = random.Random(0), draw_settings(SamplingParams(), 0, 128256)
-    scheduler = Scheduler(PagePool(128 * running, 16), running, 2**24, shares_prefixes=True)
+    rng, row = random.Random(0), sampling_row(SamplingParams(), 0, 128256)
+    scheduler = Scheduler(PagePool(128 * running, 16), running, 2**24, caches_prefixes=True)
     for _ in range(running + waiting):
         tokens = [0] * shared + rng.choices(range(128256), k=rng.randint(100, 1024))
-        scheduler.add(Sequence(tokens, 2048, settings))
+        scheduler.add(Sequence(tokens, 2048, row))
     scheduler.schedule()
 
     def fill_in_tokens() -> None:
@@ -37,7 +37,7 @@ def test_decode_step(benchmark: Any, running: int, waiting: int, shared: int) ->
 
     def step() -> int:
         chunks = scheduler.schedule()
-        prepare([chunks], _CONFIG, 16, 132, running, torch.device("cpu"))
+        prepare_step([chunks], _PLAN_KEYS, 16, 132, running, torch.device("cpu"))
         return len(chunks)
 
     assert benchmark.pedantic(step, setup=fill_in_tokens, rounds=200) == running

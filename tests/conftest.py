@@ -69,7 +69,7 @@ def _repeatable(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEDOPS_TABLE", str(tmp_path / "table.json"))
     forget_choices()
     # Several workers share one GPU.
-    monkeypatch.setattr("fusedops.engine.cache._GPU_SHARE", 0.15)
+    monkeypatch.setattr("fusedops.engine.running.kv_cache._GPU_SHARE", 0.15)
     monkeypatch.delenv("FUSEDOPS_BACKEND", raising=False)
     monkeypatch.delenv("FUSEDOPS_CHECK", raising=False)
     torch.manual_seed(0)

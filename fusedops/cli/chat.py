@@ -8,9 +8,9 @@ import typer
 
 from fusedops.cli import options
 from fusedops.cli.figures import print_stream
-from fusedops.engine.llm import LLM
+from fusedops.engine.llm import LLM, engine_of
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.prompts import chat_prompt
+from fusedops.engine.requests.prompts import chat_prompt
 from fusedops.runtime import backends
 
 
@@ -39,7 +39,7 @@ def chat(
             quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_num_seqs=1,
         )  # fmt: skip
         history = [] if system is None else [{"role": "system", "content": system}]
-        chat_prompt(llm._engine, [*history, {"role": "user", "content": "Hi"}])  # fails early
+        chat_prompt(engine_of(llm).tokenizer, [*history, {"role": "user", "content": "Hi"}])
         for text in _turns():
             messages = [*history, {"role": "user", "content": text}]
             try:

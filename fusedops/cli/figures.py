@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from rich.console import Console
 
-from fusedops.engine.llm import LLM
+from fusedops.engine.llm import LLM, engine_of
 from fusedops.runtime import backends
 
 
@@ -24,13 +24,13 @@ def print_stream(llm: LLM, pieces: Iterator[str]) -> str:
     print_figures(
         llm,
         f"{len(times) - 1} tokens, first in {first:.2f} s, {rate:.2f} tokens/s, "
-        f"{rate * llm._engine.model.weights.bytes_per_token / 1e9:.2f} GB/s of weights",
+        f"{rate * engine_of(llm).model.bytes_per_token / 1e9:.2f} GB/s of weights",
     )
     return text
 
 
 def print_figures(llm: LLM, figures: str) -> None:
-    model = llm._engine.model
+    model = engine_of(llm).model
     place = f"backend {backends.describe_backend(model.device)} on {model.device}"
     line = f"{place}, {str(model.dtype).removeprefix('torch.')}: {figures}"
     Console(stderr=True).print(line, style="dim", highlight=False, markup=False, soft_wrap=True)

@@ -11,11 +11,11 @@ import typer
 from fusedops.cli import options
 from fusedops.cli.figures import print_figures, print_stream
 from fusedops.cli.prompt_file import Line, read_prompts, result_of
-from fusedops.cli.ranks import is_heard, run_on_ranks
-from fusedops.engine.llm import LLM
+from fusedops.cli.ranks import is_first_rank, run_on_ranks
+from fusedops.engine.generation import open_requests, results_in_order
+from fusedops.engine.llm import LLM, engine_of
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.prompts import chat_prompt, is_conversation
-from fusedops.engine.sharding import check_divides
+from fusedops.engine.requests.prompts import chat_prompt, is_conversation
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
 
@@ -69,36 +69,37 @@ def generate(
 def _check_before_launch(model: str, world_size: int) -> None:
     from fusedops.engine.loading.opened import OpenedModel
 
-    check_divides(OpenedModel(model).config, world_size)
+    OpenedModel(model).config.check_tensor_parallel_size(world_size)
 
 
 def _run(task: Any, model: str, backend: str, settings: dict[str, Any]) -> None:
     with backends.backend(backend), LLM(model, **settings) as llm:
-        task(llm, settings["tensor_parallel_size"] == 1 or is_heard())
+        task(llm, settings["tensor_parallel_size"] == 1 or is_first_rank())
 
 
 def _continue(prompt: Any, params: SamplingParams, llm: LLM, prints: bool) -> None:
-    if prints and llm._engine.tokenizer is not None:
+    if prints and engine_of(llm).tokenizer is not None:
         print_stream(llm, llm.stream(prompt, params))
     else:
         llm.generate(prompt, params)
 
 
 def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
-    """Each result is printed once those before it are, so Ctrl-C loses only the unfinished."""
-    start, tokens, prompts = time.perf_counter(), 0, []
+    """Print each result as soon as those before it are done, so that Ctrl-C loses little."""
+    engine, start, tokens, prompts = engine_of(llm), time.perf_counter(), 0, []
     for line in lines:
         try:
             is_chat = is_conversation(line.prompt)
-            prompts.append(chat_prompt(llm._engine, line.prompt) if is_chat else line.prompt)
+            prompts.append(chat_prompt(engine.tokenizer, line.prompt) if is_chat else line.prompt)
         except ValueError as error:
             raise ValueError(f"line {line.number}: {error}") from None
     names = [f"on line {line.number}" for line in lines]
-    with llm._running(llm._open(names, prompts, [line.params for line in lines])) as requests:
-        for line, request in zip(lines, llm._in_order(requests, shows_bar=True), strict=True):
-            tokens += sum(len(output.token_ids) for output in request.outputs)
-            if prints:
-                print(json.dumps(result_of(line, request)), flush=True)
+    requests = open_requests(engine, names, prompts, [line.params for line in lines])
+    results = results_in_order(engine, requests, shows_progress=True)
+    for line, result in zip(lines, results, strict=True):
+        tokens += sum(len(output.token_ids) for output in result.outputs)
+        if prints:
+            print(json.dumps(result_of(line, result)), flush=True)
     if prints:
         rate = tokens / (time.perf_counter() - start)
         print_figures(llm, f"{len(lines)} prompts, {tokens} tokens, {rate:.2f} tokens/s")

@@ -10,7 +10,7 @@ import typer
 
 from fusedops.cli import options
 from fusedops.engine.corpus import windows_of
-from fusedops.engine.llm import LLM
+from fusedops.engine.llm import LLM, engine_of
 from fusedops.engine.perplexity import window_losses
 from fusedops.engine.progress import with_progress
 from fusedops.runtime import backends
@@ -35,12 +35,11 @@ def perplexity(
         check_range("max_windows", max_windows, 1)
     content, dtype = read_text(text), dtype or options.default_dtype(device)
     with backends.backend(backend or backends.current_backend()):
-        engine = LLM(
-            model, dtype=dtype, device=device, quantization=quantization, num_pages=1
-        )._engine
+        llm = LLM(model, dtype=dtype, device=device, quantization=quantization, num_pages=1)
+        engine = engine_of(llm)
         windows = windows_of(content, engine.tokenizer, context)[:max_windows]
         check_range(f"the number of tokens in {text}", len(windows[0]), 2)
-        check_range("context", len(windows[0]), 2, engine.max_model_len)
+        check_range("context", len(windows[0]), 2, engine.limits.max_model_len)
         losses = list(with_progress(window_losses(engine.model, windows), "Scoring", len(windows)))
     value, scored = math.exp(statistics.fmean(losses)), len(windows) * (len(windows[0]) - 1)
     if as_json:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.prompts import is_conversation
+from fusedops.engine.requests.prompts import is_conversation
 from fusedops.runtime.files import read_text
 
 _PARAMS = [field.name for field in dataclasses.fields(SamplingParams)]

@@ -14,7 +14,7 @@ from fusedops.engine.placement import choose_device
 
 
 def run_on_ranks(work: Callable[[], None], world_size: int, device: str) -> None:
-    """Rank 0 alone is heard. When one rank fails the others are ended, and its error is raised."""
+    """Run `work` on every rank. When one fails the others are ended, and its error is raised."""
     if world_size == 1 or "WORLD_SIZE" in os.environ:  # or torchrun has started them
         return work()
     chosen = choose_device(device)
@@ -36,7 +36,7 @@ def run_on_ranks(work: Callable[[], None], world_size: int, device: str) -> None
             raise ChildProcessError(cause if is_killed else errors.get()) from None
 
 
-def is_heard() -> bool:
+def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 

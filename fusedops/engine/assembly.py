@@ -1,4 +1,4 @@
-"""Checks the engine's options, and puts it together."""
+"""Checks the engine's options, and builds it from its parts."""
 
 import os
 from dataclasses import dataclass, fields
@@ -8,24 +8,24 @@ from typing import Any
 import torch
 
 from fusedops.comm.ops import Communicator
-from fusedops.engine.cache import CACHE_DTYPES, allocate_cache, default_num_pages
 from fusedops.engine.core import Engine
-from fusedops.engine.model import Decoder
-from fusedops.engine.pages import PagePool
+from fusedops.engine.model.decoder import Decoder
+from fusedops.engine.parallel.group import TpGroup, join_ranks
 from fusedops.engine.placement import choose_device, parse_dtype
-from fusedops.engine.runner import Runner
-from fusedops.engine.scheduler import Scheduler
-from fusedops.engine.sharding import check_divides
-from fusedops.engine.team import Team, join_ranks
+from fusedops.engine.running.kv_cache import CACHE_DTYPES, allocate_cache, default_num_pages
+from fusedops.engine.running.runner import ModelRunner
+from fusedops.engine.scheduling.pages import PagePool
+from fusedops.engine.scheduling.scheduler import Scheduler
 from fusedops.runtime.checks import check_choice, check_range
 from fusedops.runtime.devices import facts_of
 
 _ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
+_GRAPH_PADDING = 32  # a step that is padded for a CUDA graph has up to this many more rows
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Options:
-    """`LLM`'s arguments, but for the model and the device: those that all ranks share."""
+    """The arguments of `LLM` that all ranks must share: all but the model and the device."""
 
     dtype: str | torch.dtype
     quantization: str | None
@@ -57,43 +57,54 @@ class Options:
 def build_engine(
     model: str | os.PathLike[str], device: str | torch.device, options: Options
 ) -> Engine:
+    """Load the model, allocate its KV cache, and return the engine that runs it."""
     device, dtype = choose_device(device), parse_dtype(options.dtype)
     if cache_dtype := CACHE_DTYPES[options.kv_cache_dtype]:
-        facts_of(device).check_supports("the cache", cache_dtype)
+        facts_of(device).check_supports("the KV cache", cache_dtype)
     # Imported here, so that `import fusedops` needs and loads no model library.
     from fusedops.engine.loading.opened import OpenedModel
 
     opened = OpenedModel(model, is_dummy=options.load_format == "dummy")
     config, world_size = opened.config, options.tensor_parallel_size
-    max_length = options.max_model_len or config.max_positions
-    check_range("max_model_len", max_length, 1, config.max_positions)
-    if config.quantization is None:
-        check_divides(config, world_size)  # before any weight is downloaded
+    max_model_len = options.max_model_len or config.max_positions
+    check_range("max_model_len", max_model_len, 1, config.max_positions)
+    if opened.reader is None:
+        config.check_tensor_parallel_size(world_size)  # before any weight is downloaded
     shard, device = join_ranks(world_size, device)
-    loader = opened.loader(dtype, device, _ACT_BITS[options.quantization], shard)
-    weights, team = loader.load(), None
-    limits = options.max_num_seqs, options.max_num_batched_tokens
+    act_bits = _ACT_BITS[options.quantization]
+    loader = opened.loader(
+        dtype, device, act_bits=act_bits, max_model_len=max_model_len, shard=shard
+    )
+    tp_group = None
     if world_size > 1:
-        # A padded step may have more rows than either limit.
-        tokens, hidden = limits[1] + 32, config.hidden_size
-        team = Team(
-            Communicator(max_tokens=tokens, hidden=hidden, dtype=loader.dtype, device=device)
-        )
-        team.check_alike("arguments", options)
-        team.check_alike("weights", weights.final_norm.tolist())
-    decoder = Decoder(shard.local(config), weights, max_length, team)
+        tp_group = loader.tp_group = _connect(options, config.hidden_size, loader.dtype, device)
+    decoder = Decoder(config, loader)
+    if tp_group:
+        tp_group.check_same("weights", decoder.norm.weight.tolist())
 
     cache_dtype, page_size = cache_dtype or decoder.dtype, options.page_size
+    max_sequences, max_tokens = options.max_num_seqs, options.max_num_batched_tokens
     num_pages = options.num_pages or default_num_pages(
-        decoder, cache_dtype, page_size, max_length, *limits
+        decoder, cache_dtype, page_size, max_model_len, max_sequences, max_tokens
     )
-    num_pages = team.least(num_pages) if team else num_pages
-    runner = Runner(
+    num_pages = tp_group.minimum(num_pages) if tp_group else num_pages
+    runner = ModelRunner(
         decoder,
         allocate_cache(decoder, num_pages, page_size, cache_dtype),
-        options.max_num_seqs,
+        max_sequences,
         uses_graphs=device.type == "cuda" and not options.enforce_eager,
-        overlap_min_tokens=options.overlap_min_tokens if team else None,
+        overlap_min_tokens=options.overlap_min_tokens if tp_group else None,
     )
-    scheduler = Scheduler(PagePool(num_pages, page_size), *limits, options.enable_prefix_caching)
-    return Engine(runner, scheduler, opened.tokenizer, max_length, options.seed)
+    pool = PagePool(num_pages, page_size)
+    scheduler = Scheduler(pool, max_sequences, max_tokens, options.enable_prefix_caching)
+    return Engine(
+        runner, scheduler, opened.tokenizer, opened.end_tokens, max_model_len, options.seed
+    )
+
+
+def _connect(options: Options, hidden: int, dtype: torch.dtype, device: torch.device) -> TpGroup:
+    max_tokens = options.max_num_batched_tokens + _GRAPH_PADDING
+    comm = Communicator(max_tokens=max_tokens, hidden=hidden, dtype=dtype, device=device)
+    tp_group = TpGroup(comm)
+    tp_group.check_same("arguments", options)
+    return tp_group

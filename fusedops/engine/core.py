@@ -1,4 +1,4 @@
-"""The step loop: schedule, launch, and see who has finished."""
+"""The engine's step loop: schedule, launch, collect, and retire what has finished."""
 
 import contextlib
 import random
@@ -7,52 +7,62 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from fusedops.engine.completion import Completion
 from fusedops.engine.outputs import CompletionOutput, RequestOutput
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.runner import Launched, Runner
-from fusedops.engine.sampler import draw_settings
-from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.requests.completion import Completion
+from fusedops.engine.requests.prompts import Limits
+from fusedops.engine.running.runner import LaunchedStep, ModelRunner
+from fusedops.engine.running.sampler import sampling_row
+from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
 
 
 class Engine:
+    """Owns the running requests, and advances them one step at a time."""
+
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, tokenizer: Any, max_model_len: int, seed: int
+        self,
+        runner: ModelRunner,
+        scheduler: Scheduler,
+        tokenizer: Any,
+        end_tokens: frozenset[int],
+        max_model_len: int,
+        seed: int,
     ) -> None:
         self.runner, self.model, self.scheduler = runner, runner.model, scheduler
-        self.tokenizer, self.max_model_len = tokenizer, max_model_len
-        self.cache_tokens = scheduler.pool.num_pages * scheduler.pool.page_size
+        self.tokenizer, self._end_tokens = tokenizer, end_tokens
+        cache_tokens = scheduler.pool.num_pages * scheduler.pool.page_size
+        self.limits = Limits(max_model_len, cache_tokens, self.model.config.vocab_size)
         # With two, the host prepares a step while the device runs the one before.
         self.steps_in_flight = 2 if self.model.device.type == "cuda" else 1
         self.lock = threading.RLock()
         self._rng = random.Random(seed)
-        self._in_flight: deque[Launched] = deque()
+        self._in_flight: deque[LaunchedStep] = deque()
         self._unfinished: dict[Completion, None] = {}
-        self._owners: dict[Sequence, Completion] = {}
-        self._is_torn = self._is_busy = False
+        self._completion_of: dict[Sequence, Completion] = {}
+        self._needs_rebuild = self._is_busy = self._is_closed = False
         self._aborts: deque[Completion] = deque()
-        # Those that have gained a token. Whoever reports one takes it out.
+        # The completions that have gained a token since they were last reported.
         self.advanced: dict[Completion, None] = {}
 
     def open(self, request: RequestOutput, params: SamplingParams) -> list[Completion]:
-        """A checked request's completions, for `start`. Its outputs fill in as the steps go."""
-        config, completions = self.model.config, []
-        # The newest token has no keys yet.
-        max_length = min(self.max_model_len, self.cache_tokens + 1)
+        """Make a checked request's completions, for `start`. The steps fill in its outputs."""
+        limits, completions = self.limits, []
+        # The newest token has no KV yet.
+        max_length = min(limits.max_model_len, limits.cache_tokens + 1)
         for index in range(params.n):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
             request.outputs.append(output)
             seed = self._rng.getrandbits(64) if params.seed is None else int(params.seed) + index
-            settings = draw_settings(params, seed, config.vocab_size)
+            row = sampling_row(params, seed, limits.vocab_size)
             completions.append(
                 Completion(
-                    request, output, params, settings, max_length, config.end_tokens, self.tokenizer
+                    request, output, params, row, max_length, self._end_tokens, self.tokenizer
                 )
             )
         return completions
 
     def start(self, completions: list[Completion]) -> None:
-        with self._whole():
+        with self._interrupt_safe():
             for completion in completions:
                 self._unfinished[completion] = None
                 self._enqueue(completion)
@@ -62,7 +72,7 @@ class Engine:
             self._aborts += completions
             # The garbage collector may close a stream in the middle of a step, which then does it.
             if not self._is_busy:
-                with self._whole():
+                with self._interrupt_safe():
                     pass
 
     def close(self) -> None:
@@ -70,6 +80,7 @@ class Engine:
         with self.lock:
             self.abort(list(self._unfinished))
             self.runner.close()
+            self._is_closed = True
 
     def _apply_aborts(self) -> None:
         while self._aborts:
@@ -81,10 +92,13 @@ class Engine:
             self._aborts.popleft()
 
     def step(self) -> None:
-        """See one step through. A token's stop is found a step late, if two are in flight, and
-        the token drawn after it is dropped.
+        """Finish one step.
+
+        With two in flight a stop is found one step late, and the token sampled after it is dropped.
         """
-        with self._whole():
+        if self._is_closed:
+            raise ValueError("the LLM is closed: make a new one")
+        with self._interrupt_safe():
             while len(self._in_flight) < self.steps_in_flight:
                 if not (chunks := self.scheduler.schedule()):
                     break
@@ -93,14 +107,14 @@ class Engine:
                 self._finish(self._in_flight.popleft())
 
     def update_text(self, completions: list[Completion]) -> None:
-        with self._whole():
+        with self._interrupt_safe():
             for completion in completions:
                 completion.update_text()
 
-    def _finish(self, step: Launched) -> None:
+    def _finish(self, step: LaunchedStep) -> None:
         tokens, logprobs = self.runner.collect(step)
-        for row, (sequence, token) in enumerate(zip(step.drawing, tokens, strict=True)):
-            if completion := self._owners.get(sequence):
+        for row, (sequence, token) in enumerate(zip(step.sequences, tokens, strict=True)):
+            if completion := self._completion_of.get(sequence):
                 if completion.output.index == 0:
                     completion.request.num_cached_tokens = sequence.num_cached or 0
                 self.advanced[completion] = None
@@ -109,30 +123,32 @@ class Engine:
                     self._retire(completion)
 
     def _enqueue(self, completion: Completion) -> None:
-        self._owners[completion.sequence] = completion
+        self._completion_of[completion.sequence] = completion
         self.scheduler.add(completion.sequence)
 
     def _retire(self, completion: Completion) -> None:
-        """A step in flight may still write its pages, but before any step that reuses them."""
+        """Free a completion's pages. A step in flight writes them before any that reuses them."""
         self.scheduler.remove(completion.sequence)
-        del self._owners[completion.sequence], self._unfinished[completion]
+        del self._completion_of[completion.sequence], self._unfinished[completion]
         if not self._unfinished:
             self._in_flight.clear()
 
     @contextlib.contextmanager
-    def _whole(self) -> Iterator[None]:
-        """Ctrl-C can strike between any two lines, of the repair too. So nothing is undone: the
-        accounts are drawn up afresh from the tokens that the requests already have.
+    def _interrupt_safe(self) -> Iterator[None]:
+        """Guard a change to the engine's state against errors and Ctrl-C.
+
+        Ctrl-C can strike between any two lines, of the repair too. So nothing is undone: the
+        scheduler's state is rebuilt from the tokens that the requests already have.
         """
         with self.lock:
             try:
                 self._is_busy = True
-                if self._is_torn:
+                if self._needs_rebuild:
                     self._rebuild()
-                self._is_torn = True
+                self._needs_rebuild = True
                 yield
                 self._apply_aborts()
-                self._is_torn = False
+                self._needs_rebuild = False
             except BaseException:
                 self._rebuild()
                 raise
@@ -142,11 +158,11 @@ class Engine:
     def _rebuild(self) -> None:
         self.scheduler.clear()
         self._in_flight.clear()
-        self._owners.clear()
+        self._completion_of.clear()
         for completion in list(self._unfinished):
             completion.restart()
             if completion.output.finish_reason:
                 del self._unfinished[completion]
             else:
                 self._enqueue(completion)
-        self._is_torn = False
+        self._needs_rebuild = False

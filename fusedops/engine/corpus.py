@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusedops.engine.batch import Batch
+from fusedops.engine.model.batch import Batch
 
 
 def windows_of(text: str, tokenizer: Any | None, size: int) -> list[list[int]]:

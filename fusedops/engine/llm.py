@@ -1,6 +1,5 @@
-"""`LLM`, the engine's public face."""
+"""`LLM`, the engine's public interface."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -8,18 +7,16 @@ from typing import Any, Self
 import torch
 
 from fusedops.engine.assembly import Options, build_engine
-from fusedops.engine.completion import Completion
 from fusedops.engine.core import Engine
-from fusedops.engine.outputs import RequestOutput
+from fusedops.engine.generation import Request, open_requests, results_in_order, text_pieces
+from fusedops.engine.outputs import RequestOutput, snapshot
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.progress import with_progress
-from fusedops.engine.prompts import (
+from fusedops.engine.requests.prompts import (
     Conversation,
     Prompt,
     as_conversations,
     chat_prompt,
     is_conversation,
-    make_request,
 )
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -27,7 +24,10 @@ Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 
 
 class LLM:
-    """Generates text from a llama, mistral, qwen2, qwen3, mixtral, qwen3_moe or granitemoe model.
+    """Generates text, with continuous batching over a paged KV cache.
+
+    It runs Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, GraniteMoE, Gemma 3 (text), Phi-3,
+    OLMo 2, SmolLM3 and GPT-OSS.
 
     Args:
         model: a Hub name, or a folder with config.json and safetensors weights. Without a
@@ -37,16 +37,16 @@ class LLM:
         device: ``"auto"`` takes a GPU if there is one.
         quantization: ``"w4a4"`` or ``"w4a8"`` rounds float weights to 4 bits as they load. A
             quantized folder needs neither; given one, it sets the activations' bits.
-        kv_cache_dtype: ``"fp8"`` (e4m3) or ``"fp8_e5m2"`` halves a 16-bit cache.
+        kv_cache_dtype: ``"fp8"`` (e4m3) or ``"fp8_e5m2"`` halves a 16-bit KV cache.
         tensor_parallel_size: ranks to share the model. Each runs the same script, under torchrun.
-        overlap_min_tokens: between ranks, cut a step of at least this many tokens in two, so that
-            one half communicates while the other computes. TokenWeave starts at 1,024.
+        overlap_min_tokens: between ranks, split a step of at least this many tokens into two
+            micro-batches, to overlap communication with compute. TokenWeave starts at 1,024.
         max_model_len: the most tokens in a prompt and its completion; the model's by default.
-        page_size: tokens in a page of the cache.
-        num_pages: the cache's size; by default what fits in memory.
+        page_size: tokens in a page of the KV cache.
+        num_pages: the KV cache's size; by default what fits in memory.
         max_num_seqs: the most sequences in a step.
-        max_num_batched_tokens: the most tokens in a step. Longer prompts go in chunks.
-        enable_prefix_caching: compute and store once the pages that prompts begin with alike.
+        max_num_batched_tokens: the most tokens in a step. Longer prompts use chunked prefill.
+        enable_prefix_caching: reuse the KV of a prefix that prompts share.
         enforce_eager: use no CUDA graphs.
         load_format: ``"dummy"`` makes random weights, and needs only config.json.
         seed: for requests that have none of their own.
@@ -73,12 +73,23 @@ class LLM:
         seed: int = 0,
     ) -> None:
         options = Options(
-            dtype, quantization, kv_cache_dtype, tensor_parallel_size, overlap_min_tokens,
-            max_model_len, page_size, num_pages, max_num_seqs, max_num_batched_tokens,
-            enable_prefix_caching, enforce_eager, load_format, seed,
-        )  # fmt: skip
+            dtype=dtype,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            tensor_parallel_size=tensor_parallel_size,
+            overlap_min_tokens=overlap_min_tokens,
+            max_model_len=max_model_len,
+            page_size=page_size,
+            num_pages=num_pages,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            enforce_eager=enforce_eager,
+            load_format=load_format,
+            seed=seed,
+        )
         self._open_engine: Engine | None = build_engine(model, device, options)
-        self._added: dict[str, list[Completion]] = {}  # until `step` has reported their end
+        self._added: dict[str, Request] = {}  # until `step` has reported their end
 
     def close(self) -> None:
         """Abort all requests, and free the weights, the KV cache and the CUDA graphs.
@@ -119,9 +130,9 @@ class LLM:
             params = [params or SamplingParams()] * len(each_prompt)
         if len(params) != len(each_prompt):
             raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
-        names = [str(index) for index in range(len(params))]
-        with self._running(self._open(names, each_prompt, params)) as requests:
-            return list(self._in_order(requests, use_tqdm))
+        request_ids = [str(index) for index in range(len(params))]
+        requests = open_requests(self._engine, request_ids, each_prompt, params)
+        return list(results_in_order(self._engine, requests, use_tqdm))
 
     def chat(
         self,
@@ -131,7 +142,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template."""
-        prompts = [chat_prompt(self._engine, each) for each in as_conversations(messages)]
+        prompts = [chat_prompt(self._engine.tokenizer, each) for each in as_conversations(messages)]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -148,24 +159,9 @@ class LLM:
         if getattr(params, "n", 1) != 1:
             raise ValueError(f"n is {params.n}, expected 1 for a stream: use step")
         given: Any = prompt
-        given = chat_prompt(self._engine, given) if is_conversation(given) else given
-        (completions,) = self._open(["0"], [given], [params])
-        return self._pieces(completions)
-
-    def _pieces(self, completions: list[Completion]) -> Iterator[str]:
-        with self._running([completions]):
-            output, num_tokens, shown = completions[0].output, 0, 0
-            while not output.finish_reason or len(output.token_ids) > num_tokens:
-                while len(output.token_ids) == num_tokens:
-                    self._engine.step()
-                with self._engine.lock:
-                    self._engine.update_text(completions)
-                    piece, num_tokens, shown = (
-                        output.text[shown:],
-                        len(output.token_ids),
-                        len(output.text),
-                    )
-                yield piece
+        given = chat_prompt(self._engine.tokenizer, given) if is_conversation(given) else given
+        ((completion,),) = open_requests(self._engine, ["0"], [given], [params])
+        return text_pieces(self._engine, completion)
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -174,7 +170,8 @@ class LLM:
         with self._engine.lock:
             if request_id in self._added:
                 raise ValueError(f"request {request_id} is already running: choose another id")
-            (completions,) = self._open([request_id], [prompt], [params or SamplingParams()])
+            params = params or SamplingParams()
+            (completions,) = open_requests(self._engine, [request_id], [prompt], [params])
             try:
                 self._added[request_id] = completions
                 self._engine.start(completions)
@@ -189,13 +186,13 @@ class LLM:
         """
         with self._engine.lock:
             self._engine.step()
-            changed: dict[str, list[Completion]] = {}
+            changed: dict[str, Request] = {}
             for completion in list(self._engine.advanced):
                 completions = self._added.get(completion.request.request_id)
                 if completions and completions[0].request is completion.request:
                     changed[completion.request.request_id] = completions
             self._engine.update_text([each for request in changed.values() for each in request])
-            results = [first.request._snapshot() for first, *_ in changed.values()]
+            results = [snapshot(first.request) for first, *_ in changed.values()]
             self._engine.advanced.clear()
             for result in results:
                 if result.finished:
@@ -213,37 +210,7 @@ class LLM:
         """Whether `step` has more to report."""
         return bool(self._added)
 
-    def _open(
-        self, names: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams]
-    ) -> list[list[Completion]]:
-        """Every request is checked before any is started."""
-        engine = self._engine
-        with engine.lock:
-            requests = [
-                make_request(engine, *each) for each in zip(names, prompts, params, strict=True)
-            ]
-            if team := engine.model.team:
-                team.check_alike("requests", ([each.prompt_token_ids for each in requests], params))
-            return [engine.open(*each) for each in zip(requests, params, strict=True)]
 
-    @contextlib.contextmanager
-    def _running(self, requests: list[list[Completion]]) -> Iterator[list[list[Completion]]]:
-        completions = [each for request in requests for each in request]
-        try:
-            self._engine.start(completions)
-            yield requests
-        finally:
-            if self._open_engine is not None:
-                self._engine.abort(completions)
-
-    def _in_order(
-        self, requests: list[list[Completion]], shows_bar: bool
-    ) -> Iterator[RequestOutput]:
-        team = self._engine.model.team
-        shows_bar = shows_bar and not (team and team.shard.rank)
-        for first, *_ in (
-            with_progress(requests, "Generating", len(requests)) if shows_bar else requests
-        ):
-            while not first.request.finished:
-                self._engine.step()
-            yield first.request
+def engine_of(llm: LLM) -> Engine:
+    """Return the engine behind an `LLM`, for the commands and benchmarks. It is not public."""
+    return llm._engine

@@ -1,7 +1,7 @@
 """What the engine returns, shaped like vLLM's results."""
 
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -32,12 +32,11 @@ class RequestOutput:
     def finished(self) -> bool:
         return all(output.finish_reason is not None for output in self.outputs)
 
-    def _snapshot(self) -> "RequestOutput":
-        """A copy that later steps leave alone."""
-        outputs = [
-            CompletionOutput(o.index, o.text, o.token_ids[:], o.finish_reason, copy(o.logprobs))
-            for o in self.outputs
-        ]
-        return RequestOutput(
-            self.request_id, self.prompt, self.prompt_token_ids, outputs, self.num_cached_tokens
-        )
+
+def snapshot(result: RequestOutput) -> RequestOutput:
+    """Copy a result, so that later steps leave it alone."""
+    outputs = [
+        replace(output, token_ids=output.token_ids[:], logprobs=copy(output.logprobs))
+        for output in result.outputs
+    ]
+    return replace(result, outputs=outputs)

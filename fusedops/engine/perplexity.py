@@ -1,18 +1,18 @@
-"""How well a model predicts a text, through the ops that it generates with."""
+"""Scores a text under a model, through the ops that it generates with."""
 
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 
-from fusedops.engine.cache import allocate_cache
 from fusedops.engine.corpus import batch_of
-from fusedops.engine.model import Decoder
+from fusedops.engine.model.decoder import Decoder
+from fusedops.engine.running.kv_cache import allocate_cache
 
 
 @torch.inference_mode()
 def window_losses(model: Decoder, windows: list[list[int]]) -> Iterator[float]:
-    """Each window's mean loss in nats, over every token but its first."""
+    """Yield each window's mean loss in nats, over every token but its first."""
     cache = allocate_cache(model, 1, len(windows[0]), model.dtype)
     for window in windows:
         batch = batch_of([window], model.device)

@@ -1,4 +1,4 @@
-"""Where a model runs, and in which dtype."""
+"""Chooses the device and the dtype that a model runs in."""
 
 import warnings
 
@@ -41,7 +41,7 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
-    """None stands for "auto"."""
+    """Return the named dtype, or None for "auto"."""
     check_choice("dtype", dtype, FLOATS if isinstance(dtype, torch.dtype) else ("auto", *_DTYPES))
     return dtype if isinstance(dtype, torch.dtype) else _DTYPES.get(dtype)
 

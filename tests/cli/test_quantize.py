@@ -55,6 +55,11 @@ def logprobs(model, **options):
         ("qwen3_moe", "apex4-uniform"),
         ("granitemoe", "integer"),
         ("mixtral", "apex4-mixed"),
+        ("gemma3_text", "integer"),
+        ("phi3", "apex4-mixed"),
+        ("olmo2", "integer"),
+        ("smollm3", "integer"),
+        ("gpt_oss", "integer"),
     ],
 )
 def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypatch, family, recipe):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fusedops import LLM
-from fusedops.engine.linear import QuantizedLinear, SplitLinear
 from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.model.linear import QuantizedLinear, SplitLinear
 from tests.engine.test_tensor_parallel import assert_shards_make_up_the_whole
 from tests.engine.tiny import edit_json, greedy, save_tiny
 
@@ -59,12 +59,12 @@ def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
 def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):
     expected = save_compressed(tmp_path, act_bits=act_bits, **weights)
     llm = LLM(tmp_path, device="cpu")
-    (layer,) = llm._engine.model.weights.layers
+    (layer,) = llm._engine.model.layers
     for linear, names in (
-        (layer.qkv, ["q_proj", "k_proj", "v_proj"]),
-        (layer.out, ["o_proj"]),
-        (layer.mlp.gate_up, ["gate_proj", "up_proj"]),
-        (layer.mlp.down, ["down_proj"]),
+        (layer.self_attn.qkv_proj, ["q_proj", "k_proj", "v_proj"]),
+        (layer.self_attn.o_proj, ["o_proj"]),
+        (layer.mlp.gate_up_proj, ["gate_proj", "up_proj"]),
+        (layer.mlp.down_proj, ["down_proj"]),
     ):
         assert torch.equal(
             linear.weight.dequantize(), torch.cat([expected[name] for name in names])
@@ -82,7 +82,7 @@ def test_a_quantized_head_is_refused_by_name(tmp_path):
 def test_an_ignored_projection_stays_in_floats(tmp_path):
     save_compressed(tmp_path, ignore=["lm_head", "re:.*k_proj"], strategy="group", group_size=64)
     llm = LLM(tmp_path)
-    qkv = llm._engine.model.weights.layers[0].qkv
+    qkv = llm._engine.model.layers[0].self_attn.qkv_proj
     assert isinstance(qkv, SplitLinear)
     assert [isinstance(part, QuantizedLinear) for part in qkv.parts] == [True, False, True]
     assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2

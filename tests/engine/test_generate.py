@@ -2,11 +2,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine import sampler
+from fusedops.engine.running import sampler
 from tests.engine.tiny import (
     add_byte_tokenizer,
+    all_logprobs,
     edit_json,
     greedy,
     random_prompts,
@@ -70,7 +72,7 @@ def test_end_tokens(folder, file, as_list):
     assert tokens_of(llm.generate(prompts, greedy(8, ignore_eos=True))) == [tokens]
 
 
-def test_a_seed_gives_the_same_draws_in_any_batch(folder):
+def test_a_seed_gives_the_same_samples_in_any_batch(folder):
     llm, prompts, seeded = LLM(folder), random_prompts(5, 9), SamplingParams(seed=3, n=2)
     alone = llm.generate(prompts[:1], seeded)[0].outputs
     assert alone == llm.generate(prompts[::-1], [SamplingParams(), seeded])[1].outputs
@@ -104,7 +106,7 @@ def test_text_stop_strings_and_chat(tmp_path):
         ([1, 96], ValueError, "request 1 has token id 96, expected 0 to 95"),
         ([-1], ValueError, "request 1 has token id -1"),
         ([1] * 128, ValueError, "request 1 has 128 prompt tokens.*max_model_len=128"),
-        ([1] * 33, ValueError, "request 1 has 33 prompt tokens, and the cache holds 32"),
+        ([1] * 33, ValueError, "request 1 has 33 prompt tokens, and the KV cache holds 32"),
         ("text", ValueError, "request 1 is text, and the model has no tokenizer"),
         ([1.5], TypeError, "request 1 is neither"),
         ({"text": [1]}, ValueError, "request 1 has keys"),
@@ -180,18 +182,34 @@ def test_a_stream_adds_up_to_the_text_and_closing_it_aborts(tmp_path):
     assert all_pages_are_free(llm)
 
 
+class RoundingCache(transformers.DynamicCache):
+    """transformers' KV cache, with every key and value rounded to fp8."""
+
+    def __init__(self, fp8):
+        super().__init__()
+        self.fp8 = fp8
+
+    def update(self, k, v, *args, **options):
+        return super().update(k.to(self.fp8).float(), v.to(self.fp8).float(), *args, **options)
+
+
 @every_fp8
-def test_an_fp8_cache_is_half_the_size_and_close(folder, backend, fp8):
+def test_an_fp8_kv_cache_changes_logits_only_by_its_rounding(tmp_path, backend, fp8):
+    model, (prompt,) = save_tiny(tmp_path), random_prompts(20)
     name = "fp8" if fp8 == torch.float8_e4m3fn else "fp8_e5m2"
-    prompts, rows = random_prompts(20), []
-    for llm in (LLM(folder), LLM(folder, kv_cache_dtype=name)):
-        (step,) = llm.generate(prompts, greedy(1, logprobs=-1))[0].outputs[0].logprobs
-        rows.append(torch.tensor([step[token].logprob for token in range(len(step))]))
+    llm = LLM(tmp_path, dtype="float32", kv_cache_dtype=name)
+    ((tokens, logprobs),) = all_logprobs(llm, [prompt], 2)
     assert llm._engine.runner.cache[0][0].dtype == fp8
-    assert 0.9 < torch.corrcoef(torch.stack(rows))[0, 1] < 1
+    ids = torch.tensor([prompt + tokens[:-1]])
+    rounded, exact = (
+        model(ids, past_key_values=cache).logits[0, -2:].log_softmax(-1)
+        for cache in (RoundingCache(fp8), None)
+    )
+    torch.testing.assert_close(logprobs, rounded, rtol=0, atol=1e-4)
+    assert (logprobs - exact).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "gpt_oss"])
 @pytest.mark.parametrize("quantization", [None, "w4a4"])
 def test_dummy_weights_need_only_the_config(tmp_path, family, quantization):
     save_tiny(tmp_path, family)

@@ -24,7 +24,7 @@ FAULTS = {
     "model type": (config(model_type="gpt2"), "model type 'gpt2' is not supported; use llama"),
     "remote code": (config(model_type="custom", auto_map={"AutoConfig": "a.B"}), "'custom' is not"),
     "no head": (config(architectures=["LlamaForTokenClassification"]), "does not generate text"),
-    "rope": (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope' is not"),
+    "rope": (config(rope_parameters={"rope_type": "proportional"}), "RoPE type 'proportional' is"),
     "old rope": (config(rope_scaling={"type": "dynamic", "factor": 2}), "RoPE type 'dynamic'"),
     "activation": (config(hidden_act="relu"), "activation 'relu' is not supported"),
     "gptq": (

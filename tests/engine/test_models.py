@@ -29,9 +29,22 @@ ROPES = {
 }
 
 
+# These use no kernel that the others leave out.
+SLOW_IN_KERNELS = ("ministral", "mixtral", "olmo2", "smollm3")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits(tmp_path, backend, family):
-    assert_same_logits(tmp_path, save_tiny(tmp_path, family), page_size=4)
+def test_logits(tmp_path, family):
+    with fusedops.backend("reference"):
+        assert_same_logits(tmp_path, save_tiny(tmp_path, family), page_size=4)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW_IN_KERNELS)) for each in FAMILIES],
+)
+def test_logits_through_the_kernels(tmp_path, kernels, family):
+    assert_same_logits(tmp_path, save_tiny(tmp_path, family), steps=2, page_size=4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])

@@ -1,7 +1,7 @@
 import pytest
 
 from fusedops import SamplingParams
-from fusedops.engine.text import Detokenizer
+from fusedops.engine.requests.detokenizer import Detokenizer
 from tests.engine.tiny import add_byte_tokenizer
 
 

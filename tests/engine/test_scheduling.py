@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine import transfer
+from fusedops.engine.running import staging
 from tests.engine.tiny import VOCAB, greedy, random_prompts, save_tiny, tokens_of
 from tests.support import counted
 
@@ -34,14 +34,14 @@ def plain_llm(folder, **options):
     return LLM(folder, enable_prefix_caching=False, enforce_eager=True, **options)
 
 
-def assert_accounts_are_exact(llm):
+def assert_bookkeeping_is_exact(llm):
     scheduler = llm._engine.scheduler
     pool, held = scheduler.pool, Counter(p for s in scheduler.running for p in s.pages)
-    assert pool.holders == [held[page] for page in range(pool.num_pages)]
-    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
-    assert set(pool._idle) <= set(pool._key_of) == {page for page, _ in pool._index.values()}
+    assert pool.refcounts == [held[page] for page in range(pool.num_pages)]
+    assert sorted([*held, *pool._free, *pool._evictable]) == list(range(pool.num_pages))
+    assert set(pool._evictable) <= set(pool._key_of) == {page for page, _ in pool._index.values()}
     assert not any(sequence.pages for sequence in scheduler.waiting)
-    assert {*scheduler.running, *scheduler.waiting} == set(llm._engine._owners)
+    assert {*scheduler.running, *scheduler.waiting} == set(llm._engine._completion_of)
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
@@ -96,7 +96,7 @@ def test_arrivals_aborts_and_preemptions(folder, runs_ahead):
 
         @invariant()
         def accounts(self):
-            assert_accounts_are_exact(self.llm)
+            assert_bookkeeping_is_exact(self.llm)
             assert self.llm.has_unfinished_requests() == bool(self.live)
 
         def teardown(self):
@@ -175,7 +175,7 @@ def test_padding_writes_no_key(folder):
 
 def test_a_step_makes_one_transfer_each_way_and_the_next_is_queued_first(folder, monkeypatch):
     events = []
-    for owner, name in ((transfer.Parcel, "send"), (transfer.Reply, "wait")):
+    for owner, name in ((staging.StagingBuffer, "send"), (staging.HostCopy, "wait")):
         monkeypatch.setattr(owner, name, recording(getattr(owner, name), events))
     as_on_a_gpu(LLM(folder)).generate(random_prompts(5, 2), [greedy(3), greedy(3, logprobs=2)])
     assert events == ["send", "send", "wait", "send", "wait", "wait"]
@@ -229,11 +229,14 @@ def test_ctrl_c_at_any_line_leaks_no_page_and_changes_no_token(folder, runs_ahea
     ]
     llm, rng = LLM(folder, page_size=4, num_pages=6), random.Random(0)
     llm = as_on_a_gpu(llm) if runs_ahead else llm
-    watched = tuple(f"engine/{name}.py" for name in ("core", "scheduler", "pages", "completion"))
+    watched = ("engine/core.py", "/scheduler.py", "/pages.py", "requests/completion.py")
 
     def interrupt(frame, event, _):
         # Python itself can't be interrupted between a with block and its exit.
-        if not frame.f_code.co_filename.endswith(watched) or frame.f_code.co_name == "_whole":
+        if (
+            not frame.f_code.co_filename.endswith(watched)
+            or frame.f_code.co_name == "_interrupt_safe"
+        ):
             return None
         if event == "line" and rng.random() < 1 / 600:
             raise KeyboardInterrupt
@@ -254,7 +257,7 @@ def test_ctrl_c_at_any_line_leaks_no_page_and_changes_no_token(folder, runs_ahea
                 sys.settrace(None)
         assert [[o.token_ids for o in finished[str(i)]] for i in range(3)] == expected
         assert [len(output.logprobs) for output in finished["1"]] == [7, 7]
-        assert_accounts_are_exact(llm)
+        assert_bookkeeping_is_exact(llm)
         assert llm._engine.scheduler.pool.num_free == 6
 
 

@@ -7,11 +7,22 @@ from safetensors.torch import load_file
 
 from fusedops import LLM, SamplingParams
 from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.model.decoder import Decoder
+from fusedops.engine.model.layer import DecoderLayer
+from fusedops.engine.parallel.overlap import find_split, split_chunks
+from fusedops.engine.parallel.sharding import Shard
 from fusedops.engine.quantizing.pipeline import quantize_model
-from fusedops.engine.sharding import Shard
-from fusedops.engine.split import cut_chunks, find_cut
 from tests.engine.test_pretrained import PROMPTS, SMOLLM
-from tests.engine.tiny import edit_tensors, greedy, random_prompts, save_tiny, tokens_of
+from tests.engine.tiny import (
+    FAMILIES,
+    all_logprobs,
+    assert_logprobs_match,
+    edit_tensors,
+    greedy,
+    random_prompts,
+    save_tiny,
+    tokens_of,
+)
 from tests.ranks import run_ranks
 from tests.support import needs_triton
 
@@ -42,22 +53,52 @@ def saved(folder, family, **options):
     return folder / family
 
 
+def logprobs_on_ranks(rank, size, folders, prompts):
+    return [
+        all_logprobs(
+            LLM(folder, tensor_parallel_size=size, overlap_min_tokens=split, **ON_CPU), prompts, 2
+        )
+        for folder in folders
+        for split in (None, 2)
+    ]
+
+
+def assert_transformers_logits(tmp_path, size, families, prompts, backend="auto", **options):
+    models = [save_tiny(tmp_path / family, family, **options) for family in families]
+    folders = [tmp_path / family for family in families]
+    first, *others = run_ranks(logprobs_on_ranks, size, folders, prompts, backend=backend)
+    torch.testing.assert_close(others, [first] * (size - 1), rtol=0, atol=0)
+    for index, results in enumerate(first):
+        assert_logprobs_match(models[index // 2], prompts, results)
+
+
 def test_every_family_on_two_ranks(tmp_path):
-    families = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe")
-    models = [saved(tmp_path, family, vocab_size=97) for family in families]
+    assert_transformers_logits(tmp_path, 2, FAMILIES, random_prompts(9, 1, 20), vocab_size=97)
+
+
+def test_ranks_sample_one_ranks_tokens(tmp_path):
     params = [greedy(6), greedy(3), SamplingParams(max_tokens=5)]
-    assert_one_ranks_tokens(2, models, random_prompts(9, 1, 20), params)
+    assert_one_ranks_tokens(2, [saved(tmp_path, "llama")], random_prompts(9, 1, 20), params)
 
 
-def test_ranks_share_kv_heads_when_there_are_too_few(tmp_path):
-    fused = saved(tmp_path, "mixtral", save_options={"save_original_format": False})
-    assert_one_ranks_tokens(4, [saved(tmp_path, "llama"), fused], random_prompts(7, 2), greedy(4))
+def test_ranks_replicate_kv_heads_when_there_are_too_few(tmp_path):
+    families, fused = ("llama", "mixtral", "olmo2"), {"save_original_format": False}
+    assert_transformers_logits(tmp_path, 4, families, random_prompts(7, 2), save_options=fused)
 
 
 @needs_triton
-def test_through_the_kernels(tmp_path):
-    models = [saved(tmp_path, family) for family in ("llama", "qwen3_moe")]
-    assert_one_ranks_tokens(2, models, random_prompts(6, 2), greedy(2), "triton")
+@pytest.mark.parametrize(
+    "families",
+    [
+        ("llama", "qwen3_moe"),
+        pytest.param(
+            ("gemma3_text", "phi3", "olmo2", "smollm3", "gpt_oss"), marks=pytest.mark.slow
+        ),
+    ],
+    ids=" ".join,
+)
+def test_through_the_kernels(tmp_path, families):
+    assert_transformers_logits(tmp_path, 2, families, random_prompts(6, 2), "triton")
 
 
 @pytest.mark.hub
@@ -78,7 +119,7 @@ def test_quantized_shards_make_up_the_whole(tmp_path, family):
     opened = OpenedModel(quantized(tmp_path, family, head_dim=32, intermediate_size=128))
     assert_shards_make_up_the_whole(opened)
     with pytest.raises(
-        ValueError, match=r"128 quantized features into whole groups of 64: use 1, 2$"
+        ValueError, match=r"a quantized K of 128 into whole groups of 64: use 1, 2$"
     ):
         opened.loader(None, CPU, shard=Shard(0, 4))
     first, second = run_ranks(generate, 2, [opened.source.folder], [[1, 2, 3]], greedy(3))
@@ -87,13 +128,18 @@ def test_quantized_shards_make_up_the_whole(tmp_path, family):
 
 def assert_shards_make_up_the_whole(opened):
     whole, *shards = (
-        opened.loader(torch.float32, CPU, shard=shard).layer(0)
+        DecoderLayer.load(opened.config, opened.loader(torch.float32, CPU, shard=shard), 0)
         for shard in (Shard(), Shard(0, 2), Shard(1, 2))
     )
 
     def matrices(layer):
-        linears = layer.qkv, layer.mlp.gate_up, layer.out, layer.mlp.down
-        return [getattr(linear, "weight", linear).dequantize() for linear in linears]
+        linears = (
+            layer.self_attn.qkv_proj,
+            layer.mlp.gate_up_proj,
+            layer.self_attn.o_proj,
+            layer.mlp.down_proj,
+        )
+        return [linear.weight.dequantize() for linear in linears]
 
     qkv, gate_up, out, down = matrices(whole)
     for rank, shard in enumerate(shards):
@@ -109,9 +155,10 @@ def test_a_rank_reads_no_value_of_anothers_shard(tmp_path):
     scales = load_file(folder / "model.safetensors")[name].clone()
     scales[64:128] = torch.nan
     edit_tensors(folder, {name: scales})
-    OpenedModel(folder).loader(None, CPU, shard=Shard(0, 2)).load()
+    opened = OpenedModel(folder)
+    Decoder(opened.config, opened.loader(None, CPU, shard=Shard(0, 2)))
     with pytest.raises(ValueError, match="NaN"):
-        OpenedModel(folder).loader(None, CPU, shard=Shard(1, 2)).load()
+        Decoder(opened.config, opened.loader(None, CPU, shard=Shard(1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +175,9 @@ def go_astray(rank, size, folder):
     with pytest.raises(ValueError, match="rank 1 has other requests than rank 0"):
         llm.generate([[1, rank]])
     if rank == 1:
-        llm._engine.model.weights.layers[1].mlp = lambda x: os.kill(os.getpid(), signal.SIGKILL)
+        llm._engine.model.layers[1].mlp.gate_up_proj = lambda x: os.kill(
+            os.getpid(), signal.SIGKILL
+        )
     with pytest.raises(RuntimeError, match="rank 1 has stopped"):
         llm.generate([[1, 2]])
 
@@ -137,18 +186,18 @@ def test_other_requests_or_a_killed_rank_end_in_an_error(tmp_path):
     run_ranks(go_astray, 2, saved(tmp_path, "llama"), may_die=[1])
 
 
-def test_a_cut_adds_no_wave_to_the_largest_product():
+def test_a_split_adds_no_wave_to_the_largest_gemm():
     # 28 tiles across, so 132 SMs take 4.7 rows of tiles in a wave.
-    products = [(1280, 8192), (7168, 8192)]
-    assert find_cut(1024, products, 132) == 512  # 2 waves, or 1 + 1
-    assert find_cut(1152, products, 132) is None  # 2 waves, and no half of five rows fits in one
-    assert find_cut(2304, products, 132) == 1152
-    assert find_cut(1664, products, 132) == 512  # the middle would take 2 + 2 for 3
+    gemms = [(1280, 8192), (7168, 8192)]
+    assert find_split(1024, gemms, 132) == 512  # 2 waves, or 1 + 1
+    assert find_split(1152, gemms, 132) is None  # 2 waves, and no half of five rows fits in one
+    assert find_split(2304, gemms, 132) == 1152
+    assert find_split(1664, gemms, 132) == 512  # the middle would take 2 + 2 for 3
 
 
-def test_a_cut_may_fall_inside_a_chunk():
+def test_a_split_may_fall_inside_a_chunk():
     chunks = [("a", 4, 5, True), ("b", 0, 6, True), ("c", 2, 3, False)]
-    assert cut_chunks(chunks, 3) == [
+    assert split_chunks(chunks, 3) == [
         [chunks[0], ("b", 0, 2, False)],
         [("b", 2, 6, True), chunks[2]],
     ]

@@ -1,5 +1,6 @@
 """Tiny random models, written by transformers and run by it as the judge."""
 
+import copy
 import json
 
 import torch
@@ -33,6 +34,33 @@ FAMILIES = {
         "attention_multiplier": 0.1,
         "logits_scaling": 2.0,
     },
+    "ministral": {
+        "sliding_window": 4,
+        "head_dim": 16,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 5.0,
+    },
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 6},
+    "olmo2": {"attention_bias": True},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 4,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "truncate": False,
+            "original_max_position_embeddings": 32,
+        },
+    },
 }
 
 
@@ -47,8 +75,10 @@ def save_tiny(folder, family="llama", save_options=None, **overrides):
         "max_position_embeddings": 128,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family] | overrides)
+    settings = copy.deepcopy(sizes | FAMILIES[family] | overrides)  # configs edit their dicts
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, parameter in model.named_parameters():
@@ -72,12 +102,24 @@ def tokens_of(results):
 def assert_same_logits(folder, model, lengths=(19, 1), steps=3, **options):
     """Compares every log-probability of each step, prefill and decode."""
     prompts = random_prompts(*lengths)
-    results = LLM(folder, dtype="float32", **options).generate(prompts, greedy(steps, logprobs=-1))
-    for prompt, result in zip(prompts, results, strict=True):
-        output = result.outputs[0]
-        logits = model(torch.tensor([prompt + output.token_ids[:-1]])).logits[0, -steps:]
-        ours = [[step[token].logprob for token in range(VOCAB)] for step in output.logprobs]
-        torch.testing.assert_close(torch.tensor(ours), logits.log_softmax(-1), rtol=0, atol=1e-4)
+    llm = LLM(folder, dtype="float32", **options)
+    assert_logprobs_match(model, prompts, all_logprobs(llm, prompts, steps))
+
+
+def all_logprobs(llm, prompts, steps):
+    """For each prompt, its greedy tokens and their steps' [steps, V] logprobs."""
+    outputs = [each.outputs[0] for each in llm.generate(prompts, greedy(steps, logprobs=-1))]
+    return [
+        (o.token_ids, torch.tensor([[s[t].logprob for t in range(len(s))] for s in o.logprobs]))
+        for o in outputs
+    ]
+
+
+def assert_logprobs_match(model, prompts, results):
+    for prompt, (tokens, logprobs) in zip(prompts, results, strict=True):
+        logits = model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0]
+        expected = logits[-len(tokens) :].log_softmax(-1)
+        torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-4)
 
 
 def edit_json(path, **changes):

@@ -2,26 +2,29 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
 
-from fusedops.engine.loading.source import blame, read_json
+from fusedops.engine.loading.errors import blame
+from fusedops.engine.loading.source import read_json
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Checkpoint:
+    """A model's tensors. They map their files, so only the slices that are used get read."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, tuple[Path, Any]] = {}
+        self._files: dict[str, tuple[Path, safe_open]] = {}
         for path in _weight_files(folder):
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing, though the index lists it")
             with blame(f"{path} is truncated or not a safetensors file"):
                 file = safe_open(path, framework="pt")
             self._files.update(dict.fromkeys(file.keys(), (path, file)))
+        self._modules = {name.rpartition(".")[0] for name in self._files}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -29,18 +32,19 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
+    def has_module(self, name: str) -> bool:
+        """Whether any tensor is a direct child of `name`."""
+        return name in self._modules
+
     def path_of(self, name: str) -> Path:
         return self._files[name][0] if name in self._files else self.folder
 
-    def raw(self, name: str) -> Tensor:
-        """It is backed by the file until it is copied."""
+    def read_unchecked(self, name: str) -> Tensor:
+        """Return a tensor of whatever shape and dtype the file gives it."""
         return self._entry(name)[1].get_tensor(name)
 
     def read(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> Tensor:
-        """A tensor that must have this shape, and one of these safetensors types.
-
-        It maps the file, so only the parts that are then used are read.
-        """
+        """Return a tensor that must have this shape, and one of these safetensors dtypes."""
         path, file = self._entry(name)
         stored = file.get_slice(name)
         if stored.get_shape() != list(shape):
@@ -55,14 +59,14 @@ class Checkpoint:
             )
         return file.get_tensor(name)
 
-    def _entry(self, name: str) -> tuple[Path, Any]:
+    def _entry(self, name: str) -> tuple[Path, safe_open]:
         if name not in self._files:
             raise ValueError(f"{self.folder}: tensor {name} is missing from the checkpoint")
         return self._files[name]
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """As in transformers, a single file wins over an index that an earlier save left behind."""
+    """List the weight files. As in transformers, a single file wins over a leftover index."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]

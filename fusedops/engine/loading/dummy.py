@@ -9,15 +9,14 @@ from fusedops.engine.loading.checkpoint import Checkpoint
 
 
 class RandomCheckpoint(Checkpoint):
+    """A checkpoint that lists no tensor, so each block takes its first layout, and has them all."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-
-    def __contains__(self, name: str) -> bool:
-        """Asked only to choose between layouts, and whether a tied head is stored."""
-        return name == "model.embed_tokens.weight"
+        self._files, self._modules = {}, set()
 
     def read(self, name: str, *shape: int, types: tuple[str, ...] = ()) -> Tensor:
-        """Scaled to keep activations near 1. Seeded by the name, so that ranks agree."""
+        """Make a tensor that keeps activations near 1, seeded by its name so that ranks agree."""
         tensor = torch.ones(shape, dtype=self.dtype, device=self.device)
         if name.endswith("norm.weight"):
             return tensor

@@ -15,13 +15,15 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from fusedops.engine.loading.errors import blame, one_line
+
 # Never a pickle, and never code.
 _SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = "model*.safetensors"
+_WEIGHT_FILES = "model*.safetensors"
 
 
 class ModelSource:
-    """Weights are fetched apart from settings, so that an unusable model is refused early."""
+    """A model's folder. Weights are fetched last, so that an unusable model is refused early."""
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
@@ -37,7 +39,7 @@ class ModelSource:
 
     def fetch_weights(self) -> Path:
         if self._is_on_hub:
-            self._download([WEIGHT_FILES])
+            self._download([_WEIGHT_FILES])
         return self.folder
 
     def _download(self, patterns: list[str]) -> None:
@@ -72,16 +74,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ValueError(f"{path} holds a {type(settings).__name__}, expected a JSON object")
     return settings
-
-
-@contextlib.contextmanager
-def blame(cause: str) -> Iterator[None]:
-    """Turn whatever a library raises on a bad file into one line that names the file."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"{cause}: {one_line(error)}") from error
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

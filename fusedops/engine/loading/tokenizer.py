@@ -1,20 +1,17 @@
 """Loads a model's tokenizer, if it has one."""
 
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from fusedops.engine.loading.source import blame
+from fusedops.engine.loading.errors import blame
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(folder: Path, transformers_config: Any) -> Any | None:
+def load_tokenizer(folder: Path, hf_config: PreTrainedConfig) -> PreTrainedTokenizerBase | None:
     # Without a vocabulary transformers makes an empty tokenizer, rather than failing.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     with blame(f"the tokenizer in {folder} can't be read"):
-        return AutoTokenizer.from_pretrained(
-            folder, config=transformers_config, trust_remote_code=False
-        )
+        return AutoTokenizer.from_pretrained(folder, config=hf_config, trust_remote_code=False)

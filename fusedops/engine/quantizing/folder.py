@@ -6,16 +6,14 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fusedops.engine.config import FOLDER_VERSION, OWN_METHOD
-from fusedops.engine.layers import Experts, Layer
-from fusedops.engine.linear import SplitLinear
+from fusedops.engine.loading.readers.native import FORMAT_VERSION, NativeReader
 from fusedops.engine.loading.source import read_json
-from fusedops.gemm.ops import Int4Weight
+from fusedops.engine.model.layer import DecoderLayer
+from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.runtime.files import write_json
 
 _SHARD_BYTES = 2 * 2**30
@@ -28,7 +26,7 @@ _KEPT_FILES = (
 
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A draft to fill, which becomes `out` in one rename, or vanishes if filling it fails."""
+    """Yield a draft folder, which becomes `out` in one rename or vanishes on failure."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} exists and is not an empty folder: choose another --out")
@@ -57,7 +55,7 @@ def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> No
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    scheme = {"quant_method": OWN_METHOD, "format_version": FOLDER_VERSION}
+    scheme = {"quant_method": NativeReader.quant_method, "format_version": FORMAT_VERSION}
     scheme |= {"act_bits": act_bits, "recipe": recipe}
     write_json(
         folder / "config.json", read_json(source / "config.json") | {"quantization_config": scheme}
@@ -65,7 +63,7 @@ def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> No
 
 
 def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
-    """In shards, as the Hub names them. Only one shard is held in memory."""
+    """Write safetensors shards, named as on the Hub. Only one is held in memory."""
     drafts: list[tuple[Path, list[str]]] = []
     held: dict[str, Tensor] = {}
 
@@ -91,31 +89,13 @@ def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def tensors_of(layer: Layer, index: int) -> dict[str, Tensor]:
-    linears: dict[str, Any] = {"self_attn.o_proj": layer.out}
-    if isinstance(layer.qkv, SplitLinear):
-        linears["self_attn.qk_proj"], linears["self_attn.v_proj"] = layer.qkv.parts
-    else:
-        linears["self_attn.qkv_proj"] = layer.qkv
-    values: dict[str, Any] = {
-        "input_layernorm.weight": layer.attention_norm,
-        "post_attention_layernorm.weight": layer.mlp_norm,
-        "self_attn.q_norm.weight": layer.q_norm,
-        "self_attn.k_norm.weight": layer.k_norm,
-    }
-    if isinstance(layer.mlp, Experts):
-        values["mlp.gate.weight"] = layer.mlp.router
-        values["mlp.experts.gate_up_proj"] = layer.mlp.gate_up
-        values["mlp.experts.down_proj"] = layer.mlp.down
-    else:
-        linears |= {"mlp.gate_up_proj": layer.mlp.gate_up, "mlp.down_proj": layer.mlp.down}
-    for name, linear in linears.items():
-        values[name], values[f"{name}.bias"] = linear.weight, linear.bias
-
+def layer_tensors(layer: DecoderLayer) -> dict[str, Tensor]:
+    """Return a quantized layer's tensors under their names in the folder."""
     tensors = {}
-    for name, value in values.items():
-        if isinstance(value, Int4Weight):
-            tensors.update({f"{name}.{key}": tensor for key, tensor in value.state_dict().items()})
-        elif value is not None:
+    for name, value in layer.named_weights().items():
+        if isinstance(value, Tensor):
             tensors[name] = value
-    return {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items()}
+        else:
+            assert isinstance(value, DenseLinear | QuantizedLinear)
+            tensors |= {f"{name}.{key}": tensor for key, tensor in value.state_dict().items()}
+    return tensors

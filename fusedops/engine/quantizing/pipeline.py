@@ -1,6 +1,5 @@
-"""From a float model to a quantized folder."""
+"""The steps of `fusedops quantize`, from a float model to a quantized folder."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
@@ -8,9 +7,10 @@ from pathlib import Path
 import torch
 
 from fusedops.engine.corpus import windows_of
-from fusedops.engine.layers import Layer
 from fusedops.engine.llm import LLM
 from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.model.decoder import outer_tensor_names
+from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.quantizing import folder, samples
 from fusedops.engine.quantizing.calibration import quantized_layers
 from fusedops.engine.quantizing.recipes import RECIPES
@@ -32,7 +32,7 @@ def quantize_model(
     count: int | None,
     seed: int,
     device: torch.device,
-    progress: Callable[[Iterable[Layer], int], Iterable[Layer]],
+    progress: Callable[[Iterable[DecoderLayer], int], Iterable[DecoderLayer]],
 ) -> None:
     check_choice("act_bits", act_bits, (4, 8))
     check_choice("recipe", recipe, RECIPES)
@@ -42,7 +42,7 @@ def quantize_model(
     with folder.new_folder(out) as draft:
         opened = OpenedModel(model)
         config = opened.config
-        if config.quantization is not None:
+        if opened.reader is not None:
             raise ValueError(f"model {model} is already quantized: start from its float weights")
         count, size = (
             count or samples.default_count(config),
@@ -59,12 +59,15 @@ def quantize_model(
                     f"{calibration} has {len(windows[0])} tokens, and needs {_FEWEST_TOKENS}"
                 )
 
-        # On CPU the products of many tokens are fastest, and exact, in fp32.
-        loader = opened.loader(torch.float32 if device.type == "cpu" else None, device)
-        loader = dataclasses.replace(loader, keeps_plain_tensors=True)
-        outer = loader.outer_tensors()
-        embedding = next(iter(outer.values())).to(device, loader.dtype)
-        layers = quantized_layers(loader, embedding, windows, RECIPES[recipe], act_bits)
-        numbered = enumerate(progress(layers, config.num_layers))
-        folder.write_tensors(chain([outer], (folder.tensors_of(x, i) for i, x in numbered)), draft)
+        # On CPU, GEMMs of many tokens are fastest, and exact, in fp32.
+        dtype = torch.float32 if device.type == "cpu" else None
+        loader = opened.loader(dtype, device, max_model_len=size)
+        loader.repacks = False
+        outer = {
+            name: loader.checkpoint.read_unchecked(stored)
+            for name, stored in outer_tensor_names(config, loader).items()
+        }
+        layers = quantized_layers(config, loader, windows, RECIPES[recipe], act_bits)
+        tensors = map(folder.layer_tensors, progress(layers, len(config.layers)))
+        folder.write_tensors(chain([outer], tensors), draft)
         folder.write_settings(opened.source.folder, draft, act_bits, recipe)

@@ -1,4 +1,4 @@
-"""Which scales each projection gets."""
+"""The quantization recipes: which scales and group size each projection gets."""
 
 from typing import Any, NamedTuple
 

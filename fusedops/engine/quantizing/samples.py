@@ -2,8 +2,8 @@
 
 import random
 
-from fusedops.engine.config import ModelConfig
-from fusedops.engine.llm import LLM
+from fusedops.engine.llm import LLM, engine_of
+from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.params import SamplingParams
 from fusedops.runtime.sizes import ceil_div, clamp
 
@@ -11,22 +11,23 @@ WINDOW = 512
 
 
 def default_count(config: ModelConfig) -> int:
-    """Four tokens for each feature of the widest input, or GPTQ fits the samples' accidents."""
-    return clamp(ceil_div(4 * max(config.hidden_size, config.intermediate_size), WINDOW), 16, 128)
+    """Return enough windows for four tokens per unit of the largest K, or GPTQ overfits."""
+    largest_k = max(config.hidden_size, *(layer.mlp.row_parallel_k for layer in config.layers))
+    return clamp(ceil_div(4 * largest_k, WINDOW), 16, 128)
 
 
 def spread(windows: list[list[int]], count: int) -> list[list[int]]:
-    """Up to `count`, from all over the text."""
+    """Pick up to `count` windows, evenly spaced over the text."""
     count = min(count, len(windows))
     return [windows[index * len(windows) // count] for index in range(count)]
 
 
 def generated(llm: LLM, count: int, size: int, seed: int) -> list[list[int]]:
-    """The model's own text, each window sampled on from a random token."""
-    tokenizer, rng = llm._engine.tokenizer, random.Random(seed)
+    """Sample windows of the model's own text, each starting from a random token."""
+    tokenizer, rng = engine_of(llm).tokenizer, random.Random(seed)
     opening = [] if tokenizer is None else tokenizer.encode("")
     # Frequent tokens, and so real words, come first in a vocabulary.
-    common = range(max(llm._engine.model.config.vocab_size // 4, 1))
+    common = range(max(engine_of(llm).model.config.vocab_size // 4, 1))
     prompts = [[*opening, rng.choice(common)] for _ in range(count)]
     params = SamplingParams(max_tokens=size - len(prompts[0]), ignore_eos=True)
     return [

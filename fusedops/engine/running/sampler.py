@@ -1,4 +1,4 @@
-"""From sampling parameters to what the sampler reads, and from logits to log-probabilities."""
+"""Packs sampling parameters for the sampling kernel, and computes logprobs."""
 
 import hashlib
 import struct
@@ -8,29 +8,32 @@ import torch
 from torch import Tensor
 
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.scheduler import Chunk
+from fusedops.engine.scheduling.scheduler import Chunk
 from fusedops.sampling.ops import sample
 
-# Eight 32-bit words: temperature, min_p, top_k, top_p, the key, logprobs or -1, and a spare.
-_SETTINGS = struct.Struct("<ffif8sii")
+# Eight 32-bit words: temperature, min_p, top_k, top_p, the RNG key, logprobs or -1, and a spare.
+_ROW = struct.Struct("<ffif8sii")
 _KEY, _LOGPROBS = 4, 6
 _KEY_STEP = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)  # the golden ratio
 
 
-def draw_settings(params: SamplingParams, seed: int, vocab_size: int) -> bytes:
+def sampling_row(params: SamplingParams, seed: int, vocab_size: int) -> bytes:
+    """Pack one completion's row of the sampling table."""
     key = hashlib.blake2b(hex(seed).encode(), digest_size=8).digest()
     count = params.logprobs
     count = -1 if count is None else vocab_size if count < 0 else min(count, vocab_size)
     temperature, top_k = min(params.temperature, 1e30), min(params.top_k, vocab_size)
-    return _SETTINGS.pack(temperature, params.min_p, top_k, params.top_p, key, count, 0)
+    return _ROW.pack(temperature, params.min_p, top_k, params.top_p, key, count, 0)
 
 
-def settings_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
-    """A row for each draw. Its key follows from the seed and the position, so neither the batch
-    nor a preemption changes it. Padding is greedy.
+def sampling_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
+    """Build the table with a row for each sampled token. Padding rows are greedy.
+
+    A row's RNG key follows from the seed and the position, so neither the batch nor a preemption
+    changes it.
     """
-    last = [sequence.draw_settings for sequence, _, _, is_last in chunks if is_last]
-    rows = bytearray(b"".join(last).ljust(padded_to * _SETTINGS.size, b"\0"))
+    last = [sequence.sampling_row for sequence, _, _, is_last in chunks if is_last]
+    rows = bytearray(b"".join(last).ljust(padded_to * _ROW.size, b"\0"))
     table = np.frombuffer(rows, np.uint32).reshape(-1, 8)
     positions = np.fromiter([end for _, _, end, is_last in chunks if is_last], np.uint32, len(last))
     table[: len(last), _KEY : _KEY + 2] += positions[:, None] * _KEY_STEP
@@ -38,20 +41,20 @@ def settings_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
     return table.view(np.int32)
 
 
-def draw(logits: Tensor, table: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, table: Tensor) -> Tensor:
     floats = table.view(torch.float32)
     keys = table[:, _KEY : _KEY + 2]
     return sample(logits, floats[:, 0], floats[:, 1], table[:, 2], floats[:, 3], keys)
 
 
 def logprob_requests(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The draws that ask for log-probabilities, and for how many of the likeliest tokens'."""
+    """Return the rows that ask for logprobs, and for how many of the top tokens each asks."""
     (rows,) = (table[:, _LOGPROBS] >= 0).nonzero()
     return rows, table[rows, _LOGPROBS]
 
 
 def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
-    """Each drawn token's log-probability and rank, and the `count` likeliest with their ids."""
+    """Return each sampled token's logprob and rank, and the top `count` logprobs and their ids."""
     logprobs = logits.float().log_softmax(-1)
     own = logprobs.gather(1, tokens[:, None].long())
     values, ids = logprobs.topk(count)

@@ -5,8 +5,8 @@ from typing import Any
 
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams, stop_strings
-from fusedops.engine.scheduler import Sequence
-from fusedops.engine.text import Detokenizer
+from fusedops.engine.requests.detokenizer import Detokenizer
+from fusedops.engine.scheduling.scheduler import Sequence
 
 
 class Completion:
@@ -17,7 +17,7 @@ class Completion:
         request: RequestOutput,
         output: CompletionOutput,
         params: SamplingParams,
-        draw_settings: bytes,
+        sampling_row: bytes,
         max_length: int,
         end_tokens: Collection[int],
         tokenizer: Any | None,
@@ -30,13 +30,15 @@ class Completion:
             *(() if params.ignore_eos else end_tokens),
         }
         limit = min(max_length, len(self._prompt) + (params.max_tokens or max_length))
-        self.sequence = Sequence([], limit, draw_settings)
+        self.sequence = Sequence([], limit, sampling_row)
         self.restart()
 
     def restart(self) -> None:
         old, output = self.sequence, self.output
         tokens = self._prompt + output.token_ids
-        self.sequence = Sequence(tokens, old.limit, old.draw_settings, num_cached=old.num_cached)
+        self.sequence = Sequence(
+            tokens, old.max_length, old.sampling_row, num_cached=old.num_cached
+        )
         self._text = None
         if self._tokenizer is not None:
             self._text = Detokenizer(self._tokenizer, self._prompt, self._stop_strings)
@@ -66,7 +68,7 @@ class Completion:
         if text is not None and not is_stop:
             text.add(token)
             is_stop = text.found_stop
-        if is_stop or length >= self.sequence.limit:
+        if is_stop or length >= self.sequence.max_length:
             if text is not None:
                 self.output.text = text.final_text()
                 is_stop |= text.found_stop

@@ -1,29 +1,30 @@
-"""Decides which tokens each step computes: first come, first served."""
+"""First-come, first-served continuous batching, with chunked prefill and preemption."""
 
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from fusedops.engine.pages import EMPTY_PREFIX, PagePool
+from fusedops.engine.scheduling.pages import EMPTY_PREFIX, PagePool
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Invariant: once the steps scheduled so far have run, `pages` holds the keys of
-    `tokens[:num_computed]`, and at least one token is not computed. Prefill and decode differ only
-    in how many.
+    """The scheduler's state for one completion.
 
-    A token that the last step has yet to draw stands as -1 - its place among that step's draws.
+    Once the steps scheduled so far have run, `pages` holds the KV of `tokens[:num_computed]`, and
+    at least one token is not computed. Prefill and decode differ only in how many.
+
+    A token that the last step has yet to sample has a placeholder: -1 - its row in that step.
     """
 
     tokens: list[int]
-    limit: int  # it ends at this many tokens
-    draw_settings: bytes = b""  # for the sampler
+    max_length: int  # it ends at this many tokens
+    sampling_row: bytes = b""  # its packed sampling parameters
     num_computed: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    num_published: int = 0  # pages
-    prefix: int = EMPTY_PREFIX  # that those pages make
-    num_cached: int | None = None  # tokens that it found computed when it first started
+    num_published: int = 0  # pages that are in the prefix cache
+    prefix: int = EMPTY_PREFIX  # the id of the prefix that those pages hold
+    num_cached: int | None = None  # tokens that the prefix cache supplied when it first started
 
 
 # A sequence, its tokens [start, end), and whether they are its last and so yield a token. It is a
@@ -32,13 +33,15 @@ Chunk = tuple[Sequence, int, int, bool]
 
 
 class Scheduler:
+    """Decides which tokens each step computes."""
+
     def __init__(
-        self, pool: PagePool, max_sequences: int, max_tokens: int, shares_prefixes: bool
+        self, pool: PagePool, max_sequences: int, max_tokens: int, caches_prefixes: bool
     ) -> None:
         self.pool = pool
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.shares_prefixes = shares_prefixes
+        self.caches_prefixes = caches_prefixes
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
 
@@ -57,14 +60,14 @@ class Scheduler:
         self.waiting, self.running = OrderedDict(), []
 
     def schedule(self) -> list[Chunk]:
-        """The next step's work, with pages for all of it. It then counts as computed."""
+        """Choose the next step's chunks and allocate their pages. They then count as computed."""
         chunks: list[Chunk] = []
         pool, running, page_size = self.pool, self.running, self.pool.page_size
-        budget, index, next_draw = self.max_tokens, 0, -1
+        budget, index, placeholder = self.max_tokens, 0, -1
         while budget and (index < len(running) or self._admit()):
             sequence = running[index]
             start, end = sequence.num_computed, len(sequence.tokens)
-            if end >= sequence.limit:  # its last token is on its way
+            if end >= sequence.max_length:  # its last token is on its way
                 index += 1
                 continue
             if not (is_last := end - start <= budget):
@@ -74,11 +77,11 @@ class Scheduler:
                     self._preempt_youngest()
                     continue
                 pool.grow(sequence.pages, end)
-            if end // page_size > sequence.num_published and self.shares_prefixes:
+            if end // page_size > sequence.num_published and self.caches_prefixes:
                 self._publish(sequence, end)
             if is_last:
-                sequence.tokens.append(next_draw)
-                next_draw -= 1
+                sequence.tokens.append(placeholder)
+                placeholder -= 1
             sequence.num_computed = end
             chunks.append((sequence, start, end, is_last))
             budget -= end - start
@@ -86,8 +89,10 @@ class Scheduler:
         return chunks
 
     def _publish(self, sequence: Sequence, end: int) -> None:
-        """Before the step has run, so that later chunks of the same step share the pages too: in
-        every layer their keys are cached before attention reads them.
+        """Enter full pages in the prefix cache before their step has run.
+
+        Later chunks of the same step then share them too, since in every layer KV is cached before
+        attention reads it.
         """
         size = self.pool.page_size
         known = end - (sequence.tokens[end - 1] < 0)
@@ -102,8 +107,8 @@ class Scheduler:
             return False
         pool, sequence = self.pool, next(iter(self.waiting))
         pages, prefix = pool.find(sequence.tokens)
-        num_idle = sum(not pool.holders[page] for page in pages)
-        if pool.shortfall(pages, len(sequence.tokens)) + num_idle > pool.num_free:
+        num_evictable = sum(not pool.refcounts[page] for page in pages)
+        if pool.shortfall(pages, len(sequence.tokens)) + num_evictable > pool.num_free:
             return False
         pool.share(pages)
         sequence.pages.extend(pages)
@@ -116,7 +121,7 @@ class Scheduler:
         return True
 
     def _preempt_youngest(self) -> None:
-        """When it resumes, it computes again whichever of its keys have been overwritten."""
+        """Requeue the youngest sequence, which later recomputes whatever KV has been evicted."""
         sequence = self.running.pop()
         self.pool.release(sequence.pages)
         self.waiting[sequence] = None

@@ -1,4 +1,4 @@
-"""One copy to the device and one back, with no wait for either until the result is read."""
+"""A step's one host-to-device copy and one device-to-host copy, both asynchronous."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,8 +13,10 @@ _ALIGNMENT = 4  # int32s. Triton compiles anew for a pointer that isn't 16-byte 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class Parcel(NamedTuple):
-    words: Tensor  # int32, on the host
+class StagingBuffer(NamedTuple):
+    """All of a step's input arrays, packed into one host tensor."""
+
+    words: Tensor  # int32, pinned if it goes to a GPU
     shapes: Shapes
 
     def send(self, device: torch.device, into: Tensor | None = None) -> Tensor:
@@ -26,7 +28,10 @@ class Parcel(NamedTuple):
             yield words[start : start + math.prod(shape)].view(shape)
 
 
-def pack(contents: Iterable[tuple[np.ndarray, tuple[int, ...]]], device: torch.device) -> Parcel:
+def pack(
+    contents: Iterable[tuple[np.ndarray, tuple[int, ...]]], device: torch.device
+) -> StagingBuffer:
+    """Pack arrays, each at the start of a region of the shape that it is paired with."""
     arrays, shapes = zip(*contents, strict=True)
     *starts, size = _starts(shapes)
     # A fresh one each step: torch hands pinned memory out again only once its copy is over.
@@ -34,7 +39,7 @@ def pack(contents: Iterable[tuple[np.ndarray, tuple[int, ...]]], device: torch.d
     flat = words.numpy()
     for array, start in zip(arrays, starts, strict=True):
         flat[start : start + array.size] = array.ravel()
-    return Parcel(words, shapes)
+    return StagingBuffer(words, shapes)
 
 
 def _starts(shapes: Shapes) -> Iterator[int]:
@@ -44,7 +49,7 @@ def _starts(shapes: Shapes) -> Iterator[int]:
         yield (start := start + size + -size % _ALIGNMENT)
 
 
-class Reply:
+class HostCopy:
     """Tensors of 32-bit values on their way to the host."""
 
     def __init__(self, tensors: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Replays a decode step from fixed buffers: as a CUDA graph on a GPU."""
+"""Captures and replays decode steps as CUDA graphs."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -7,32 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.engine.team import Team
-from fusedops.engine.transfer import Parcel
+from fusedops.engine.parallel.group import TpGroup
+from fusedops.engine.running.staging import StagingBuffer
 from fusedops.runtime.backends import runs_kernels
 from fusedops.runtime.sizes import next_power_of_2
 
-# It reads the buffer that it was made for, and returns the logits and the drawn tokens.
+# A step bound to its input buffer. It returns the logits and the sampled tokens.
 Forward = Callable[[], tuple[Tensor, Tensor]]
-_MOST_ROWS = 512  # beyond this a step is long enough to hide its launches
+_MAX_ROWS = 512  # beyond this a step is long enough to hide its launches
 
 
 def bucket_of(rows: int) -> int:
-    """The size that a decode step is padded to; 0 if it runs eagerly."""
-    if rows > _MOST_ROWS:
+    """Return the batch size that a decode step is padded to, or 0 if it runs eagerly."""
+    if rows > _MAX_ROWS:
         return 0
     step = min(next_power_of_2(rows), 16 if rows <= 128 else 32)
     return rows + -rows % step
 
 
-class Graphs:
-    """A graph is captured when its shapes first come, and kept only if it matches the eager step.
+class DecodeGraphs:
+    """Cache of CUDA graphs, keyed by a step's shapes.
 
+    A graph is captured when its shapes first come, and kept only if it matches the eager step.
     Without a GPU the same buffers are refilled, and the function is called again.
     """
 
-    def __init__(self, device: torch.device, team: Team | None) -> None:
-        self.device, self.team = device, team
+    def __init__(self, device: torch.device, tp_group: TpGroup | None) -> None:
+        self.device, self.tp_group = device, tp_group
         self.is_enabled = True
         self._replays: dict[Hashable, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._pool: Any = None  # one for all, since they never run together
@@ -40,20 +41,22 @@ class Graphs:
         self._captured: list[torch.cuda.CUDAGraph] = []
 
     def close(self) -> None:
-        """NCCL can't destroy a communicator while a graph holds one of its calls."""
+        """Free the graphs. NCCL can't destroy a communicator while one holds its calls."""
         for graph in self._captured:
             graph.reset()
         self._captured.clear()
         self._replays.clear()
 
-    def run(self, key: Hashable, parcel: Parcel, bind: Callable[[Tensor], Forward]) -> Tensor:
-        """The drawn tokens, which the next run may overwrite."""
-        key = key, parcel.shapes, runs_kernels(self.device)
+    def run(
+        self, key: Hashable, staged: StagingBuffer, bind: Callable[[Tensor], Forward]
+    ) -> Tensor:
+        """Run a step and return its sampled tokens, which the next run may overwrite."""
+        key = key, staged.shapes, runs_kernels(self.device)
         if key in self._replays:
             buffer, replay = self._replays[key]
-            parcel.send(self.device, into=buffer)
+            staged.send(self.device, into=buffer)
             return replay()
-        buffer = parcel.send(self.device)
+        buffer = staged.send(self.device)
         forward = bind(buffer)
         logits, tokens = forward()  # which also compiles the kernels
         if self.device.type != "cuda":
@@ -79,12 +82,14 @@ class Graphs:
                 logits, tokens = forward()
         except RuntimeError as error:
             failure = str(error)
-        self._require(failure)
-        # The step runs a second time, and writes the same keys to the same slots.
+        self._raise_on_any_rank(failure)
+        # The step runs a second time, and writes the same KV to the same slots.
         logits.fill_(torch.nan)
         graph.replay()
         is_same = torch.allclose(logits, expected, 2**-6, 2**-6, equal_nan=True)
-        self._require(None if is_same else "a replay gave other logits than the eager step")
+        self._raise_on_any_rank(
+            None if is_same else "a replay gave other logits than the eager step"
+        )
 
         def replay() -> Tensor:
             graph.replay()
@@ -92,7 +97,7 @@ class Graphs:
 
         return replay
 
-    def _require(self, failure: str | None) -> None:
-        """Ranks must all replay, or none."""
-        if failure := self.team.first_complaint(failure) if self.team else failure:
+    def _raise_on_any_rank(self, failure: str | None) -> None:
+        """Raise on every rank if any has failed, since all must replay or none."""
+        if failure := self.tp_group.first_error(failure) if self.tp_group else failure:
             raise RuntimeError(failure)

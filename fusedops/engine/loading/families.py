@@ -1,0 +1,204 @@
+"""The table of model families. Each entry turns a transformers config into per-layer specs.
+
+A config keeps fields that its family's model code ignores, so an entry reads only those that
+transformers reads.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from fusedops.engine.loading.errors import require
+from fusedops.engine.loading.rope import head_dim_of, rope_spec
+from fusedops.engine.model.attention import AttentionSpec
+from fusedops.engine.model.config import POST_NORM, SANDWICH_NORM, LayerSpec, ModelConfig
+from fusedops.engine.model.mlp import MlpSpec
+from fusedops.engine.model.moe import MoeSpec
+from fusedops.engine.model.norm import NormSpec
+from fusedops.engine.model.rope import RopeSpec
+
+# From transformers' name for an activation to `swiglu`'s.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def llama(hf: PreTrainedConfig) -> ModelConfig:
+    return _model(hf, _biased_attention(hf), replace(_mlp(hf), bias=hf.mlp_bias))
+
+
+def mistral(hf: PreTrainedConfig) -> ModelConfig:
+    return _model(hf, replace(_attention(hf), sliding_window=hf.sliding_window), _mlp(hf))
+
+
+def ministral(hf: PreTrainedConfig) -> ModelConfig:
+    return _model(hf, _by_layer_type(hf, _attention(hf)), _mlp(hf))
+
+
+def mixtral(hf: PreTrainedConfig) -> ModelConfig:
+    return _model(hf, replace(_attention(hf), sliding_window=hf.sliding_window), _moe(hf))
+
+
+def qwen2(hf: PreTrainedConfig) -> ModelConfig:
+    return _model(hf, _by_layer_type(hf, replace(_attention(hf), qkv_bias=True)), _mlp(hf))
+
+
+def qwen3(hf: PreTrainedConfig) -> ModelConfig:
+    attention = replace(_biased_attention(hf), qk_norm="per_head")
+    return _model(hf, _by_layer_type(hf, attention), _mlp(hf))
+
+
+def qwen3_moe(hf: PreTrainedConfig) -> ModelConfig:
+    def mlp(index: int) -> MlpSpec | MoeSpec:
+        is_dense = index in hf.mlp_only_layers or hf.num_experts < 1
+        if is_dense or (index + 1) % hf.decoder_sparse_step:
+            return _mlp(hf)
+        size = hf.moe_intermediate_size
+        return replace(_moe(hf), intermediate_size=size, renormalize=hf.norm_topk_prob)
+
+    attention = replace(_biased_attention(hf), qk_norm="per_head", sliding_window=hf.sliding_window)
+    return _model(hf, attention, [mlp(index) for index in range(hf.num_hidden_layers)])
+
+
+def granitemoe(hf: PreTrainedConfig) -> ModelConfig:
+    return replace(
+        _model(hf, replace(_biased_attention(hf), scale=hf.attention_multiplier), _moe(hf)),
+        embedding_scale=float(hf.embedding_multiplier),
+        residual_scale=float(hf.residual_multiplier),
+        logit_scale=1 / hf.logits_scaling,
+    )
+
+
+def gemma3_text(hf: PreTrainedConfig) -> ModelConfig:
+    require("use_bidirectional_attention", bool(hf.use_bidirectional_attention), [False])
+    # attn_logit_softcapping is left over from Gemma 2: transformers never applies it here.
+    attention = [
+        replace(
+            _biased_attention(hf, rope_spec(hf, layer_type)),
+            sliding_window=window,
+            qk_norm="per_head",
+            scale=hf.query_pre_attn_scalar**-0.5,
+        )
+        for layer_type, window in zip(hf.layer_types, _sliding_windows(hf), strict=True)
+    ]
+    mlp = MlpSpec(hf.hidden_size, hf.intermediate_size, _activation(hf.hidden_activation))
+    return replace(
+        _model(hf, attention, mlp),
+        norm=NormSpec(hf.rms_norm_eps, weight_offset=1.0),
+        norm_names=SANDWICH_NORM,
+        embedding_scale=hf.hidden_size**0.5,
+        rounds_embedding_scale=True,
+        logit_softcap=hf.final_logit_softcapping,
+    )
+
+
+def phi3(hf: PreTrainedConfig) -> ModelConfig:
+    attention = _attention(hf, rope_spec(hf, allows_partial=True))
+    return _model(hf, replace(attention, sliding_window=hf.sliding_window), _mlp(hf))
+
+
+def olmo2(hf: PreTrainedConfig) -> ModelConfig:
+    attention = replace(_biased_attention(hf), qk_norm="across_heads")
+    return replace(_model(hf, attention, _mlp(hf)), norm_names=POST_NORM)
+
+
+def smollm3(hf: PreTrainedConfig) -> ModelConfig:
+    # Despite its name, no_rope_layers has a 1 for each layer that uses RoPE.
+    attention = [
+        spec if hf.no_rope_layers[index] else replace(spec, rope=None)
+        for index, spec in enumerate(_by_layer_type(hf, _biased_attention(hf)))
+    ]
+    return _model(hf, attention, replace(_mlp(hf), bias=hf.mlp_bias))
+
+
+def gpt_oss(hf: PreTrainedConfig) -> ModelConfig:
+    moe = MoeSpec(
+        hf.hidden_size, hf.intermediate_size, hf.num_local_experts, hf.num_experts_per_tok,
+        activation="gpt_oss", bias=True, interleaved=True, transposed=True,
+    )  # fmt: skip
+    return _model(hf, _by_layer_type(hf, replace(_biased_attention(hf), sinks=True)), moe)
+
+
+# Keyed by config.json's `model_type`.
+FAMILIES: dict[str, Callable[[PreTrainedConfig], ModelConfig]] = {
+    "llama": llama,
+    "mistral": mistral,
+    "ministral": ministral,
+    "mixtral": mixtral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "granitemoe": granitemoe,
+    "gemma3_text": gemma3_text,
+    "phi3": phi3,
+    "olmo2": olmo2,
+    "smollm3": smollm3,
+    "gpt_oss": gpt_oss,
+}
+
+
+def _model(
+    hf: PreTrainedConfig,
+    attention: AttentionSpec | Sequence[AttentionSpec],
+    mlp: MlpSpec | MoeSpec | Sequence[MlpSpec | MoeSpec],
+) -> ModelConfig:
+    """Build a pre-norm model, from one spec for all layers or one for each."""
+    count = hf.num_hidden_layers
+    attentions = attention if isinstance(attention, Sequence) else [attention] * count
+    mlps = mlp if isinstance(mlp, Sequence) else [mlp] * count
+    limits = [spec.rope.max_positions for spec in attentions if spec.rope]
+    return ModelConfig(
+        vocab_size=hf.vocab_size,
+        hidden_size=hf.hidden_size,
+        max_positions=min(limits, default=hf.max_position_embeddings),
+        tied_embeddings=hf.tie_word_embeddings,
+        layers=tuple(LayerSpec(*blocks) for blocks in zip(attentions, mlps, strict=True)),
+        norm=NormSpec(hf.rms_norm_eps),
+    )
+
+
+def _attention(hf: PreTrainedConfig, rope: RopeSpec | None = None) -> AttentionSpec:
+    return AttentionSpec(
+        hidden_size=hf.hidden_size,
+        num_heads=hf.num_attention_heads,
+        num_kv_heads=hf.num_key_value_heads,
+        head_dim=head_dim_of(hf),
+        rope=rope or rope_spec(hf),
+    )
+
+
+def _biased_attention(hf: PreTrainedConfig, rope: RopeSpec | None = None) -> AttentionSpec:
+    """Build attention whose four projections have a bias if `attention_bias` is set."""
+    return replace(_attention(hf, rope), qkv_bias=hf.attention_bias, o_bias=hf.attention_bias)
+
+
+def _sliding_windows(hf: PreTrainedConfig) -> list[int | None]:
+    for layer_type in hf.layer_types:
+        require("layer type", layer_type, ("full_attention", "sliding_attention"))
+    return [hf.sliding_window if each == "sliding_attention" else None for each in hf.layer_types]
+
+
+def _by_layer_type(hf: PreTrainedConfig, attention: AttentionSpec) -> list[AttentionSpec]:
+    """Give each layer the sliding window that `layer_types` asks for."""
+    return [replace(attention, sliding_window=window) for window in _sliding_windows(hf)]
+
+
+def _mlp(hf: PreTrainedConfig) -> MlpSpec:
+    return MlpSpec(hf.hidden_size, hf.intermediate_size, _activation(hf.hidden_act))
+
+
+def _moe(hf: PreTrainedConfig) -> MoeSpec:
+    return MoeSpec(
+        hf.hidden_size, hf.intermediate_size, hf.num_local_experts, hf.num_experts_per_tok,
+        activation=_activation(hf.hidden_act),
+    )  # fmt: skip
+
+
+def _activation(name: str) -> str:
+    require("activation", name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]

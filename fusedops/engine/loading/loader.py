@@ -1,0 +1,158 @@
+# mypy: disable-error-code="valid-type,attr-defined"
+"""Loads the weights that blocks ask for: sliced for this rank, converted, and on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fusedops.engine.loading.checkpoint import Checkpoint
+from fusedops.engine.loading.readers.base import SchemeReader
+from fusedops.engine.model.linear import (
+    DenseLinear,
+    ExpertLinear,
+    Linear,
+    QuantizedLinear,
+    SplitLinear,
+    fastest_dense_linear,
+)
+from fusedops.engine.model.rope import RopeSpec, RopeTable
+from fusedops.engine.model.weights import Modules
+from fusedops.engine.parallel.group import TpGroup
+from fusedops.engine.parallel.sharding import Shard, Span, take_spans, total_size
+from fusedops.gemm.ops import QuantizedWeight, quantize_weight
+
+
+@dataclass
+class CheckpointLoader:
+    """The `WeightLoader` for a checkpoint, whose methods that protocol describes."""
+
+    checkpoint: Checkpoint
+    reader: SchemeReader | None  # None for a float checkpoint
+    dtype: torch.dtype
+    device: torch.device
+    act_bits: int | None  # given for a float checkpoint, it quantizes the weights as they load
+    max_model_len: int
+    shard: Shard
+    tp_group: TpGroup | None = None
+    repacks: bool = True  # the quantizer needs float weights as plain tensors
+    _rope_tables: dict[RopeSpec, RopeTable] = field(default_factory=dict)
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint or self.checkpoint.has_module(name)
+
+    def tensor(self, name: str, *dims: Span, dtype: torch.dtype | None = None) -> Tensor:
+        stored = self.checkpoint.read(name, *(span.size for span in dims))
+        return self._concatenate([stored[tuple(span.as_slice() for span in dims)]], dtype=dtype)
+
+    def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
+        module = name.removesuffix(".weight")
+        if self.reader and self.reader.is_quantized(self.checkpoint, module):
+            raise ValueError(f"{self.checkpoint.folder}: a quantized {module} is not supported")
+        span = self.shard.vocabulary(vocab_size)
+        rows = self.checkpoint.read(name, vocab_size, hidden_size)[span.as_slice()]
+        return self._concatenate([rows, rows.new_zeros(span.length - len(rows), hidden_size)])
+
+    def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
+        named = [{f"{prefix}.{name}": n for name, n in layout.items()} for layout in layouts]
+        modules = next((each for each in named if self.has(next(iter(each)))), named[0])
+        if quantized := self._quantized_modules(modules):
+            weight = self._read_quantized(modules, k) if quantized == list(modules) else None
+            if weight is None:
+                own_layouts = ({name.removeprefix(f"{prefix}."): n} for name, n in modules.items())
+                return SplitLinear([self.linear(prefix, [m], k, has_bias) for m in own_layouts])
+            return self._quantized_linear(weight, self._bias(modules, k) if has_bias else None)
+        floats, bias = self._read_floats(modules, k), self._bias(modules, k) if has_bias else None
+        if self._quantizes_floats or not self.repacks:
+            return self._float_linear(floats, bias)
+        return fastest_dense_linear(floats, bias)
+
+    def stacked_experts(
+        self,
+        name: str,
+        num_experts: int,
+        n: Sequence[Span],
+        k: Span,
+        has_bias: bool,
+        is_transposed: bool,
+    ) -> ExpertLinear:
+        bias = None
+        if has_bias:
+            bias_name = f"{name}.bias" if f"{name}.bias" in self.checkpoint else f"{name}_bias"
+            stored = self.checkpoint.read(bias_name, num_experts, total_size(n))
+            bias = self._concatenate(take_spans(stored, n, 1), dim=1) if k.start == 0 else None
+        if self.reader and self.reader.is_quantized(self.checkpoint, name):
+            weight = self.reader.read_stacked(self.checkpoint, name, num_experts, n, k)
+            return self._quantized_linear(weight, bias)
+        if is_transposed:
+            stored = self.checkpoint.read(name, num_experts, k.size, total_size(n)).mT
+        else:
+            stored = self.checkpoint.read(name, num_experts, total_size(n), k.size)
+        parts = take_spans(stored[..., k.as_slice()], n, 1)
+        return self._float_linear(self._concatenate(parts, dim=1), bias)
+
+    def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
+        if not (quantized := self._quantized_modules(modules)):
+            floats = self._read_floats(modules, k).unflatten(0, (num_experts, -1))
+            return self._float_linear(floats, None)
+        if (weight := self._read_quantized(modules, k, num_experts)) is None:
+            raise ValueError(
+                f"{self.checkpoint.folder}: {quantized[0]} and the layer's other experts are "
+                "quantized differently, which is not supported"
+            )
+        return self._quantized_linear(weight, None)
+
+    def rope_table(self, spec: RopeSpec) -> RopeTable:
+        if spec not in self._rope_tables:
+            self._rope_tables[spec] = spec.table(self.max_model_len, self.device)
+        return self._rope_tables[spec]
+
+    @property
+    def _quantizes_floats(self) -> bool:
+        """What a quantized checkpoint left in floats stays so."""
+        return self.act_bits is not None and self.reader is None
+
+    def _quantized_modules(self, modules: Modules) -> list[str]:
+        reader = self.reader
+        return [name for name in modules if reader and reader.is_quantized(self.checkpoint, name)]
+
+    def _read_quantized(
+        self, modules: Modules, k: Span, num_experts: int | None = None
+    ) -> QuantizedWeight | None:
+        assert self.reader is not None
+        return self.reader.read(self.checkpoint, modules, k, num_experts)
+
+    def _quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> QuantizedLinear:
+        assert self.act_bits is not None
+        return QuantizedLinear(weight.to(self.device), bias, self.act_bits)
+
+    def _float_linear(self, weight: Tensor, bias: Tensor | None) -> ExpertLinear:
+        if self._quantizes_floats:
+            return self._quantized_linear(quantize_weight(weight), bias)
+        return DenseLinear(weight, bias)
+
+    def _read_floats(self, modules: Modules, k: Span) -> Tensor:
+        parts = []
+        for module, n in modules.items():
+            stored = self.checkpoint.read(f"{module}.weight", total_size(n), k.size)
+            parts += take_spans(stored[:, k.as_slice()], n, 0)
+        return self._concatenate(parts)
+
+    def _bias(self, modules: Modules, k: Span) -> Tensor | None:
+        parts = []
+        for module, n in modules.items():
+            parts += take_spans(self.checkpoint.read(f"{module}.bias", total_size(n)), n, 0)
+        # The ranks of a row-parallel layer add up their outputs, so only the first has the bias.
+        return self._concatenate(parts) if k.start == 0 else None
+
+    def _concatenate(
+        self, parts: list[Tensor], dim: int = 0, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Copy straight from the mapped files into one new tensor on the device."""
+        sizes, shape = [part.shape[dim] for part in parts], list(parts[0].shape)
+        shape[dim] = sum(sizes)
+        joined = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        for target, part in zip(joined.split(sizes, dim), parts, strict=True):
+            target.copy_(part)
+        return joined

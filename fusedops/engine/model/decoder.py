@@ -1,0 +1,108 @@
+"""The decoder-only transformer that serves every supported family."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops.engine.model.batch import Batch, LayerCache
+from fusedops.engine.model.config import ModelConfig
+from fusedops.engine.model.layer import DecoderLayer, scaled
+from fusedops.engine.model.linear import fastest_dense_linear
+from fusedops.engine.model.residual import ResidualStream
+from fusedops.engine.model.weights import WeightLoader
+from fusedops.engine.parallel.sharding import whole
+from fusedops.runtime.registry import trusted_arguments
+
+KvCache = list[LayerCache]
+
+_EMBEDDING, _FINAL_NORM, _LM_HEAD = "model.embed_tokens", "model.norm", "lm_head"
+
+
+def outer_tensor_names(config: ModelConfig, loader: WeightLoader) -> dict[str, str]:
+    """Map each tensor outside the layers to the name that the checkpoint stores it under."""
+    names = {module: module for module in (_EMBEDDING, _FINAL_NORM, _LM_HEAD)}
+    tables = [module for module in (_EMBEDDING, _LM_HEAD) if loader.has(module)]
+    if config.tied_embeddings and len(tables) < 2:
+        # A tied checkpoint may keep its one table under either name.
+        names[_EMBEDDING] = tables[0] if tables else _EMBEDDING
+        del names[_LM_HEAD]
+    return {f"{module}.weight": f"{stored}.weight" for module, stored in names.items()}
+
+
+class Embedding:
+    """This rank's rows of the token embedding, which starts a residual stream."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
+        name = outer_tensor_names(config, loader)[f"{_EMBEDDING}.weight"]
+        self.weight = loader.vocabulary_table(name, config.vocab_size, config.hidden_size)
+        self._tp_group = loader.tp_group
+        self._has_post_norms = config.norm_names.post_attention is not None
+        self._scale = config.embedding_scale
+        if config.rounds_embedding_scale:
+            self._scale = torch.tensor(self._scale, dtype=self.weight.dtype).item()
+
+    def __call__(self, batch: Batch) -> ResidualStream:
+        if self._tp_group is None:
+            x = self.weight[batch.token_ids]
+        else:
+            rows = batch.token_ids - self._tp_group.shard.rank * len(self.weight)
+            clamped = rows.clamp(0, len(self.weight) - 1)
+            x = torch.where((rows == clamped)[:, None], self.weight[clamped], 0)
+        return ResidualStream(batch, scaled(x, self._scale), self._tp_group, self._has_post_norms)
+
+
+class Decoder:
+    """This rank's part of a causal language model, from token ids to logits."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
+        self.config, self.shard, self.tp_group = config, loader.shard, loader.tp_group
+        self.embed_tokens = Embedding(config, loader)
+        table = self.embed_tokens.weight
+        self.dtype, self.device = table.dtype, table.device
+        if name := outer_tensor_names(config, loader).get(f"{_LM_HEAD}.weight"):
+            table = loader.vocabulary_table(name, config.vocab_size, config.hidden_size)
+        self.lm_head = fastest_dense_linear(table)
+        self.norm = config.norm.load(loader, _FINAL_NORM, whole(config.hidden_size))
+        self.layers = [DecoderLayer.load(config, loader, i) for i in range(len(config.layers))]
+        self._has_run = False
+
+    @property
+    def bytes_per_token(self) -> int:
+        """The bytes of weights that decoding one token reads."""
+        blocks = (block for layer in self.layers for block in (layer.self_attn, layer.mlp))
+        return self.lm_head.nbytes + sum(block.bytes_per_token for block in blocks)
+
+    def __call__(self, batches: Sequence[Batch], cache: KvCache) -> Tensor:
+        """Run one batch or two micro-batches, and return the logits of their `logit_rows`."""
+        return self.logits(self.hidden_states(batches, cache))
+
+    def hidden_states(self, batches: Sequence[Batch], cache: KvCache) -> Tensor:
+        """Append the batches' KV to the cache, and return the final norm of their `logit_rows`."""
+        with contextlib.ExitStack() as stack:
+            # One checked step shows that the ops accept this model's shapes.
+            if self._has_run:
+                stack.enter_context(trusted_arguments())
+            if self.tp_group and len(batches) > 1:
+                stack.enter_context(self.tp_group.overlapping())
+            streams = [self.embed_tokens(batch) for batch in batches]
+            for layer, layer_cache in zip(self.layers, cache, strict=True):
+                layer(streams, layer_cache)
+            rows = [self._final_norm(stream) for stream in streams]
+        self._has_run = True
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Apply the LM head. Every rank gets the whole vocabulary."""
+        logits = self.lm_head(hidden_states)
+        if self.tp_group:
+            logits = self.tp_group.all_gather_columns(logits)[:, : self.config.vocab_size]
+        logits = scaled(logits, self.config.logit_scale)
+        softcap = self.config.logit_softcap
+        return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+    def _final_norm(self, stream: ResidualStream) -> Tensor:
+        normed = stream.read(self.norm, self.lm_head)
+        assert isinstance(normed, Tensor)  # the LM head is never quantized
+        return normed.index_select(0, stream.batch.logit_rows)

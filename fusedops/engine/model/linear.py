@@ -1,0 +1,163 @@
+# mypy: disable-error-code="valid-type,attr-defined"
+"""Linear layers: the one module of the model that knows how a weight is held."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedops.activation.ops import swiglu
+from fusedops.gemm.ops import (
+    QuantizedActivation,
+    QuantizedWeight,
+    norm_quantize,
+    quantized_linear,
+    swiglu_quantize,
+)
+from fusedops.moe.ops import fused_moe
+from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.compat import onednn_linear, onednn_pack, onednn_supports
+
+# The input of a linear layer. Only the layer that quantized it is given a quantized one.
+Activation = Tensor | QuantizedActivation
+
+
+class Linear(ABC):
+    """A linear layer, which also runs the op before it so that it can fuse quantizing into that."""
+
+    @abstractmethod
+    def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
+        """Return ``x @ weight.T + bias``, written into `out` where that costs nothing."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The weight's size in memory."""
+
+    def input_from_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Activation, Tensor]:
+        """Return the RMSNorm of ``x + residual`` as this layer's input, and the new residual."""
+        if residual is None:
+            return rms_norm(x, weight, eps), x
+        return add_rms_norm(x, residual, weight, eps)
+
+    def input_from_gate(self, gate_up: Tensor, activation: str) -> Activation:
+        """Return the gated activation of `gate_up` as this layer's input."""
+        return swiglu(gate_up, activation=activation)
+
+
+@dataclass
+class DenseLinear(Linear):
+    """A float weight [N, K], or the experts' [E, N, K]."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
+        assert isinstance(x, Tensor)
+        if out is None:
+            return F.linear(x, self.weight, self.bias)
+        if self.bias is None:
+            return torch.mm(x, self.weight.T, out=out)
+        return torch.addmm(self.bias, x, self.weight.T, out=out)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
+
+
+class OneDnnLinear(Linear):
+    """A float weight packed once for oneDNN, as inductor packs frozen weights.
+
+    For a few tokens on CPU, `F.linear` leaves much of the memory bandwidth unused.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._packed, self._bias, self._nbytes = onednn_pack(weight), bias, weight.nbytes
+
+    def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
+        assert isinstance(x, Tensor)
+        return onednn_linear(x, self._packed, self._bias)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+
+@dataclass
+class QuantizedLinear(Linear):
+    """A quantized weight [N, K], or the experts' [E, N, K], and the bits of its activations."""
+
+    weight: QuantizedWeight
+    bias: Tensor | None
+    act_bits: int
+
+    def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
+        return quantized_linear(x, self.weight, self.bias, act_bits=self.act_bits)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weight.state_dict() | ({} if self.bias is None else {"bias": self.bias})
+
+    def input_from_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Activation, Tensor]:
+        return norm_quantize(x, residual, weight, eps, self.weight, self.act_bits)
+
+    def input_from_gate(self, gate_up: Tensor, activation: str) -> Activation:
+        if activation != "silu":
+            return super().input_from_gate(gate_up, activation)
+        return swiglu_quantize(gate_up, self.weight, self.act_bits)
+
+
+@dataclass
+class SplitLinear(Linear):
+    """Projections that share an input, but not a GEMM because they are quantized differently."""
+
+    parts: list[Linear]
+
+    def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=-1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+# The stacked weights of a layer's experts, which only `run_experts` multiplies.
+ExpertLinear = DenseLinear | QuantizedLinear
+
+
+def fastest_dense_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    """Return a linear layer for a float weight, which is repacked if its device gains by that."""
+    if weight.is_cpu and onednn_supports(weight.dtype):
+        return OneDnnLinear(weight, bias)
+    return DenseLinear(weight, bias)
+
+
+def run_experts(
+    x: Tensor,
+    gate_up: ExpertLinear,
+    down: ExpertLinear,
+    routing: tuple[Tensor, Tensor],
+    activation: str,
+    interleaved: bool,
+) -> Tensor:
+    """Run `fused_moe` with the weights and expert ids in `routing`."""
+    options: dict[str, Any] = (
+        {"act_bits": down.act_bits} if isinstance(down, QuantizedLinear) else {}
+    )
+    return fused_moe(
+        x, gate_up.weight, down.weight, *routing, activation=activation,
+        gate_up_bias=gate_up.bias, down_bias=down.bias, interleaved=interleaved, **options,
+    )  # fmt: skip

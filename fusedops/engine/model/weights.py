@@ -1,0 +1,52 @@
+"""The interface through which a block loads its weights, whatever the checkpoint's format."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fusedops.engine.model.linear import ExpertLinear, Linear
+from fusedops.engine.model.rope import RopeSpec, RopeTable
+from fusedops.engine.parallel.group import TpGroup
+from fusedops.engine.parallel.sharding import Shard, Span
+
+# Checkpoint modules that share an input. Each has a span of N for every projection that it holds,
+# such as {"q_proj": [q], "k_proj": [k], "v_proj": [v]} or {"qkv_proj": [q, k, v]}.
+Modules = Mapping[str, Sequence[Span]]
+
+
+class WeightLoader(Protocol):
+    """Reads this rank's slice of named weights, and puts it on the device in the model's dtype."""
+
+    shard: Shard
+    tp_group: TpGroup | None
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor or a module of this name."""
+
+    def tensor(self, name: str, *dims: Span, dtype: torch.dtype | None = None) -> Tensor:
+        """Load a float tensor, given the span of each dimension."""
+
+    def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
+        """Load this rank's rows of the embedding or the LM head."""
+
+    def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
+        """Load projections as one linear layer, from the first layout that the checkpoint has."""
+
+    def stacked_experts(
+        self,
+        name: str,
+        num_experts: int,
+        n: Sequence[Span],
+        k: Span,
+        has_bias: bool,
+        is_transposed: bool,
+    ) -> ExpertLinear:
+        """Load a projection of all experts from one tensor: [E, N, K], or transposed [E, K, N]."""
+
+    def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
+        """Load a projection of all experts from a module for each, given in the experts' order."""
+
+    def rope_table(self, spec: RopeSpec) -> RopeTable:
+        """Return the cos and sin tables, which layers with equal specs share."""

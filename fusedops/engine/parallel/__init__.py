@@ -1,0 +1,1 @@
+"""Tensor parallelism: sharding, the TP group, and compute-communication overlap."""

@@ -1,0 +1,1 @@
+"""A request on the host: prompt checks, chat templates, detokenizing and stop conditions."""

@@ -1,0 +1,1 @@
+"""Runs a scheduled step on the device: its inputs, the KV cache, CUDA graphs and sampling."""

@@ -1,0 +1,157 @@
+"""Queues a step on the device, and returns without waiting for it."""
+
+import contextlib
+from collections.abc import Collection, Hashable
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.engine.model.batch import Batch, PlanKey
+from fusedops.engine.model.decoder import Decoder, KvCache
+from fusedops.engine.outputs import Logprob
+from fusedops.engine.parallel.overlap import split_step
+from fusedops.engine.running import sampler
+from fusedops.engine.running.graphs import DecodeGraphs, Forward, bucket_of
+from fusedops.engine.running.inputs import HostBatch, build_host_batch
+from fusedops.engine.running.staging import HostCopy, StagingBuffer, pack
+from fusedops.engine.scheduling.scheduler import Chunk, Sequence
+from fusedops.runtime.devices import facts_of
+
+_INTERPRETED_SMS = 2  # it runs programs one after another, so more would only take longer
+
+
+class PreparedStep(NamedTuple):
+    """The result of all the host's work for a step."""
+
+    micro_batches: list[HostBatch]
+    logprob_counts: dict[int, int]  # for the rows that ask for logprobs
+    staged: StagingBuffer
+
+    @property
+    def plan_constants(self) -> Hashable:
+        drafts = (draft for batch in self.micro_batches for draft in batch.drafts.values())
+        return tuple(draft.constants for draft in drafts)
+
+
+def prepare_step(
+    micro_batches: list[list[Chunk]],
+    plan_keys: Collection[PlanKey],
+    page_size: int,
+    num_sms: int,
+    padded_to: int,
+    device: torch.device,
+) -> PreparedStep:
+    """Build a step's inputs, attention plans and sampling table, in one staging buffer."""
+    batches = [
+        build_host_batch(chunks, plan_keys, page_size, num_sms, padded_to)
+        for chunks in micro_batches
+    ]
+    table = sampler.sampling_table(list(chain(*micro_batches)), padded_to)
+    rows, counts = sampler.logprob_requests(table)
+    contents = chain(
+        *(batch.contents() for batch in batches), ((a, a.shape) for a in (table, rows))
+    )
+    logprob_counts = dict(zip(rows.tolist(), counts.tolist(), strict=True))
+    return PreparedStep(batches, logprob_counts, pack(contents, device))
+
+
+class LaunchedStep(NamedTuple):
+    """A step that the device may still be running."""
+
+    sequences: list[Sequence]  # those that sample a token, in the order of the rows
+    logprob_counts: dict[int, int]
+    results: HostCopy
+
+
+class ModelRunner:
+    """Runs scheduled chunks through the model and the sampler."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        cache: KvCache,
+        max_sequences: int,
+        uses_graphs: bool,
+        overlap_min_tokens: int | None,
+    ) -> None:
+        self.model, self.cache, self.overlap_min_tokens = model, cache, overlap_min_tokens
+        self.graphs = DecodeGraphs(model.device, model.tp_group)
+        self.graphs.is_enabled = uses_graphs
+        self._page_size = cache[0][0].shape[1]
+        self._plan_keys = list(dict.fromkeys(layer.self_attn.plan_key for layer in model.layers))
+        blocks = model.config.layers[-1]
+        self._gemms = [shape for block in blocks for shape in block.gemm_shapes(model.shard)]
+        self._on_gpu = model.device.type == "cuda"
+        self._num_sms = facts_of(model.device).num_sms if self._on_gpu else None
+        # The last step's tokens, which the next step reads before the host has seen them.
+        self._last_tokens = torch.zeros(max_sequences, dtype=torch.int32, device=model.device)
+
+    @torch.inference_mode()
+    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
+        """Queue the step, and the copy of its results to the host."""
+        model, device = self.model, self.model.device
+        sequences = [sequence for sequence, _, _, is_last in chunks if is_last]
+        micro_batches = split_step(chunks, self._gemms, self._num_sms, self.overlap_min_tokens)
+        num_tokens = sum([end - start for _, start, end, _ in chunks])
+        is_decode = num_tokens == len(sequences) and len(micro_batches) == 1
+        bucket = bucket_of(len(chunks)) if is_decode and self.graphs.is_enabled else 0
+        num_sms = self._num_sms or _INTERPRETED_SMS
+        step = prepare_step(
+            micro_batches, self._plan_keys, self._page_size, num_sms, bucket, device
+        )
+
+        on_device = torch.cuda.device(device) if self._on_gpu else contextlib.nullcontext()
+        with on_device, torch.autocast(device.type, enabled=False):
+            # A graph keeps no logits.
+            if bucket and not step.logprob_counts:
+                bind = partial(self._bind, step)
+                tokens = self.graphs.run(step.plan_constants, step.staged, bind)
+            else:
+                words = step.staged.send(device)
+                logits, tokens = self._bind(step, words)()
+            results = [self._last_tokens[: len(sequences)].copy_(tokens[: len(sequences)])]
+            if step.logprob_counts:
+                *_, rows = step.staged.unpack(words)
+                most = max(step.logprob_counts.values())
+                results += sampler.top_logprobs(logits[rows], tokens[rows], most)
+            if model.tp_group:
+                results.append(model.tp_group.failure_flag)
+            return LaunchedStep(sequences, step.logprob_counts, HostCopy(results))
+
+    def collect(self, step: LaunchedStep) -> tuple[list[int], dict[int, dict[int, Logprob]]]:
+        """Wait for a step's tokens, and for the logprobs of the rows that asked for them."""
+        tokens, *rest = step.results.wait()
+        if self.model.tp_group:
+            (failure_code,) = rest.pop()
+            self.model.tp_group.check(failure_code)
+        logprobs = {}
+        for (row, count), own, rank, values, ids in zip(
+            step.logprob_counts.items(), *rest, strict=True
+        ):
+            logprobs[row] = {tokens[row]: Logprob(own, rank)}
+            logprobs[row] |= {ids[i]: Logprob(values[i], i + 1) for i in range(count)}
+        return tokens, logprobs
+
+    def close(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self.model.device)  # a step may still be in flight
+        self.graphs.close()
+        self.cache.clear()
+        if self.model.tp_group:
+            self.model.tp_group.comm.close()
+
+    def _bind(self, step: PreparedStep, words: Tensor) -> Forward:
+        tensors = step.staged.unpack(words)
+        batches = [batch.on_device(tensors) for batch in step.micro_batches]
+        return partial(self._forward, batches, next(tensors))
+
+    def _forward(self, batches: list[Batch], sampling_table: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model([self._fill_placeholders(batch) for batch in batches], self.cache)
+        return logits, sampler.sample_tokens(logits, sampling_table)
+
+    def _fill_placeholders(self, batch: Batch) -> Batch:
+        ids = batch.token_ids
+        return batch._replace(token_ids=ids.where(ids >= 0, self._last_tokens[(~ids).clamp(min=0)]))
