@@ -1,21 +1,23 @@
 """Thin modules over the ops."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 
 from fusedops.activation.reference import GATES
+from fusedops.gemm.formats import PackedWeight
 from fusedops.gemm.ops import (
     STATE_KEYS,
     Int4Weight,
     QuantizedActivation,
     from_state,
+    pack_int4,
     quantize_weight,
     w4a4_linear,
 )
+from fusedops.gemm.tensors import unwrap_weight, wrap_weight
 from fusedops.moe.ops import fused_moe, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice, check_range
@@ -41,7 +43,11 @@ class RMSNorm(torch.nn.Module):
     def reset_parameters(self) -> None:
         torch.nn.init.ones_(self.weight)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    @overload
+    def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         weight = self.weight if self.weight.dtype == x.dtype else self.weight.float()
         if residual is None:
             return rms_norm(x, weight, self.eps)
@@ -86,7 +92,9 @@ class MoE(torch.nn.Module):
             bound = weight.shape[-1] ** -0.5
             torch.nn.init.uniform_(weight, -bound, bound)
 
-    def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Any:
+    def forward(
+        self, x: Tensor, *, return_router_logits: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """[..., H] to [..., H]. The router's logits, [..., E], are for a balancing loss."""
         logits = self.gate(x)
         routing = route(
@@ -102,8 +110,9 @@ class MoE(torch.nn.Module):
 
 
 class W4A4Linear(torch.nn.Module):
-    """A linear layer with a frozen 4-bit weight. Gradients go straight through to its input, so
-    an adapter such as LoRA trains on top of it.
+    """A linear layer with a frozen 4-bit weight.
+
+    Gradients go straight through to its input, so an adapter such as LoRA trains on top of it.
 
     A new layer's weight is zero: fill it with `load_state_dict`, which also brings the stored
     grouping, rotation and smoothing. Or start from `from_linear`.
@@ -125,19 +134,17 @@ class W4A4Linear(torch.nn.Module):
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.bias = torch.nn.Parameter(zeros) if bias else None
         # Every row is alike, so one is quantized and repeated.
-        row = quantize_weight(torch.zeros(1, in_features, device=device))
-        self._hold(
-            dataclasses.replace(
-                row,
-                _codes=row._codes.repeat(out_features, 1),
-                _row_scales=row._row_scales.repeat(out_features),
-                _group_scales=row._group_scales.repeat(1, out_features),
-            )
+        row = unwrap_weight(quantize_weight(torch.zeros(1, in_features, device=device)))
+        repeated = row._replace(
+            codes=row.codes.repeat(out_features, 1),
+            row_scales=row.row_scales.repeat(out_features),
+            group_scales=row.group_scales.repeat(1, out_features),
         )
+        self._hold(wrap_weight(Int4Weight, repeated))
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, *, act_bits: int = 4, **options: Any) -> Self:
-        """`options` go to `quantize_weight`. The bias is copied."""
+        """Quantize a `torch.nn.Linear` with `quantize_weight`'s `options`, and copy its bias."""
         layer = cls(
             linear.in_features, linear.out_features, False, act_bits=act_bits, device="meta"
         )
@@ -148,14 +155,19 @@ class W4A4Linear(torch.nn.Module):
 
     @property
     def weight(self) -> Int4Weight:
-        smoothing = self._smoothing
-        return dataclasses.replace(
-            self._basis,
-            _codes=self._codes,
-            _row_scales=self._row_scales.view(torch.float32),
-            _group_scales=self._group_scales.view(self._basis._group_scales.dtype),
-            _smoothing=None if smoothing is None else smoothing.view(torch.float32),
+        """The quantized weight, which shares this layer's buffers."""
+        basis, smoothing = unwrap_weight(self._basis), self._smoothing
+        packed = PackedWeight(
+            format=basis.format,
+            codes=self._codes,
+            row_scales=self._row_scales.view(torch.float32),
+            group_scales=self._group_scales.view(basis.group_scales.dtype),
+            smoothing=None if smoothing is None else smoothing.view(torch.float32),
+            in_features=basis.in_features,
+            group_size=basis.group_size,
+            rotation=basis.rotation,
         )
+        return wrap_weight(Int4Weight, packed, like=self._basis)
 
     def forward(self, x: Tensor | QuantizedActivation) -> Tensor:
         return w4a4_linear(x, self.weight, self.bias, act_bits=self.act_bits)
@@ -170,12 +182,12 @@ class W4A4Linear(torch.nn.Module):
     _smoothing: Tensor | None
 
     def _hold(self, weight: Int4Weight) -> None:
-        """As int32 buffers, which follow the module between devices and which no cast rounds."""
+        """Keep a weight in int32 buffers, which move with the module and which no cast rounds."""
         self._basis = weight.to("meta")
-        for name in ("_codes", "_row_scales", "_group_scales", "_smoothing"):
-            tensor = getattr(weight, name)
+        for name in ("codes", "row_scales", "group_scales", "smoothing"):
+            tensor = getattr(unwrap_weight(weight), name)
             bits = None if tensor is None else tensor.view(torch.int32)
-            self.register_buffer(name, bits, persistent=False)
+            self.register_buffer(f"_{name}", bits, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def spare_bits(tensor: Tensor) -> Tensor:
@@ -215,7 +227,7 @@ class W4A4Linear(torch.nn.Module):
             return
         try:
             check_choice(f"{prefix}act_bits", act_bits, (4, 8))
-            weight = Int4Weight._from_parts(from_state(ours, f"{prefix}weight."))
+            weight = pack_int4(from_state(ours, f"{prefix}weight."))
         except ValueError as error:
             errors.append(str(error))
             return

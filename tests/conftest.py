@@ -113,8 +113,9 @@ def _poison_allocations(monkeypatch):
 
     def poisoned(self, *size, **options):
         tensor = new_empty(self, *size, **options)
-        if type(tensor) is not torch.Tensor or tensor.is_meta:
+        if type(tensor) is not torch.Tensor:
             return tensor
+        # On meta tensors too, so that a launch plan records the fill.
         return tensor.fill_(
             torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
         )
@@ -129,8 +130,8 @@ def _compile_each_launch(arch, monkeypatch):
 
     interpret = interpreter.interpret
 
-    def compile_and_interpret(*args, **options):
-        Compiler(KNOWN_DEVICES[arch]).compile(*args, **options)
-        interpret(*args, **options)
+    def compile_and_interpret(kernel, grid, *args, **options):
+        Compiler(KNOWN_DEVICES[arch]).take(kernel, grid, args, options)
+        interpret(kernel, grid, *args, **options)
 
     monkeypatch.setattr(interpreter, "interpret", compile_and_interpret)

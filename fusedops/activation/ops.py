@@ -1,7 +1,5 @@
 """The gated activation of a transformer's MLP."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fusedops.activation import reference
@@ -12,7 +10,9 @@ from fusedops.runtime.checks import (
     check_not_scalar,
     check_same_shape,
 )
-from fusedops.runtime.registry import Gradient, Op, register
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
@@ -21,7 +21,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") 
     Args:
         gate: [..., I]; or without ``up``, [..., 2I] holding the gate and then ``up``.
         up: [..., I], in ``gate``'s dtype.
-        activation: in the place of SiLU, another of those that `fused_moe` has.
+        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"gpt_oss"``, as in `fused_moe`.
 
     Returns:
         [..., I], in ``gate``'s dtype.
@@ -40,52 +40,53 @@ def _check(gate: Tensor, up: Tensor | None, activation: str = "silu") -> None:
         raise ValueError(f"gate has shape {list(gate.shape)}, expected [..., 2I] without up")
 
 
-def _fake(gate: Tensor, up: Tensor | None, *_: str) -> Tensor:
+def _fake(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
     return gate.new_empty(*gate.shape[:-1], gate.shape[-1] // (2 if up is None else 1))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = inputs[2:]
-    ctx.save_for_backward(*inputs[:2])
+def _fake_backward(
+    grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str = "silu"
+) -> Tensor:
+    return gate.new_empty(*grad_y.shape[:-1], 2 * grad_y.shape[-1])
 
 
-def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    gate, up = ctx.saved_tensors
-    backward = _gated_backward if ctx.options else _swiglu_backward
-    grad_both = backward(grad_y, gate, up, *ctx.options)
-    grads = (grad_both, None) if up is None else reference.gate_and_up(grad_both, None)
-    return (*grads, None)[: len(ctx.needs_input_grad)]
+def _save(
+    y: Tensor, gate: Tensor, up: Tensor | None, activation: str = "silu"
+) -> tuple[Tensor, Tensor | None, str]:
+    return gate, up, activation
 
 
-_swiglu, _gated = (
-    register(
-        Op(
-            f"{signature} -> Tensor",
-            reference=reference.swiglu,
-            kernel="fusedops.activation.kernels.forward:swiglu",
-            fake=_fake,
-            check=_check,
-            gradient=Gradient(_save, _backward),
-        )
-    )
-    for signature in (
-        "swiglu(Tensor gate, Tensor? up)",
-        "_gated(Tensor gate, Tensor? up, str activation)",
-    )
+def _backward(
+    gate: Tensor, up: Tensor | None, activation: str, grad_y: Tensor, needed: set[str]
+) -> Grads:
+    if activation == "silu":
+        grad_both = _swiglu_backward(grad_y, gate, up)
+    else:
+        grad_both = _gated_backward(grad_y, gate, up, activation)
+    if up is None:
+        return {"gate": grad_both}
+    grad_gate, grad_up = reference.gate_and_up(grad_both, None)
+    return {"gate": grad_gate, "up": grad_up}
+
+
+# The public op's schema has no `activation`, so the other activations have an op of their own.
+_FORWARD = [Implementation("fusedops.activation.kernels.forward:swiglu")]
+_BACKWARD = [Implementation("fusedops.activation.kernels.backward:swiglu_backward")]
+_GRADIENT = Gradient(_save, _backward)
+
+_swiglu = register(Op("swiglu", reference.swiglu, _FORWARD, _fake, _check, gradient=_GRADIENT))
+_gated = register(
+    Op("_gated", reference.gated_activation, _FORWARD, _fake, _check, gradient=_GRADIENT)
 )
-
-# Both gradients come side by side, as [..., 2I], which saves the packed form a concatenation.
-_swiglu_backward, _gated_backward = (
-    register(
-        Op(
-            f"{signature} -> Tensor",
-            reference=reference.swiglu_backward,
-            kernel="fusedops.activation.kernels.backward:swiglu_backward",
-            fake=lambda grad_y, gate, *_: gate.new_empty(*grad_y.shape[:-1], 2 * grad_y.shape[-1]),
-        )
-    )
-    for signature in (
-        "_swiglu_backward(Tensor grad_y, Tensor gate, Tensor? up)",
-        "_gated_backward(Tensor grad_y, Tensor gate, Tensor? up, str activation)",
+_swiglu_backward = register(
+    Op("_swiglu_backward", reference.swiglu_backward, _BACKWARD, _fake_backward, is_backward=True)
+)
+_gated_backward = register(
+    Op(
+        "_gated_backward",
+        reference.gated_activation_backward,
+        _BACKWARD,
+        _fake_backward,
+        is_backward=True,
     )
 )

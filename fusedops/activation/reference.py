@@ -42,14 +42,23 @@ def gate_and_up(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return gate[..., :width], gate[..., width:]
 
 
-def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
+def gated_activation(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     gate, up = gate_and_up(gate, up)
     return gated(widen(gate), widen(up), activation).to(gate.dtype).contiguous()
 
 
-def swiglu_backward(
-    grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str = "silu"
+def gated_activation_backward(
+    grad_y: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> Tensor:
+    """Both gradients side by side, as [..., 2I], which saves the packed form a concatenation."""
     gate, up = gate_and_up(gate, up)
     grads = gated_backward(widen(grad_y), widen(gate), widen(up), activation)
     return torch.cat(grads, dim=-1).to(gate.dtype).contiguous()
+
+
+def swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
+    return gated_activation(gate, up, "silu")
+
+
+def swiglu_backward(grad_y: Tensor, gate: Tensor, up: Tensor | None) -> Tensor:
+    return gated_activation_backward(grad_y, gate, up, "silu")

@@ -1,18 +1,19 @@
-"""Attention over packed keys and over a paged cache: one op, with or without a page table."""
+"""Attention over packed keys and over a paged KV cache: one op, with or without a page table."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedops.attention import reference
-from fusedops.attention.call import NUM_TENSORS, SCHEMA, split_call
+from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
-from fusedops.attention.checks import FP8, check_cache_dtype, key_reach
-from fusedops.attention.plan import PLAN_SCHEMA, AttentionPlan, check_plan_values, plan_arguments
+from fusedops.attention.checks import FP8, check_cache_dtype, window_bounds
+from fusedops.attention.plan import AttentionPlan, check_plan_values, tables_for_call
+from fusedops.runtime.gradients import Gradient, Grads, refuse_gradients
+from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast
-from fusedops.runtime.registry import Gradient, Op, gradient_refusal, register
+from fusedops.runtime.registry import register
 
 
 def packed_attention(
@@ -31,13 +32,13 @@ def packed_attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """Attention over sequences packed end to end, with gradients for q, k, v and the sinks.
+    """Varlen attention over sequences packed end to end, with gradients for q, k, v and sinks.
 
-    Query i of a sequence stands at p = i + len_k - len_q, so masks align bottom-right. Rows past
-    the last sequence are padding, with output 0, lse -inf and gradient 0.
+    Query i of a sequence stands at p = i + seqlen_k - seqlen_q, so masks align bottom-right. Rows
+    past the last sequence are padding, with output 0, lse -inf and gradient 0.
 
     Args:
-        q: [Tq, Hq, D]. Head h reads KV head h // (Hq / Hkv). D and Dv are at most 256.
+        q: [Tq, Hq, D]. Hq is a multiple of Hkv (GQA). D and Dv are at most 256.
         k: [Tk, Hkv, D].
         v: [Tk, Hkv, Dv].
         cu_seqlens_q: [B + 1], where each sequence's queries start and the last one's end.
@@ -54,11 +55,15 @@ def packed_attention(
     Returns:
         [Tq, Hq, Dv] in ``q``'s dtype, or that and ``lse``.
     """
-    out, lse = _attention(
-        autocast(q), autocast(k), autocast(v), sinks, alibi_slopes, None, None,
-        cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, None,
-        scale, softcap, *key_reach(causal, window), batch_invariant,
+    window_left, window_right = window_bounds(causal, window)
+    call = AttentionCall(
+        q=autocast(q), k=autocast(k), v=autocast(v), sinks=sinks, alibi_slopes=alibi_slopes,
+        k_scale=None, v_scale=None, cu_seqlens_q=cu_seqlens_q,
+        key_lengths=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, page_table=None,
+        scale=scale, softcap=softcap, window_left=window_left, window_right=window_right,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
+    out, lse = _attention(call)
     return (out, lse) if return_lse else out
 
 
@@ -82,7 +87,7 @@ def paged_attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """Attention of packed queries over a paged cache: prefill, chunks and decode in one batch.
+    """Attention over a paged KV cache, for any mix of prefill, chunked prefill and decode.
 
     The queries, options and results are as in `packed_attention`. A cache's gradient has its
     shape, and a page that sequences share gets the sum of theirs. An fp8 cache has none.
@@ -98,102 +103,114 @@ def paged_attention(
     if page_table is None:
         raise TypeError("page_table is None, expected a tensor")
     check_cache_dtype("q", q, k_cache)
-    args = (
-        autocast(q), k_cache, v_cache, sinks, alibi_slopes, k_scale, v_scale,
-        cu_seqlens_q, seqlens_k, page_table,
-        scale, softcap, *key_reach(causal, window), batch_invariant,
+    window_left, window_right = window_bounds(causal, window)
+    call = AttentionCall(
+        q=autocast(q), k=k_cache, v=v_cache, sinks=sinks, alibi_slopes=alibi_slopes,
+        k_scale=k_scale, v_scale=v_scale, cu_seqlens_q=cu_seqlens_q,
+        key_lengths=seqlens_k, page_table=page_table,
+        scale=scale, softcap=softcap, window_left=window_left, window_right=window_right,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
-    out, lse = _attention(*args) if plan is None else _planned(*args, *plan_arguments(plan, args))
+    out, lse = _attention(call) if plan is None else _planned(call, tables_for_call(plan, call))
     return (out, lse) if return_lse else out
 
 
-def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows = q.shape[:2]
-    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows, dtype=torch.float32)
+def _fake(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    q, rows = call.q, call.q.shape[:2]
+    return q.new_empty(*rows, call.v.shape[-1]), q.new_empty(rows, dtype=torch.float32)
 
 
-def _check_planned_values(*args: Any) -> None:
-    check_call_values(*args)
-    call, (summary, *_) = split_call(args)
-    check_plan_values(call, summary)
+def _check_planned_values(call: AttentionCall, plan: PlanTables) -> None:
+    check_call_values(call)
+    check_plan_values(call, plan)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    call, _ = split_call(inputs)
+def _save(
+    result: tuple[Tensor, Tensor], call: AttentionCall, plan: PlanTables | None = None
+) -> tuple[AttentionCall, Tensor, Tensor]:
     frozen = {"alibi_slopes": call.alibi_slopes, "k_scale": call.k_scale, "v_scale": call.v_scale}
     if call.k.dtype in FP8:
         frozen |= {"an fp8 k_cache": call.k, "an fp8 v_cache": call.v}
-    for name, tensor in frozen.items():
-        if tensor is not None and tensor.requires_grad:
-            raise gradient_refusal("attention", name)
-    ctx.options = call[NUM_TENSORS:]
-    ctx.save_for_backward(*call[:NUM_TENSORS], *output)
+    refuse_gradients("attention", frozen)
+    out, lse = result
+    return call, out, lse
 
 
-def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, out, lse = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    grads = _attention_backward(
-        *tensors, *ctx.options, out, lse, grad_out, grad_lse, needed[1] or needed[2]
+def _backward(
+    call: AttentionCall,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    needed: set[str],
+) -> Grads:
+    needs_kv = "k" in needed or "v" in needed
+    return _attention_backward(call, out, lse, grad_out, grad_lse, needs_kv)._asdict()
+
+
+def _fake_backward(
+    call: AttentionCall,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    needs_kv: bool,
+) -> AttentionGrads:
+    like = call.q, call.k if needs_kv else None, call.v if needs_kv else None, call.sinks
+    return AttentionGrads(
+        *(call.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in like)
     )
-    return tuple(grads[index] if is_needed else None for index, is_needed in enumerate(needed))
 
 
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    call, (*_, with_keys) = split_call(args)
-    like = call.q, call.k if with_keys else None, call.v if with_keys else None, call.sinks
-    return tuple(call.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in like)
-
-
-def _flops(over_keys: int, over_values: int, *args: Any) -> int:
-    """Of every pair in a sequence, masked or not, as torch counts for its own attention."""
-    call, _ = split_call(args)
+def _flops(call: AttentionCall, gemms_over_d: int = 1, gemms_over_dv: int = 1) -> int:
+    """The FLOPs of every query-key pair, masked or not, as torch counts for its own attention."""
     q, lengths, table = call.q, call.key_lengths, call.page_table
     if type(lengths) is Tensor and not lengths.is_meta:
-        len_k = lengths.diff() if table is None else lengths
-        pairs = int((call.cu_seqlens_q.diff().long() * len_k).sum())
+        seqlens_k = lengths.diff() if table is None else lengths
+        pairs = int((call.cu_seqlens_q.diff().long() * seqlens_k).sum())
     elif table is None:  # with no values to read, as if the sequences were alike
         pairs = q.shape[0] * call.k.shape[0] // torch.sym_max(call.batch, 1)
     else:
         pairs = q.shape[0] * table.shape[1] * call.k.shape[1]
-    return 2 * pairs * q.shape[1] * (over_keys * q.shape[2] + over_values * call.v.shape[-1])
+    return 2 * pairs * q.shape[1] * (gemms_over_d * q.shape[2] + gemms_over_dv * call.v.shape[-1])
 
 
 _attention = register(
     Op(
-        f"_attention({SCHEMA}) -> (Tensor, Tensor)",
-        reference=reference.attention,
-        kernel="fusedops.attention.kernels.forward:attention",
+        "_attention",
+        reference.attention,
+        [Implementation("fusedops.attention.kernels.forward:attention")],
         fake=_fake,
         check=check_call,
         check_values=check_call_values,
+        flops=_flops,
         gradient=Gradient(_save, _backward),
-        flops=partial(_flops, 1, 1),
     )
 )
 
 _planned = register(
     Op(
-        f"_planned_attention({SCHEMA}, {PLAN_SCHEMA}) -> (Tensor, Tensor)",
-        reference=reference.attention,
-        kernel="fusedops.attention.kernels.planned:planned_attention",
-        fake=_fake,
-        check=check_call,
+        "_planned_attention",
+        reference.planned_attention,
+        [Implementation("fusedops.attention.kernels.planned:planned_attention")],
+        fake=lambda call, plan: _fake(call),
+        check=lambda call, plan: check_call(call),
         check_values=_check_planned_values,
+        flops=lambda call, plan: _flops(call),
         gradient=Gradient(_save, _backward),
-        flops=partial(_flops, 1, 1),
     )
 )
 
-# The gradients of q, k, v and the sinks. Those that aren't computed are empty.
 _attention_backward = register(
     Op(
-        f"_attention_backward({SCHEMA}, Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse,"
-        " bool with_keys) -> (Tensor, Tensor, Tensor, Tensor)",
-        reference=reference.attention_backward,
-        kernel="fusedops.attention.kernels.backward:attention_backward",
+        "_attention_backward",
+        reference.attention_backward,
+        [Implementation("fusedops.attention.kernels.backward:attention_backward")],
         fake=_fake_backward,
-        # The scores again, and the gradients of q and the weights; then those of k and v.
-        flops=lambda *args: _flops(2 + args[-1], 1 + args[-1], *args),
+        # QK^T, dP and dQ; then dK and dV.
+        flops=lambda call, out, lse, grad_out, grad_lse, needs_kv: _flops(
+            call, 2 + needs_kv, 1 + needs_kv
+        ),
+        is_backward=True,
     )
 )

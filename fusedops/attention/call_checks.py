@@ -1,10 +1,8 @@
 """The checks on an attention call."""
 
-from typing import Any
-
 import numpy as np
 
-from fusedops.attention.call import AttentionCall, split_call
+from fusedops.attention.call import AttentionCall
 from fusedops.attention.checks import (
     check_boundaries,
     check_caches,
@@ -15,8 +13,7 @@ from fusedops.attention.checks import (
 from fusedops.runtime.checks import check_dtype, check_range, check_values_in_range, host_values
 
 
-def check_call(*args: Any) -> None:
-    call, _ = split_call(args)
+def check_call(call: AttentionCall) -> None:
     if call.page_table is None:
         _check_packed(call)
     else:
@@ -50,8 +47,7 @@ def _check_packed(call: AttentionCall) -> None:
     check_indices("cu_seqlens_k", call.key_lengths, B_plus_1=call.batch + 1)
 
 
-def check_call_values(*args: Any) -> None:
-    call, _ = split_call(args)
+def check_call_values(call: AttentionCall) -> None:
     starts, lengths = host_values(call.cu_seqlens_q), host_values(call.key_lengths)
     check_boundaries("cu_seqlens_q", starts, call.q.shape[0])
     if call.page_table is None:
@@ -62,7 +58,7 @@ def check_call_values(*args: Any) -> None:
     check_values_in_range("seqlens_k", lengths, 0, max_pages * page_size)
     page_starts = np.arange(max_pages) * page_size
     followed = page_starts < lengths[:, None]
-    if call.left >= 0:
-        first_keys = lengths - np.diff(starts) - call.left
+    if call.window_left >= 0:
+        first_keys = lengths - np.diff(starts) - call.window_left
         followed &= page_starts + page_size > first_keys[:, None]
     check_values_in_range("page_table", host_values(call.page_table)[followed], 0, num_pages - 1)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedops.attention.call import RopeTables
 from fusedops.runtime.checks import (
     FLOATS,
     INDICES,
@@ -15,6 +16,7 @@ from fusedops.runtime.checks import (
     check_range,
     check_shape,
     check_values_in_range,
+    host_values,
 )
 from fusedops.runtime.precision import is_autocasting
 
@@ -53,7 +55,10 @@ def check_caches(
 
 
 def check_cache_dtype(name: str, tensor: Tensor, k_cache: Tensor) -> None:
-    """Belongs in the public function: autocast excuses a mismatch, and compiled graphs drop it."""
+    """Check a tensor's dtype against the KV cache's.
+
+    Public functions call it, since autocast excuses a mismatch and compiled graphs drop autocast.
+    """
     are_tensors = isinstance(tensor, Tensor) and isinstance(k_cache, Tensor)
     if not are_tensors or tensor.dtype is k_cache.dtype:
         return
@@ -61,14 +66,14 @@ def check_cache_dtype(name: str, tensor: Tensor, k_cache: Tensor) -> None:
         check_dtype("k_cache", k_cache, (tensor.dtype, *FP8))
 
 
-def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, value_dim: int) -> None:
+def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, head_dim_v: int) -> None:
     if kv_heads < 1 or q_heads < 1 or q_heads % kv_heads:
         raise ValueError(f"q has {q_heads} heads, expected a multiple of the {kv_heads} KV heads")
     check_range("the head size D", head_dim, 1, MAX_HEAD_DIM)
-    check_range("the value head size Dv", value_dim, 1, MAX_HEAD_DIM)
+    check_range("the value head size Dv", head_dim_v, 1, MAX_HEAD_DIM)
 
 
-def key_reach(causal: bool, window: Sequence[int] | None) -> tuple[int, int]:
+def window_bounds(causal: bool, window: Sequence[int] | None) -> tuple[int, int]:
     """How far left and right of its position a query sees, -1 meaning without bound."""
     if window is None:
         return -1, 0 if causal else -1
@@ -86,9 +91,12 @@ def check_boundaries(name: str, cu_seqlens: np.ndarray, num_tokens: int) -> None
         raise ValueError(f"{name} starts at {cu_seqlens[0]}, expected 0")
 
 
-def check_rope_tables(
-    positions: Tensor, cos: Tensor, sin: Tensor, num_tokens: int, head_dim: int
-) -> None:
+def check_positions(tables: RopeTables) -> None:
+    check_values_in_range("positions", host_values(tables.positions), 0, len(tables.cos) - 1)
+
+
+def check_rope_tables(tables: RopeTables, num_tokens: int, head_dim: int) -> None:
+    positions, cos, sin = tables
     check_indices("positions", positions, T=num_tokens)
     check_heads("cos", cos, max_position=None, half_R=None)
     check_heads("sin", sin, max_position=cos.shape[0], half_R=cos.shape[1])

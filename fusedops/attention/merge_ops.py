@@ -1,14 +1,15 @@
-"""Joining attention over two sets of keys."""
-
-from typing import Any
+"""Merging attention's results over two sets of keys."""
 
 import torch
 from torch import Tensor
 
 from fusedops.attention import reference
+from fusedops.attention.call import MergeParts
 from fusedops.attention.checks import MAX_HEAD_DIM, check_heads
 from fusedops.runtime.checks import check_dtype, check_range, check_same_shape, check_shape
-from fusedops.runtime.registry import Gradient, Op, register
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
 
 
 def merge_attention(
@@ -25,10 +26,11 @@ def merge_attention(
     Returns:
         ``out`` and ``lse``, of the same shapes.
     """
-    return _merge_attention(out_a, lse_a, out_b, lse_b)
+    return _merge_attention(MergeParts(out_a, lse_a, out_b, lse_b))
 
 
-def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> None:
+def _check(parts: MergeParts) -> None:
+    out_a, lse_a, out_b, lse_b = parts
     check_heads("out_a", out_a, T=None, H=None, Dv=None)
     check_range("the value head size Dv", out_a.shape[2], 1, 4 * MAX_HEAD_DIM)
     check_same_shape("out_b", out_b, "out_a", out_a)
@@ -38,37 +40,31 @@ def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> None:
         check_dtype(name, lse, (torch.float32,))
 
 
-def _fresh(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
+def _empty_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs)
+def _backward(parts: MergeParts, grad_out: Tensor, grad_lse: Tensor, needed: set[str]) -> Grads:
+    return _merge_attention_backward(parts, grad_out, grad_lse)._asdict()
 
-
-def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:
-    return _merge_attention_backward(*ctx.saved_tensors, grad_out, grad_lse)
-
-
-_PARTS = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 
 _merge_attention = register(
     Op(
-        f"merge_attention({_PARTS}) -> (Tensor, Tensor)",
-        reference=reference.merge_attention,
-        kernel="fusedops.attention.kernels.merge_pair:merge_attention",
-        fake=lambda *parts: _fresh(*parts[:2]),
+        "merge_attention",
+        reference.merge_attention,
+        [Implementation("fusedops.attention.kernels.merge_pair:merge_attention")],
+        fake=lambda parts: (_empty_like(parts.out_a), _empty_like(parts.lse_a)),
         check=_check,
-        gradient=Gradient(_save, _backward),
+        gradient=Gradient(lambda result, parts: (parts,), _backward),
     )
 )
 
 _merge_attention_backward = register(
     Op(
-        f"_merge_attention_backward({_PARTS}, Tensor grad_out, Tensor grad_lse)"
-        " -> (Tensor, Tensor, Tensor, Tensor)",
-        reference=reference.merge_attention_backward,
-        kernel="fusedops.attention.kernels.merge_pair:merge_attention_backward",
-        fake=lambda *args: _fresh(*args[:4]),
+        "_merge_attention_backward",
+        reference.merge_attention_backward,
+        [Implementation("fusedops.attention.kernels.merge_pair:merge_attention_backward")],
+        fake=lambda parts, grad_out, grad_lse: MergeParts(*map(_empty_like, parts)),
+        is_backward=True,
     )
 )

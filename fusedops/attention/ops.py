@@ -1,4 +1,4 @@
-"""What the attention family offers. Each module named here holds one group of ops."""
+"""The attention family's ops, gathered from the modules that define them."""
 
 from fusedops.attention.attention_ops import packed_attention, paged_attention
 from fusedops.attention.cache_ops import append_kv, norm_rope_append

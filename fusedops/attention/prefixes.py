@@ -7,19 +7,19 @@ import numpy as np
 from fusedops.attention.configs import PLAN_KEYS
 
 # A shorter prefix saves less than merging its result costs.
-_LEAST_SHARED_KEYS = 2 * PLAN_KEYS
+_MIN_SHARED_KEYS = 2 * PLAN_KEYS
 
 
-class Group(NamedTuple):
+class PrefixGroup(NamedTuple):
     members: np.ndarray
     keys: int  # that all of them begin with
 
 
 def shared_prefixes(
     table: np.ndarray, lengths: np.ndarray, eligible: np.ndarray, page_size: int
-) -> list[Group]:
+) -> list[PrefixGroup]:
     """Disjoint groups that together save the most reads. Only full pages count."""
-    (sequences,) = (eligible & (lengths >= max(_LEAST_SHARED_KEYS, page_size))).nonzero()
+    (sequences,) = (eligible & (lengths >= max(_MIN_SHARED_KEYS, page_size))).nonzero()
     first_pages = np.sort(table[sequences, :1], axis=None)
     repeated = first_pages[1:][first_pages[1:] == first_pages[:-1]]
     if not len(repeated):
@@ -35,8 +35,10 @@ def shared_prefixes(
     order = rows.view(f"V{4 * rows.shape[1]}").ravel().argsort()
     rows, sequences = rows[order], sequences[order]
     common = (rows[1:] != rows[:-1]).argmax(1) * page_size // PLAN_KEYS * PLAN_KEYS
-    common[common < _LEAST_SHARED_KEYS] = 0
-    return [Group(sequences[first:end], keys) for first, end, keys in _best_runs(common.tolist())]
+    common[common < _MIN_SHARED_KEYS] = 0
+    return [
+        PrefixGroup(sequences[first:end], keys) for first, end, keys in _best_runs(common.tolist())
+    ]
 
 
 def _best_runs(common: list[int]) -> list[tuple[int, int, int]]:

@@ -1,18 +1,26 @@
 """Attention, RoPE and cache writes in plain PyTorch."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedops.attention.call import AttentionCall, split_call
+from fusedops.attention.call import (
+    AttentionCall,
+    AttentionGrads,
+    CacheWrite,
+    MergeParts,
+    PlanTables,
+    QkNorm,
+    RopeTables,
+)
 from fusedops.norm.reference import rms_norm
 from fusedops.runtime.precision import widen
 from fusedops.runtime.sizes import ceil_div
 
 # Queries go a run at a time, so that memory stays linear in tokens.
-_QUERIES_AT_ONCE = 256
+_QUERY_BLOCK = 256
 
 
 class Run(NamedTuple):
@@ -26,60 +34,79 @@ class Run(NamedTuple):
     slots: slice  # the keys, among those pages' slots or the packed rows
 
 
-def attention(*args: Any) -> tuple[Tensor, Tensor]:
-    call, _plan = split_call(args)
+def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     q = widen(call.q)
     out = call.q.new_zeros(*q.shape[:2], call.v.shape[-1])
     lse = q.new_full(q.shape[:2], -torch.inf)
     for run in _runs(call):
         k, v = _read(call.k, run, call.k_scale), _read(call.v, run, call.v_scale)
-        products = torch.bmm(_by_kv_head(q[run.rows], len(k)), k.mT)
-        weights, run_lse = _softmax(call, run, _capped(call, products))
-        out[run.rows] = _by_token(torch.bmm(weights, v), len(run.positions))
+        qk = torch.bmm(_by_kv_head(q[run.rows], len(k)), k.mT)
+        p, run_lse = _softmax(call, run, _scaled_and_capped(call, qk))
+        out[run.rows] = _by_token(torch.bmm(p, v), len(run.positions))
         lse[run.rows] = run_lse.T
     return out, lse
 
 
-def attention_backward(*args: Any) -> tuple[Tensor, ...]:
-    call, (_out, _lse, grad_out, grad_lse, with_keys) = split_call(args)
+def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
+    """A plan changes only the schedule."""
+    return attention(call)
+
+
+def attention_backward(
+    call: AttentionCall,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    needs_kv: bool,
+) -> AttentionGrads:
     grad_q = widen(call.q.new_zeros(call.q.shape))
-    grad_k, grad_v = (grad_q.new_zeros(x.shape if with_keys else 0) for x in (call.k, call.v))
+    grad_k, grad_v = (grad_q.new_zeros(x.shape if needs_kv else 0) for x in (call.k, call.v))
     grad_sinks = grad_q.new_zeros(0 if call.sinks is None else len(call.sinks))
     for run in _runs(call):
         k, v = _read(call.k, run, call.k_scale), _read(call.v, run, call.v_scale)
-        q, run_grad_out, run_grad_lse = (
+        q, do, d_lse = (
             _by_kv_head(widen(x[run.rows]), len(k)) for x in (call.q, grad_out, grad_lse[..., None])
         )
-        scores = _capped(call, q @ k.mT)
-        weights, lse = _softmax(call, run, scores)
-        grad_weights = run_grad_out @ v.mT
-        baseline = (weights * grad_weights).sum(-1, keepdim=True) - run_grad_lse
-        grad_products = weights * (grad_weights - baseline) * call.softmax_scale
+        scores = _scaled_and_capped(call, q @ k.mT)
+        p, run_lse = _softmax(call, run, scores)
+        dp = do @ v.mT
+        delta = (p * dp).sum(-1, keepdim=True) - d_lse
+        d_qk = p * (dp - delta) * call.softmax_scale
         if call.softcap is not None:
-            grad_products *= 1 - (scores / call.softcap).square()
-        grad_q[run.rows] = _by_token(grad_products @ k, len(run.positions))
-        if with_keys:
-            _add_to_keys(grad_k, run, grad_products.mT @ q)
-            _add_to_keys(grad_v, run, weights.mT @ run_grad_out)
+            d_qk *= 1 - (scores / call.softcap).square()
+        grad_q[run.rows] = _by_token(d_qk @ k, len(run.positions))
+        if needs_kv:
+            _add_to_keys(grad_k, run, d_qk.mT @ q)
+            _add_to_keys(grad_v, run, p.mT @ do)
         if call.sinks is not None:
-            sink_weights = (call.sinks[:, None] - lse).exp().masked_fill(lse.isneginf(), 0)
-            grad_sinks -= (sink_weights * baseline.view(lse.shape)).sum(-1)
-    like = call.q, call.k if with_keys else None, call.v if with_keys else None, call.sinks
-    grads = zip((grad_q, grad_k, grad_v, grad_sinks), like, strict=True)
-    return tuple(grad.to(call.q.dtype if x is None else x.dtype) for grad, x in grads)
+            p_sink = (call.sinks[:, None] - run_lse).exp().masked_fill(run_lse.isneginf(), 0)
+            grad_sinks -= (p_sink * delta.view(run_lse.shape)).sum(-1)
+    dtype = call.q.dtype
+    kv_dtype = call.k.dtype if needs_kv else dtype
+    return AttentionGrads(
+        grad_q.to(dtype),
+        grad_k.to(kv_dtype),
+        grad_v.to(kv_dtype),
+        grad_sinks.to(dtype if call.sinks is None else call.sinks.dtype),
+    )
 
 
 def _runs(call: AttentionCall) -> Iterator[Run]:
     starts, lengths = call.cu_seqlens_q.tolist(), call.key_lengths.tolist()
     for sequence in range(call.batch):
-        end, len_k = starts[sequence + 1], lengths[sequence]
+        end, seqlen_k = starts[sequence + 1], lengths[sequence]
         if call.page_table is None:
-            len_k = lengths[sequence + 1] - lengths[sequence]
-        for row in range(starts[sequence], end, _QUERIES_AT_ONCE):
-            rows = slice(row, min(row + _QUERIES_AT_ONCE, end))
-            positions = range(rows.start - end + len_k, rows.stop - end + len_k)
-            first_key = max(positions.start - call.left, 0) if call.left >= 0 else 0
-            end_key = min(positions.stop + call.right, len_k) if call.right >= 0 else len_k
+            seqlen_k = lengths[sequence + 1] - lengths[sequence]
+        for row in range(starts[sequence], end, _QUERY_BLOCK):
+            rows = slice(row, min(row + _QUERY_BLOCK, end))
+            positions = range(rows.start - end + seqlen_k, rows.stop - end + seqlen_k)
+            first_key = max(positions.start - call.window_left, 0) if call.window_left >= 0 else 0
+            end_key = (
+                min(positions.stop + call.window_right, seqlen_k)
+                if call.window_right >= 0
+                else seqlen_k
+            )
             keys = range(first_key, max(first_key, end_key))
             pages, first_slot = None, lengths[sequence] + first_key
             if call.page_table is not None:
@@ -90,13 +117,13 @@ def _runs(call: AttentionCall) -> Iterator[Run]:
             yield Run(sequence, rows, positions, keys, pages, slots)
 
 
-def _capped(call: AttentionCall, products: Tensor) -> Tensor:
-    scores = products * call.softmax_scale
+def _scaled_and_capped(call: AttentionCall, qk: Tensor) -> Tensor:
+    scores = qk * call.softmax_scale
     return scores if call.softcap is None else call.softcap * torch.tanh(scores / call.softcap)
 
 
 def _softmax(call: AttentionCall, run: Run, capped: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys' weights, shaped like `capped`, and the [Hq, queries] log-sum-exp."""
+    """The probabilities P, shaped like `capped`, and the [Hq, queries] log-sum-exp."""
     q_heads, num_queries, num_keys = call.q.shape[1], len(run.positions), len(run.keys)
     scores = capped.view(q_heads, num_queries, num_keys)
     # A run's keys are those that some query sees, so a lone query needs no mask.
@@ -105,17 +132,17 @@ def _softmax(call: AttentionCall, run: Run, capped: Tensor) -> tuple[Tensor, Ten
         if call.alibi_slopes is not None:
             slopes = widen(call.alibi_slopes).expand(call.batch, q_heads)[run.sequence]
             scores = scores - slopes[:, None, None] * ahead.abs()
-        if call.left >= 0:
-            scores = scores.masked_fill(ahead < -call.left, -torch.inf)
-        if call.right >= 0:
-            scores = scores.masked_fill(ahead > call.right, -torch.inf)
+        if call.window_left >= 0:
+            scores = scores.masked_fill(ahead < -call.window_left, -torch.inf)
+        if call.window_right >= 0:
+            scores = scores.masked_fill(ahead > call.window_right, -torch.inf)
     if call.sinks is not None:
         sinks = call.sinks.to(scores.dtype)[:, None, None].expand(-1, num_queries, 1)
         scores = torch.cat([scores, sinks], dim=-1)
     lse = scores.logsumexp(-1, keepdim=True)
     # An empty row's softmax is 0 / 0, and its answer is 0.
-    weights = scores.softmax(-1).masked_fill(lse.isneginf(), 0)[..., :num_keys]
-    return weights.reshape(capped.shape), lse[..., 0]
+    p = scores.softmax(-1).masked_fill(lse.isneginf(), 0)[..., :num_keys]
+    return p.reshape(capped.shape), lse[..., 0]
 
 
 def _read(source: Tensor, run: Run, scale: Tensor | None) -> Tensor:
@@ -126,13 +153,13 @@ def _read(source: Tensor, run: Run, scale: Tensor | None) -> Tensor:
     return values if scale is None else values * scale.reshape(-1, 1, 1)
 
 
-def _add_to_keys(total: Tensor, run: Run, grads: Tensor) -> None:
+def _add_to_keys(acc: Tensor, run: Run, grads: Tensor) -> None:
     if run.pages is None:
-        total[run.slots] += grads.transpose(0, 1)
+        acc[run.slots] += grads.transpose(0, 1)
     else:
-        pages = total.new_zeros(len(run.pages), *total.shape[1:])
+        pages = acc.new_zeros(len(run.pages), *acc.shape[1:])
         pages.flatten(0, 1)[run.slots] = grads.transpose(0, 1)
-        total.index_add_(0, run.pages, pages)
+        acc.index_add_(0, run.pages, pages)
 
 
 def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -148,46 +175,37 @@ def _arange(span: range, like: Tensor) -> Tensor:
     return torch.arange(span.start, span.stop, device=like.device)
 
 
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
-) -> tuple[Tensor, Tensor]:
-    a, share_a, b, share_b = _shares(out_a, lse_a, out_b, lse_b)
-    out = (share_a * a + share_b * b).to(out_a.dtype)
-    return out.contiguous(), torch.logaddexp(lse_a, lse_b).contiguous()
+def merge_attention(parts: MergeParts) -> tuple[Tensor, Tensor]:
+    a, p_a, b, p_b = _weighted_parts(parts)
+    out = (p_a * a + p_b * b).to(parts.out_a.dtype)
+    return out.contiguous(), torch.logaddexp(parts.lse_a, parts.lse_b).contiguous()
 
 
-def merge_attention_backward(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, grad_out: Tensor, grad_lse: Tensor
-) -> tuple[Tensor, ...]:
-    a, share_a, b, share_b = _shares(out_a, lse_a, out_b, lse_b)
-    pull = (share_a * share_b * grad_out * (a - b)).sum(-1)
+def merge_attention_backward(parts: MergeParts, grad_out: Tensor, grad_lse: Tensor) -> MergeParts:
+    a, p_a, b, p_b = _weighted_parts(parts)
+    cross = (p_a * p_b * grad_out * (a - b)).sum(-1)
     grads = (
-        (share_a * grad_out).to(out_a.dtype),
-        share_a[..., 0] * grad_lse + pull,
-        (share_b * grad_out).to(out_a.dtype),
-        share_b[..., 0] * grad_lse - pull,
+        (p_a * grad_out).to(parts.out_a.dtype),
+        p_a[..., 0] * grad_lse + cross,
+        (p_b * grad_out).to(parts.out_a.dtype),
+        p_b[..., 0] * grad_lse - cross,
     )
-    return tuple(grad.contiguous() for grad in grads)
+    return MergeParts(*(grad.contiguous() for grad in grads))
 
 
-def _shares(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, ...]:
-    """Each part and its share. An empty part has none, whatever its output holds."""
-    lses = torch.stack([lse_a, lse_b])[..., None]
+def _weighted_parts(parts: MergeParts) -> tuple[Tensor, ...]:
+    """Each part and its softmax weight. An empty part has none, whatever its output holds."""
+    lses = torch.stack([parts.lse_a, parts.lse_b])[..., None]
     is_empty = lses.isneginf()
-    share_a, share_b = lses.softmax(0).masked_fill(is_empty, 0)
-    a, b = widen(torch.stack([out_a, out_b])).masked_fill(is_empty, 0)
-    return a, share_a, b, share_b
+    p_a, p_b = lses.softmax(0).masked_fill(is_empty, 0)
+    a, b = widen(torch.stack([parts.out_a, parts.out_b])).masked_fill(is_empty, 0)
+    return a, p_a, b, p_b
 
 
 def rope(
-    q: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    inverse: bool,
+    q: Tensor, k: Tensor, tables: RopeTables, interleaved: bool, inverse: bool
 ) -> tuple[Tensor, Tensor]:
+    positions, cos, sin = tables
     cos, sin = (widen(table.index_select(0, positions))[:, None] for table in (cos, sin))
     if inverse:
         sin = -sin
@@ -207,15 +225,8 @@ def rope(
     return new_q, new_k
 
 
-def append_kv(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
+def append_kv(write: CacheWrite) -> None:
+    k, v, k_cache, v_cache, slots, k_scale, v_scale = write
     if -1 in slots.tolist():
         kept = slots >= 0
         k, v, slots = k[kept], v[kept], slots[kept]
@@ -229,24 +240,11 @@ def append_kv(
         cache[index] = values.to(cache.dtype)
 
 
-def norm_rope_append(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    q: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    eps: float,
-) -> Tensor:
-    normed_q = widen(q) if q_weight is None else rms_norm(widen(q), q_weight, eps)
-    normed_k = widen(k) if k_weight is None else rms_norm(widen(k), k_weight, eps)
-    new_q, new_k = rope(normed_q, normed_k, positions, cos, sin, False, False)
-    append_kv(new_k, v, k_cache, v_cache, slots, k_scale, v_scale)
+def norm_rope_append(write: CacheWrite, q: Tensor, tables: RopeTables, norm: QkNorm) -> Tensor:
+    normed_q, normed_k = (
+        widen(x) if weight is None else rms_norm(widen(x), weight, norm.eps)
+        for x, weight in ((q, norm.q_weight), (write.k, norm.k_weight))
+    )
+    new_q, new_k = rope(normed_q, normed_k, tables, interleaved=False, inverse=False)
+    append_kv(write._replace(k=new_k))
     return new_q.to(q.dtype)

@@ -12,6 +12,7 @@ from fusedops.comm.memory import NoPeerMemory, share_memory
 from fusedops.comm.ranks import Ranks
 from fusedops.comm.trial import kernel_fault
 from fusedops.norm.ops import MAX_HIDDEN
+from fusedops.runtime import compat
 from fusedops.runtime.backends import has_triton
 from fusedops.runtime.checks import FLOATS, check_range, check_types
 from fusedops.runtime.devices import facts_of
@@ -72,12 +73,12 @@ class Communicator:
             self._order = torch.zeros(1, dtype=torch.int32, device=device)
             if device.type == "cuda":
                 # Or inductor would capture no graph that writes it.
-                torch._dynamo.mark_static_address(self._order)
+                compat.mark_static_address(self._order)
             _connect(link, multimem)
         self._link, self._name = link, link.name
 
     def buffer(self, tokens: int) -> Tensor:
-        """[tokens, hidden] for the preceding product to write into, as in ``torch.mm(a, b,
+        """[tokens, hidden] for the preceding GEMM to write into, as in ``torch.mm(a, b,
         out=comm.buffer(T))``. Given as ``x``, it saves two-shot a copy.
 
         It is the same memory each time, and any call may overwrite it. Under torch.compile, which

@@ -11,7 +11,7 @@ MAX_PROGRAMS = 128
 MAX_TOKENS = 2**24
 # A wait is bounded by counting polls. On a GPU one is a round trip to L2 and two barriers, which
 # is an estimate; the interpreter sleeps in each.
-POLLS_A_SECOND = {"cuda": 1_500_000, "cpu": 600}
+POLLS_PER_SECOND = {"cuda": 1_500_000, "cpu": 600}
 
 
 @dataclass(frozen=True)

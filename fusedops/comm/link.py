@@ -39,7 +39,7 @@ class Link:
         _LINKS[self.name] = self
 
     def resolve(self, algorithm: str, tokens: int, is_sharded: bool = False) -> str:
-        """What "auto" stands for; the same on every rank."""
+        """The algorithm that "auto" stands for, which is the same on every rank."""
         if algorithm != "auto":
             return algorithm
         if self.ranks.size == 1:
@@ -54,7 +54,7 @@ class Link:
         return "one_shot" if is_small else "two_shot"
 
     def fault(self) -> str | None:
-        """It waits for the device."""
+        """Describe the first failure, or return None. It waits for the device."""
         if self.host_failure or not (code := int(self.failure)):
             return self.host_failure
         has_come, rank = divmod(code - 1, MAX_RANKS)
@@ -73,6 +73,6 @@ def link_named(name: str) -> Link:
 
 
 def share_of(tokens: int, rank: int, world_size: int) -> slice:
-    """As `torch.tensor_split` cuts them. It has no branch, for a compiler to guard on."""
+    """A rank's tokens, as `torch.tensor_split` cuts them, with no branch to guard on."""
     start = sum((tokens + world_size - 1 - earlier) // world_size for earlier in range(rank))
     return slice(start, start + (tokens + world_size - 1 - rank) // world_size)

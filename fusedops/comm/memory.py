@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS
 from fusedops.comm.ranks import Ranks
+from fusedops.runtime import compat
 from fusedops.runtime.sizes import ceil_div
 
 _FLAG_BYTES = 2 * MAX_PROGRAMS * MAX_RANKS * 8
 
 
 class NoPeerMemory(Exception):
-    """Every rank raises it together, with the same reason."""
+    """The ranks can't map one another's memory. All raise it together, with the same reason."""
 
 
 class Regions(NamedTuple):
@@ -50,7 +51,7 @@ def regions_of(memories: list[Tensor], dtype: torch.dtype, multicast: int = 0) -
 
 
 def share_memory(ranks: Ranks, values: int, dtype: torch.dtype, device: torch.device) -> Regions:
-    """All ranks call it together. The flags are zero when it returns."""
+    """Allocate and map every rank's buffers, with zeroed flags. All ranks call it together."""
     nbytes = bytes_needed(values, dtype)
     if ranks.size == 1:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -76,7 +77,7 @@ def _agree(ranks: Ranks, complaint: str | None) -> None:
 
 
 def _between_processes(ranks: Ranks, nbytes: int) -> list[Tensor]:
-    """A memfd has no name in any folder, so only its owner reaches it, and no crash leaves it."""
+    """Share CPU memory by memfd, which only its owner reaches and no crash leaves behind."""
     _agree(ranks, None if hasattr(os, "memfd_create") else "sharing memory needs Linux")
     name = f"fusedops-{uuid.uuid4().hex}"
     with open(os.memfd_create(name), "r+b") as own:
@@ -99,13 +100,9 @@ def _between_processes(ranks: Ranks, nbytes: int) -> list[Tensor]:
 
 
 def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list[Tensor], int]:
-    import torch.distributed._symmetric_memory as symmetric
-
     complaint = None
     try:
-        # Not from symmetric.empty's pool, which skips the rendezvous for a block that it reuses.
-        # A rank that reused one would leave the others waiting.
-        own = symmetric._SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
+        own = compat.empty_symmetric(nbytes, device)
         own[:_FLAG_BYTES] = 0
         torch.cuda.synchronize(device)
     except RuntimeError as error:
@@ -113,7 +110,7 @@ def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list
     # A rank that has failed would leave the others waiting in the rendezvous.
     _agree(ranks, complaint)
     try:
-        handle = symmetric.rendezvous(own, ranks.group)
+        handle = compat.rendezvous_symmetric(own, ranks.group)
         memories = [handle.get_buffer(r, (nbytes,), torch.uint8) for r in range(ranks.size)]
         memories[ranks.rank] = own  # which keeps the allocation and its mappings alive
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """AllReduce + RMSNorm, and its partner at the other end of a tensor-parallel block."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.comm import reference
+from fusedops.comm.call import AllReduceCall
 from fusedops.comm.communicator import Communicator, link_of
 from fusedops.comm.configs import ALGORITHMS
-from fusedops.comm.link import link_named, share_of
+from fusedops.comm.link import share_of
 from fusedops.norm.ops import check_norm, rms_norm_backward
 from fusedops.runtime.checks import FLOATS, check_choice, check_dtype, check_shape, check_types
-from fusedops.runtime.registry import Op, register
+from fusedops.runtime.devices import DeviceFacts
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
 
 __all__ = ["Communicator", "all_reduce_rms_norm", "copy_to_ranks", "link_of"]
 
@@ -62,7 +66,9 @@ def all_reduce_rms_norm(
             x, residual, weight, whole, comm, eps, algorithm, sharded_residual
         )
     return _all_reduce_rms_norm(
-        x, residual, weight, comm._order, comm._name, eps, algorithm, sharded_residual
+        AllReduceCall(
+            x, residual, weight, comm._order, comm._name, eps, algorithm, sharded_residual
+        )
     )
 
 
@@ -95,23 +101,25 @@ class _AllReduceRmsNorm(torch.autograd.Function):
         algorithm: str,
         is_sharded: bool,
     ) -> tuple[Tensor, Tensor]:
-        y, total = _all_reduce_rms_norm(
-            x, residual, weight, comm._order, comm._name, eps, algorithm, is_sharded
+        y, new_residual = _all_reduce_rms_norm(
+            AllReduceCall(x, residual, weight, comm._order, comm._name, eps, algorithm, is_sharded)
         )
         ctx.comm, ctx.eps, ctx.is_sharded = comm, eps, is_sharded
         ctx.is_whole = whole_residual is not None
-        ctx.save_for_backward(total, weight)
-        return y, total
+        ctx.save_for_backward(new_residual, weight)
+        return y, new_residual
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
-        total, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
+        new_residual, weight = ctx.saved_tensors
         comm, options = ctx.comm, (None,) * 4
         if not ctx.is_sharded:
-            grad, grad_weight = rms_norm_backward(grad_y, grad_total, total, weight, ctx.eps)
+            grad, grad_weight = rms_norm_backward(
+                grad_y, grad_residual, new_residual, weight, ctx.eps
+            )
             return grad.to(grad_y.dtype), grad, grad_weight, None, *options
         own_grad, grad_weight = rms_norm_backward(
-            _own_rows(grad_y, comm), grad_total, total, weight.float(), ctx.eps
+            _own_rows(grad_y, comm), grad_residual, new_residual, weight.float(), ctx.eps
         )
         tokens = grad_y.numel() // comm.hidden
         own = comm.own_tokens(tokens)
@@ -137,18 +145,9 @@ def _check_communicator(comm: Any) -> None:
         raise TypeError(f"comm is of type {type(comm).__name__}, expected a Communicator")
 
 
-def _check(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-    order: Tensor,
-    name: str,
-    eps: float,
-    algorithm: str,
-    is_sharded: bool,
-) -> None:
-    link = link_named(name)
-    check_norm(x, None if is_sharded else residual, weight, eps)
+def _check(call: AllReduceCall) -> None:
+    x, link, algorithm = call.x, call.link, call.algorithm
+    check_norm(x, None if call.is_sharded else call.residual, call.weight, call.eps)
     check_dtype("x", x, (link.dtype,))
     if x.shape[-1] != link.hidden:
         raise ValueError(f"x has shape {list(x.shape)}, expected comm's [..., {link.hidden}]")
@@ -156,10 +155,10 @@ def _check(
     if tokens > link.max_tokens:
         raise ValueError(f"x has {tokens} tokens, expected max_tokens={link.max_tokens} at most")
     check_choice("algorithm", algorithm, ALGORITHMS)
-    if is_sharded:
+    if call.is_sharded:
         own = share_of(tokens, link.ranks.rank, link.ranks.size)
-        check_shape("residual", residual, own_tokens=own.stop - own.start, H=link.hidden)
-        check_dtype("residual", residual, (x.dtype, torch.float32))
+        check_shape("residual", call.residual, own_tokens=own.stop - own.start, H=link.hidden)
+        check_dtype("residual", call.residual, (x.dtype, torch.float32))
         if algorithm == "one_shot":
             raise ValueError("algorithm is 'one_shot', which needs the whole residual on each rank")
     if algorithm == "multimem" and not link.has_multimem:
@@ -168,26 +167,41 @@ def _check(
         raise ValueError(f"algorithm is {algorithm!r}, which can't run: {link.obstacle}")
 
 
+def _resolves_to(*algorithms: str) -> Callable[[DeviceFacts, AllReduceCall], bool]:
+    return lambda facts, call: call.resolved_algorithm in algorithms
+
+
+_PEER_KERNELS = "fusedops.comm.kernels.exchange:all_reduce_rms_norm"
+
 _all_reduce_rms_norm = register(
     Op(
-        "_all_reduce_rms_norm(Tensor x, Tensor residual, Tensor weight, Tensor(a!) comm, str name,"
-        " float eps, str algorithm, bool is_sharded) -> (Tensor, Tensor)",
-        reference=reference.all_reduce_rms_norm,
-        kernel="fusedops.comm.kernels.exchange:all_reduce_rms_norm",
-        fake=lambda x, residual, *_: (x.new_empty(x.shape), residual.new_empty(residual.shape)),
+        "_all_reduce_rms_norm",
+        reference.all_reduce_rms_norm,
+        [
+            Implementation(_PEER_KERNELS, _resolves_to("one_shot", "two_shot")),
+            Implementation(_PEER_KERNELS, _resolves_to("multimem"), is_interpretable=False),
+            Implementation(
+                "fusedops.comm.reference:collective_then_norm", _resolves_to("collective")
+            ),
+        ],
+        fake=lambda call: (
+            call.x.new_empty(call.x.shape),
+            call.residual.new_empty(call.residual.shape),
+        ),
         check=_check,
         is_stateless=False,
     )
 )
 
-# For backward. Were it to write `comm` too, a compiled backward would save that tensor, and refuse
-# it once a later call had changed its version.
+# Were this to write `comm` too, a compiled backward would save that tensor, and refuse it once a
+# later call had changed its version.
 _all_reduce = register(
     Op(
-        "_all_reduce_grad(Tensor x, str name) -> Tensor",
-        reference=reference.all_reduce,
-        kernel="fusedops.comm.kernels.exchange:all_reduce",
+        "_all_reduce_grad",
+        reference.all_reduce,
+        [Implementation("fusedops.comm.kernels.exchange:all_reduce")],
         fake=lambda x, name: x.new_empty(x.shape),
+        is_backward=True,
         is_ordered=True,
     )
 )

@@ -68,6 +68,6 @@ class Ranks:
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def first_complaint(self, complaint: str | None) -> str | None:
-        """The lowest rank's, on every rank, so that all take the same branch."""
+        """Return the lowest rank's complaint on every rank, so that all take the same branch."""
         each = enumerate(self.exchange(complaint and complaint[:300]))
         return next((f"on rank {rank}, {text}" for rank, text in each if text), None)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.comm.call import AllReduceCall
 from fusedops.comm.link import Link, link_named, share_of
 from fusedops.comm.ranks import RankFailure, out_of_step
 from fusedops.norm.ops import add_rms_norm, rms_norm
@@ -18,73 +19,56 @@ def all_reduce(x: Tensor, name: str) -> Tensor:
     return _sum_in_fp32(x, link_named(name)).to(x.dtype)
 
 
-def all_reduce_rms_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-    order: Tensor,
-    name: str,
-    eps: float,
-    algorithm: str,
-    is_sharded: bool,
-) -> tuple[Tensor, Tensor]:
-    link = link_named(name)
-    if link.ranks.size == 1 or link.resolve(algorithm, 0) == "collective":
-        return collective_then_norm(x, residual, weight, link, eps, is_sharded)
-    if is_sharded:
-        return _with_sharded_residual(_sum_in_fp32, widen(x), x.dtype, residual, weight, link, eps)
-    total = (_sum_in_fp32(x, link) + residual).to(residual.dtype).contiguous()
-    return rms_norm(total, widen(weight), eps).to(x.dtype), total
+def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
+    if call.link.ranks.size == 1 or call.resolved_algorithm == "collective":
+        return collective_then_norm(call)
+    if call.is_sharded:
+        return _with_sharded_residual(_sum_in_fp32, widen(call.x), call)
+    summed = _sum_in_fp32(call.x, call.link) + call.residual
+    new_residual = summed.to(call.residual.dtype).contiguous()
+    return rms_norm(new_residual, widen(call.weight), call.eps).to(call.x.dtype), new_residual
 
 
-def collective_then_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, link: Link, eps: float, is_sharded: bool
-) -> tuple[Tensor, Tensor]:
-    """The fallback on every backend."""
-    if not is_sharded:
-        return add_rms_norm(
-            x if link.ranks.size == 1 else collective(x, link), residual, weight, eps
-        )
-    wide = x.to(residual.dtype)
-    return _with_sharded_residual(collective, wide, x.dtype, residual, weight, link, eps)
+def collective_then_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
+    """torch.distributed's all_reduce, then the norm op: the fallback on every backend."""
+    if call.is_sharded:
+        return _with_sharded_residual(collective, call.x.to(call.residual.dtype), call)
+    reduced = call.x if call.link.ranks.size == 1 else collective(call.x, call.link)
+    return add_rms_norm(reduced, call.residual, call.weight, call.eps)
 
 
 def _with_sharded_residual(
-    sum_over_ranks: Callable[[Tensor, Link, bool], Tensor],
-    x: Tensor,
-    dtype: torch.dtype,
-    residual: Tensor,
-    weight: Tensor,
-    link: Link,
-    eps: float,
+    sum_over_ranks: Callable[[Tensor, Link, bool], Tensor], x: Tensor, call: AllReduceCall
 ) -> tuple[Tensor, Tensor]:
-    """Each token's residual joins the sum on the rank that has it."""
+    """Add each token's residual on the rank that has it, and then reduce. `x` is `call.x`, cast."""
+    link = call.link
     rows = x.reshape(-1, link.hidden).clone(memory_format=torch.contiguous_format)
     own = share_of(len(rows), link.ranks.rank, link.ranks.size)
-    rows[own] += residual
-    total = sum_over_ranks(rows, link, True).to(residual.dtype)
-    return rms_norm(total, widen(weight), eps).to(dtype).view(x.shape), total[own].clone()
+    rows[own] += call.residual
+    new_residual = sum_over_ranks(rows, link, True).to(call.residual.dtype)
+    y = rms_norm(new_residual, widen(call.weight), call.eps)
+    return y.to(call.x.dtype).view(x.shape), new_residual[own].clone()
 
 
 def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
+    reduced = x.clone(memory_format=torch.contiguous_format)
     if link.ranks.size == 1:
-        return total
+        return reduced
     if not x.is_cpu:
         # NCCL's watchdog bounds this wait, by the group's timeout.
-        dist.all_reduce(total, group=link.ranks.group)
+        dist.all_reduce(reduced, group=link.ranks.group)
     elif link.host_failure is None:
         try:
             _meet(x, link, ("collective", is_sharded))
-            work = dist.all_reduce(total, group=link.ranks.group, async_op=True)
+            work = dist.all_reduce(reduced, group=link.ranks.group, async_op=True)
             work.wait(timedelta(seconds=link.ranks.patience))
         except RuntimeError as error:
             link.host_failure = str(error)
-    return total.fill_(torch.nan) if link.host_failure else total
+    return reduced.fill_(torch.nan) if link.host_failure else reduced
 
 
 def _sum_in_fp32(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
-    """On CPU, in the order of the ranks."""
+    """Sum over the ranks in fp32, and on CPU in rank order, as the kernels do."""
     if not x.is_cpu or link.ranks.size == 1 or link.regions is None:
         return collective(widen(x), link, is_sharded)
     if link.host_failure is None:
@@ -98,7 +82,10 @@ def _sum_in_fp32(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
 
 
 def _meet(x: Tensor, link: Link, options: tuple[str, bool]) -> None:
-    """gloo would abort the process over a message of another size, and name no missing rank."""
+    """Check that all ranks make the same call.
+
+    gloo would abort the process over a message of another size, and name no missing rank.
+    """
     call = torch.tensor([x.numel(), zlib.crc32(repr((x.dtype, options)).encode())], device="cpu")
     for rank, other in enumerate(link.ranks.gather(call, link.timeout)):
         if not torch.equal(other, call):

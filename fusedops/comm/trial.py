@@ -6,14 +6,16 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from fusedops.comm.call import AllReduceCall
 from fusedops.comm.link import Link, share_of
+from fusedops.comm.reference import collective_then_norm
 
 _ROUNDS = 3  # the third reuses the first's slot, where a stale read would show
 _TIMEOUT = 60.0  # ranks compile at their own pace
 
 
 def kernel_fault(link: Link, algorithms: Sequence[str], trusted: str) -> str | None:
-    """All ranks call it together, and get the same answer."""
+    """Why the algorithms can't be used, or None. All ranks call it, and get the same answer."""
     timeout, link.timeout = link.timeout, max(link.timeout, _TIMEOUT)
     try:
         for algorithm, is_sharded, seed in product(algorithms, (False, True), range(_ROUNDS)):
@@ -27,13 +29,17 @@ def kernel_fault(link: Link, algorithms: Sequence[str], trusted: str) -> str | N
 
 
 def _complaint(link: Link, algorithm: str, trusted: str, is_sharded: bool, seed: int) -> str | None:
-    from fusedops.comm.kernels.exchange import exchange
+    from fusedops.comm.kernels.exchange import all_reduce_rms_norm
+
+    def run(algorithm: str) -> tuple[Tensor, Tensor]:
+        call = AllReduceCall(x, residual, weight, x, link.name, 1e-6, algorithm, is_sharded)
+        return (collective_then_norm if algorithm == "collective" else all_reduce_rms_norm)(call)
 
     rank, size = link.ranks.rank, link.ranks.size
     tokens = min(link.max_tokens, 2 * link.max_programs * size + 1)
 
     def integers(seed: int) -> Tensor:
-        """Small, so that their sums are exact in any order and dtype."""
+        """Small random integers, so that their sums are exact in any order and dtype."""
         generator = torch.Generator(link.device).manual_seed(seed)
         shape = (tokens, link.hidden)
         return torch.randint(-8, 9, shape, generator=generator, device=link.device).to(link.dtype)
@@ -42,9 +48,9 @@ def _complaint(link: Link, algorithm: str, trusted: str, is_sharded: bool, seed:
     weight = residual[0] / 8
     if is_sharded:
         residual = residual[share_of(tokens, rank, size)]
-    expected_y, expected_sum = exchange(x, residual, weight, link, 1e-6, trusted, is_sharded)
+    expected_y, expected_sum = run(trusted)
     try:
-        y, total = exchange(x, residual, weight, link, 1e-6, algorithm, is_sharded)
+        y, total = run(algorithm)
     except Exception as error:  # whatever stops a kernel here, the collective still works
         return f"{algorithm} could not run ({error})"
     is_right = torch.equal(total, expected_sum) and torch.allclose(y, expected_y, 2**-7, 1e-6)

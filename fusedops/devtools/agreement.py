@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from fusedops.runtime.compat import pytree
 
 # Of a row's largest value. Two correct bf16 results differ by a few roundings of 2 ** -8.
 TOLERANCE = 0.04

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
 
 from fusedops.devtools.binary import REGISTERS_PER_SM, Binary
+from fusedops.runtime import compat
 from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import GRID_LIMITS, KNOWN_DEVICES, DeviceFacts
-from fusedops.runtime.launch import send_meta_launches_to
+from fusedops.runtime.launch import Grid, send_meta_launches_to
 
 _TMEM_COLUMNS = 512
 _MAX_THREADS = 1024
@@ -32,18 +32,18 @@ def compile_for(arch: str | DeviceFacts) -> Iterator[list[Binary]]:
 
 
 class Compiler:
+    """A `LaunchSink` that compiles each launch for one GPU."""
+
     def __init__(self, facts: DeviceFacts) -> None:
         self.facts = facts
         self.binaries: list[Binary] = []
 
-    def compile(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        # Through the private field, since reading `driver.active` raises without a GPU.
-        previous = driver._active
-        driver.set_active(_StandInDriver(self.facts))
+    def take(self, kernel: Any, grid: Grid, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        previous = compat.swap_triton_driver(_StandInDriver(self.facts))
         try:
-            compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+            compiled = compat.compile_kernel(kernel, args, options)
         finally:
-            driver.set_active(previous)
+            compat.swap_triton_driver(previous)
         binary = Binary(self.facts, compiled, math.prod(grid), _tile_rows(args, options))
         _check_limits(binary, grid)
         self.binaries.append(binary)
@@ -76,9 +76,10 @@ def _check_limits(binary: Binary, grid: tuple[int, ...]) -> None:
 
 def _tile_rows(args: tuple[Any, ...], options: dict[str, Any]) -> int | None:
     for spec in args:
-        if hasattr(spec, "BLOCK_ROWS"):
-            return spec.BLOCK_ROWS.value
-    return options.get("BLOCK_ROWS") or options.get("BLOCK_TOKENS")
+        for name in ("BLOCK_M", "BLOCK_ROWS"):
+            if hasattr(spec, name):
+                return getattr(spec, name).value
+    return options.get("BLOCK_M") or options.get("BLOCK_ROWS") or options.get("BLOCK_TOKENS")
 
 
 class _StandInDriver:

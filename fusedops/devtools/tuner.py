@@ -15,7 +15,7 @@ from fusedops.devtools.timing import Call, median_seconds
 from fusedops.devtools.workloads import Workload
 from fusedops.runtime.backends import backend
 from fusedops.runtime.devices import facts_of
-from fusedops.runtime.replay import forget_replays
+from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tables import Table, read_table
 from fusedops.runtime.tuning import TUNABLES, Lookup, Tunable, forced, forget_choices, lookups_of
 
@@ -60,7 +60,7 @@ def tune(
             continue
         outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
         if outcome.best is not None:
-            entries[lookup.shape_class] = vars(outcome.best)
+            entries[lookup.shape_class] = TUNABLES[lookup.kernel].stored_fields(outcome.best)
             table.save()
             forget_choices()
         yield outcome
@@ -93,11 +93,11 @@ def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome
 def _fault(tunable: Tunable[Any], calls: list[Call], expected: list[Any]) -> str | None:
     results, has_run = [], False
     for call in calls:
-        forget_replays()  # which would ask for no config
-        refusals = tunable.refusals
+        forget_launch_plans()  # which would ask for no config
+        fallbacks = tunable.fallbacks
         if failure := failure_of(lambda: results.append(call())):  # noqa: B023
             return f"does not compile or fit: {failure}"
-        has_run |= tunable.refusals == refusals
+        has_run |= tunable.fallbacks == fallbacks
     fault = disagreement(results, expected)
     spoil(results)
     return fault if has_run else "none of these calls can use it"

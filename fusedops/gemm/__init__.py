@@ -1,1 +1,1 @@
-"""The 4-bit format, its quantizers and the W4A4 GEMM."""
+"""Quantized weight formats, their quantizers and their GEMMs."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.int4_layout import FLOAT_SCALES
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
@@ -10,88 +12,99 @@ from fusedops.runtime.tuning import Tunable
 
 @dataclass(frozen=True)
 class GemmConfig:
-    block_tokens: int
-    block_channels: int
+    block_m: int
+    block_n: int
     num_warps: int
     num_stages: int
-    splits: int = 1  # of the depth
-    band: int = 8  # token tiles that run together, and so share the weights through L2
+    split_k: int = 1
+    group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
     tma: bool = False  # for widened weights
 
 
-def token_class(num_tokens: int) -> int:
-    return 256 if num_tokens >= 1024 else clamp(next_power_of_2(num_tokens), 16, 128)
+def _round_m(m: int) -> int:
+    """The class of M that configs are keyed by."""
+    return 256 if m >= 1024 else clamp(next_power_of_2(m), 16, 128)
 
 
-def _fitted(tile: tuple[int, int, int, int], facts: DeviceFacts, splits: int = 1) -> GemmConfig:
-    tokens, channels, warps, stages = tile
-    # A step is 256 features. The weights go on to registers, and need one buffer fewer.
-    weight_bytes = channels * (128 + 4)
-    stages = facts.stages_that_fit(256 * tokens + weight_bytes, stages, -weight_bytes)
-    return GemmConfig(tokens, channels, warps, stages, splits)
+def _fitted(tile: tuple[int, int, int, int], facts: DeviceFacts, split_k: int = 1) -> GemmConfig:
+    m, n, warps, stages = tile
+    # BLOCK_K is 256. The weights go on to registers, and need one buffer fewer.
+    weight_bytes = n * (128 + 4)
+    stages = facts.stages_that_fit(256 * m + weight_bytes, stages, -weight_bytes)
+    return GemmConfig(m, n, warps, stages, split_k)
 
 
-def _even_splits(depth: int) -> list[int]:
-    """Those that leave each program the same whole number of steps, and at least two."""
-    return [1, *(n for n in range(2, 9) if depth % (256 * n) == 0 and depth >= 512 * n)]
+def _even_splits(k: int) -> list[int]:
+    """The split-K factors that give every program the same number of K steps, at least two."""
+    return [1, *(n for n in range(2, 9) if k % (256 * n) == 0 and k >= 512 * n)]
 
 
-def unsplit_config(tokens: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
-    if tokens < 128:
+def unsplit_config(m: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
+    if m < 128:
         # Bound by reading the weights: narrow tiles spread them over many SMs.
-        return _fitted((tokens, 64, 4, 4), facts)
+        return _fitted((m, 64, 4, 4), facts)
     if float_scales:
-        # A tile of integers stays in registers beside the tile of floats.
+        # An int32 accumulator stays in registers beside the fp32 one.
         return _fitted((64, 128, 8, 3), facts)
     if facts.has_tensor_memory:
-        # Triton 3.8 keeps the unpacked weights there too: 576 of 512 columns at 128 tokens.
+        # Triton 3.8 keeps the unpacked weights there too: 576 of 512 columns at M = 128.
         return _fitted((64, 128, 8, 3), facts)
-    # Unpacking is paid once a weight tile, so a tile grows along tokens.
-    return _fitted((tokens if facts.has_wgmma else 128, 128, 8, 3), facts)
+    # Unpacking is paid once per weight tile, so a tile grows along M.
+    return _fitted((m if facts.has_wgmma else 128, 128, 8, 3), facts)
 
 
-def _rule(
-    tokens: int, channels: int, depth: int, float_scales: int, facts: DeviceFacts
-) -> GemmConfig:
-    config = unsplit_config(tokens, float_scales, facts)
-    if tokens >= 128:
+def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
+    config = unsplit_config(m, float_scales, facts)
+    if m >= 128:
         return config
-    tiles, choices = ceil_div(channels, config.block_channels), _even_splits(depth)
+    tiles, choices = ceil_div(n, config.block_n), _even_splits(k)
     enough = (n for n in choices if 2 * tiles * n >= 3 * facts.num_sms)
-    return replace(config, splits=next(enough, choices[-1]))
+    return replace(config, split_k=next(enough, choices[-1]))
 
 
 def _alternatives(
-    tokens: int, channels: int, depth: int, float_scales: int, facts: DeviceFacts
+    m: int, n: int, k: int, float_scales: int, facts: DeviceFacts
 ) -> Iterator[GemmConfig]:
-    if tokens < 128:
-        splits = _rule(tokens, channels, depth, float_scales, facts).splits
-        for tile in ((tokens, 64, 4, 6), (tokens, 128, 8, 4), (tokens, 32, 2, 6)):
-            yield _fitted(tile, facts, splits)
-        for splits in (1, _even_splits(depth)[-1]):
-            yield _fitted((tokens, 64, 4, 4), facts, splits)
+    if m < 128:
+        split_k = _rule(m, n, k, float_scales, facts).split_k
+        for tile in ((m, 64, 4, 6), (m, 128, 8, 4), (m, 32, 2, 6)):
+            yield _fitted(tile, facts, split_k)
+        for split_k in (1, _even_splits(k)[-1]):
+            yield _fitted((m, 64, 4, 4), facts, split_k)
     else:
         tiles = [(128, 256, 8, 3), (128, 128, 8, 2), (128, 128, 4, 2), (128, 64, 4, 3)]
         yield from (
             _fitted(tile, facts) for tile in ([(128, 128, 8, 3)] if float_scales else tiles)
         )
-    if tokens == 256:
-        rule = _rule(tokens, channels, depth, float_scales, facts)
-        yield from (replace(rule, band=band) for band in (2, 32))
-    if tokens >= 128 and facts.has_tensor_memory and not float_scales:
+    if m == 256:
+        rule = _rule(m, n, k, float_scales, facts)
+        yield from (replace(rule, group_m=group_m) for group_m in (2, 32))
+    if m >= 128 and facts.has_tensor_memory and not float_scales:
         # These fit before Triton 3.8.
         taller = _fitted((128, 128, 8, 3), facts)
-        yield from (replace(taller, band=band) for band in ((8, 2, 32) if tokens == 256 else (8,)))
-    if tokens == 256 and facts.has_wgmma:
-        # Float scales keep a second tile of sums in registers.
+        yield from (
+            replace(taller, group_m=group_m) for group_m in ((8, 2, 32) if m == 256 else (8,))
+        )
+    if m == 256 and facts.has_wgmma:
+        # Float scales keep a second accumulator in registers.
         widened = GemmConfig(128, 128 if float_scales else 256, 8, 4, widen="int8")
         yield from (widened, replace(widened, tma=True))
         if float_scales:
             yield from (replace(widened, widen="fp8", tma=tma) for tma in (False, True))
 
 
-gemm_config = Tunable("w4a4_gemm", _rule, _alternatives)
+_STORED_AS = {
+    **{"m": "tokens", "n": "channels", "k": "depth"},
+    **{"block_m": "block_tokens", "block_n": "block_channels"},
+    **{"split_k": "splits", "group_m": "band"},
+}
+gemm_config = Tunable("w4a4_gemm", _rule, _alternatives, _STORED_AS)
+
+
+def config_for(x: PackedInput, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
+    m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
+    return gemm_config(_round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
 
 
 def quantizer_warps(block_features: int) -> int:

@@ -1,13 +1,12 @@
-"""What the 4-bit family offers. Each module named here holds one group of ops."""
+"""The quantized GEMM family's ops, gathered from the modules that define them."""
 
 from fusedops.gemm.activation_ops import norm_quantize, quantize_activation, swiglu_quantize
-from fusedops.gemm.linear_ops import w4a4_linear
-from fusedops.gemm.stored import KEYS as STATE_KEYS
-from fusedops.gemm.stored import Parts, from_state, nibbles_to_codes, read_layout
-from fusedops.gemm.tensors import Int4Weight, QuantizedActivation
+from fusedops.gemm.int4 import Int4Weight, pack_int4
+from fusedops.gemm.int4_stored import KEYS as STATE_KEYS
+from fusedops.gemm.int4_stored import Parts, from_state, nibbles_to_codes, read_layout
+from fusedops.gemm.linear_ops import quantized_linear, w4a4_linear
+from fusedops.gemm.tensors import QuantizedActivation, QuantizedWeight
 from fusedops.gemm.weight_ops import quantize_weight
-
-QuantizedWeight, pack_int4, quantized_linear = Int4Weight, Int4Weight._from_parts, w4a4_linear
 
 __all__ = [
     "STATE_KEYS",

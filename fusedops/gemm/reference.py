@@ -1,20 +1,19 @@
-"""Quantization and the W4A4 product in plain PyTorch.
+"""Quantization and the W4A4 GEMM in plain PyTorch.
 
-Rounding is discontinuous, so the kernel does these fp32 operations in this order, to the bit.
+QuantParams is discontinuous, so the kernel does these fp32 operations in this order, to the bit.
 """
-
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.activation.reference import swiglu
-from fusedops.gemm.format import (
-    SMALLEST_FLOAT_SCALE,
-    SMALLEST_PEAK,
-    STEPS_IN_PEAK,
-    Rounding,
+from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.int4_layout import (
+    MIN_ABSMAX,
+    MIN_FLOAT_SCALE,
+    STEPS_IN_ABSMAX,
+    QuantParams,
     padded,
     unpack_codes,
     unpack_group_scales,
@@ -41,82 +40,69 @@ def times_groups(values: Tensor, group_scales: Tensor) -> Tensor:
     )
 
 
-def quantize_activation(x: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """int8 values [..., padded K], row scales, and group scales if they are floats. Integer ones
-    are multiplied into the values. A row with an infinity or a NaN gets a scale that isn't finite.
-    """
-    rounding, features = Rounding(*options), x.shape[-1]
-    smoothed = x.float() if rounding.smoothing is None else x * rounding.smoothing
-    rotated = F.pad(hadamard(smoothed, rounding.rotation), (0, padded(features) - features))
-    groups = rotated.unflatten(-1, (-1, rounding.group_size) if rounding.is_grouped else (1, -1))
-    peaks = groups.abs().amax(-1, keepdim=True)
-    row_peak = peaks.amax(-2, keepdim=True).clamp(min=SMALLEST_PEAK)
+def quantize_activation(x: Tensor, params: QuantParams) -> PackedInput:
+    """Quantize to int8 values [..., padded K]. Integer group scales are multiplied into them.
 
-    largest, num_floats = rounding.largest_group_scale, rounding.float_groups(features)
-    inverse_unit = (row_peak * (1 / largest)).reciprocal()
-    smallest = SMALLEST_FLOAT_SCALE if num_floats else 1
-    scales = peaks * inverse_unit if num_floats else (peaks * inverse_unit).ceil()
+    A row with an infinity or a NaN gets a scale that isn't finite.
+    """
+    features = x.shape[-1]
+    smoothed = x.float() if params.smoothing is None else x * params.smoothing
+    rotated = F.pad(hadamard(smoothed, params.rotation), (0, padded(features) - features))
+    groups = rotated.unflatten(-1, (-1, params.group_size) if params.is_grouped else (1, -1))
+    absmax = groups.abs().amax(-1, keepdim=True)
+    row_absmax = absmax.amax(-2, keepdim=True).clamp(min=MIN_ABSMAX)
+
+    largest, num_floats = params.max_group_scale, params.float_groups(features)
+    inverse_unit = (row_absmax * (1 / largest)).reciprocal()
+    smallest = MIN_FLOAT_SCALE if num_floats else 1
+    scales = absmax * inverse_unit if num_floats else (absmax * inverse_unit).ceil()
     scales = scales.nan_to_num(smallest).clamp(smallest, largest)
-    top = 2 ** (rounding.bits - 1)
-    codes = (groups * (inverse_unit * STEPS_IN_PEAK[rounding.bits] / scales)).clamp(-top, top - 1)
-    codes = torch.where(row_peak.isfinite(), codes.round(), 0)
+    top = 2 ** (params.bits - 1)
+    codes = (groups * (inverse_unit * STEPS_IN_ABSMAX[params.bits] / scales)).clamp(-top, top - 1)
+    codes = torch.where(row_absmax.isfinite(), codes.round(), 0)
     values = (codes if num_floats else codes * scales).flatten(-2).to(torch.int8)
-    row_scales = row_peak[..., 0, 0] * rounding.peak_to_row_scale
-    return values.contiguous(), row_scales.contiguous(), scales[..., :num_floats, 0].contiguous()
+    row_scales = row_absmax[..., 0, 0] * params.absmax_to_row_scale
+    group_scales = scales[..., :num_floats, 0]
+    return PackedInput(values.contiguous(), row_scales.contiguous(), group_scales.contiguous())
 
 
 def norm_quantize(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *options: Any
-) -> tuple[Tensor, ...]:
-    total = x if residual is None else (x + residual).contiguous()
-    quantized = quantize_activation(rms_norm(total, weight, eps).to(x.dtype), *options)
-    return *quantized, x.new_empty(0) if residual is None else total
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, params: QuantParams
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A `PackedInput`'s tensors, and the new residual, which is empty without an old one."""
+    summed = x if residual is None else (x + residual).contiguous()
+    packed = quantize_activation(rms_norm(summed, weight, eps).to(x.dtype), params)
+    return *packed, x.new_empty(0) if residual is None else summed
 
 
-def swiglu_quantize(gate_up: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return quantize_activation(swiglu(gate_up, None), *options)
-
-
-def weight_values(codes: Tensor, group_scales: Tensor, group_size: int | None) -> Tensor:
-    """Group scale times code: fp32 [..., N, padded K]."""
-    scales = unpack_group_scales(group_scales, group_size, 8 * codes.shape[-1])
-    scales = scales if scales.is_floating_point() else scales.view(torch.int8)
-    return times_groups(unpack_codes(codes), scales).float()
+def swiglu_quantize(gate_up: Tensor, params: QuantParams) -> PackedInput:
+    return quantize_activation(swiglu(gate_up, None), params)
 
 
 def unrotate(values: Tensor, row_scales: Tensor, features: int, rotation: int) -> Tensor:
     return hadamard(values[..., :features], rotation) * (row_scales * rotation**-0.5)[..., None]
 
 
-def w4a4_gemm(
-    x: Tensor,
-    x_scales: Tensor,
-    x_group_scales: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    group_scales: Tensor,
-    bias: Tensor | None,
-    group_size: int | None,
-    dtype: torch.dtype,
-    *_for_backward: Any,
+def dequantize(w: PackedWeight) -> Tensor:
+    matrix = unrotate(_scaled_codes(w), w.row_scales, w.in_features, w.rotation)
+    return matrix if w.smoothing is None else matrix * w.smoothing
+
+
+def int4_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
 ) -> Tensor:
-    inputs = times_groups(x.float(), x_group_scales)
-    y = F.linear(inputs, weight_values(weight, group_scales, group_size)) * row_scales
-    y *= x_scales[..., None]
+    """`source`, the activations before quantization, is there only to receive the gradient."""
+    y = F.linear(times_groups(x.values.float(), x.group_scales), _scaled_codes(w)) * w.row_scales
+    y *= x.row_scales[..., None]
     return (y if bias is None else y + bias).to(dtype)
 
 
-def w4a4_input_grad(
-    grad_y: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    group_scales: Tensor,
-    smoothing: Tensor | None,
-    group_size: int | None,
-    rotation: int,
-    features: int,
-) -> Tensor:
-    matrix = unrotate(
-        weight_values(weight, group_scales, group_size), row_scales, features, rotation
-    )
-    return grad_y @ (matrix if smoothing is None else matrix * smoothing).to(grad_y.dtype)
+def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
+    return grad_y @ dequantize(w).to(grad_y.dtype)
+
+
+def _scaled_codes(w: PackedWeight) -> Tensor:
+    """Group scale times code: fp32 [..., N, padded K]."""
+    scales = unpack_group_scales(w.group_scales, w.group_size, 8 * w.codes.shape[-1])
+    scales = scales if scales.is_floating_point() else scales.view(torch.int8)
+    return times_groups(unpack_codes(w.codes), scales).float()

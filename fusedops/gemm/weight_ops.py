@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fusedops.gemm.format import GROUP_SIZES, MAX_FEATURES, RUN
-from fusedops.gemm.rounding import round_weight
-from fusedops.gemm.tensors import Int4Weight
+from fusedops.gemm.int4 import Int4Weight, pack_int4
+from fusedops.gemm.int4_layout import GROUP_SIZES, MAX_FEATURES, RUN
+from fusedops.gemm.int4_rounding import round_weight
 from fusedops.runtime.checks import (
     FLOATS,
     check_choice,
@@ -33,14 +33,15 @@ def quantize_weight(
     Args:
         w: [N, K], or [E, N, K] for experts. K is at most 65,536.
         group_size: how many features share a scale: 32, 64, 128, ``"auto"`` (64), or ``None``
-            for one scale a channel, and one a token.
-        scales: ``"integer"``, a float a row times an integer from 1 to 16 a group; or ``"float"``.
+            for one scale per output channel, and one per token.
+        scales: ``"integer"``, a float per row times an integer from 1 to 16 per group; or
+            ``"float"``.
         rotate: apply a Hadamard transform to both operands, which spreads outliers. Its blocks
             are the largest power of two that divides K, up to the group size.
         inputs: [n, K], sample activations. With them the weight is smoothed and rounded by GPTQ,
             which needs several K by K matrices; without them, to nearest.
     """
-    check_types({"w": "Tensor", "inputs": "Optional[Tensor]"}, (w, inputs))
+    check_types({"w": "Tensor", "inputs": "Tensor?"}, (w, inputs))
     if w.ndim not in (2, 3):
         raise ValueError(f"w has shape {list(w.shape)}, expected [N, K] or [E, N, K]")
     check_dtype("w", w, FLOATS)
@@ -61,4 +62,4 @@ def quantize_weight(
     rotation = min(features & -features, group or RUN) if rotate else 1
     float_scales = scales == "float" and group is not None
     with torch.no_grad(), torch.autocast("cuda" if w.is_cuda else "cpu", enabled=False):
-        return Int4Weight._from_parts(round_weight(w, group, float_scales, rotation, inputs))
+        return pack_int4(round_weight(w, group, float_scales, rotation, inputs))

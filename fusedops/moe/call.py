@@ -1,65 +1,66 @@
-"""One expert layer's arguments, under their names. An op receives them flat, in this order."""
+"""The arguments and results of the MoE ops, by name."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusedops.gemm.format import Rounding
 
-SCHEMA = (
-    "Tensor x, Tensor w_gate_up, Tensor w_down, Tensor weights, Tensor? gate_up_bias,"
-    " Tensor? down_bias, Tensor ids, str activation, bool interleaved"
-)
-NUM_DIFFERENTIABLE = 6
+class Router(NamedTuple):
+    """`route`'s options."""
+
+    top_k: int
+    scoring: str
+    renormalize: bool
+    bias: Tensor | None
+    num_groups: int
+    top_groups: int
+    scale: float
 
 
-class Layer(NamedTuple):
-    x: Tensor
-    w_gate_up: Tensor  # its codes, if it is quantized
-    w_down: Tensor
-    weights: Tensor
+class MoeCall(NamedTuple):
+    """`fused_moe`'s arguments, except for x and the experts' weights, which may be quantized."""
+
+    weights: Tensor  # [T, k], the routing weights
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    ids: Tensor
+    ids: Tensor  # [T, k]
     activation: str
     interleaved: bool
 
 
 class SortedSlots(NamedTuple):
-    """A slot is a (token, choice) pair, and a row its place once slots are sorted by expert."""
+    """A slot is a (token, choice) pair, and a row is its index once slots are sorted by expert."""
 
     offsets: Tensor  # [E], the row at which each expert ends
     slot_of_row: Tensor  # [T k], unset past the last offset
     row_of_slot: Tensor  # [T k], -1 for a skipped slot
 
 
-class Int4Parts(NamedTuple):
-    """What an `Int4Weight` holds beside its codes."""
+class MoeResult(NamedTuple):
+    """The layer's output, and what backward needs."""
 
-    row_scales: Tensor
-    group_scales: Tensor
-    smoothing: Tensor | None
-    group_size: int | None
-    rotation: int
+    y: Tensor
+    pre_activation: Tensor  # [T k, 2I] by row, or empty if it was not asked for
+    offsets: Tensor
+    slot_of_row: Tensor
+    row_of_slot: Tensor
 
-    def rounding(self, bits: int) -> Rounding:
-        is_float = self.group_scales.is_floating_point()
-        return Rounding(self.smoothing, self.group_size, self.rotation, is_float, bits)
+    @property
+    def slots(self) -> SortedSlots:
+        return SortedSlots(self.offsets, self.slot_of_row, self.row_of_slot)
 
 
-def int4_schema(name: str) -> str:
-    return (
-        f"Tensor {name}_row_scales, Tensor {name}_group_scales, Tensor? {name}_smoothing,"
-        f" int? {name}_group_size, int {name}_rotation"
-    )
+class MoeGrads(NamedTuple):
+    """Backward's results, which are empty where they aren't needed. It also names `needed`."""
+
+    x: Any
+    w_gate_up: Any
+    w_down: Any
+    weights: Any
+    gate_up_bias: Any
+    down_bias: Any
 
 
 def is_transposed(w: Tensor) -> bool:
-    """Its gradient should then lie the same way, or autograd would copy all of it."""
+    """Whether [E, N, K] is stored N-major. Its gradient must be too, or autograd would copy it."""
     return w.stride(1) == 1 and w.stride(2) != 1
-
-
-def split_layer(args: tuple) -> tuple[Layer, tuple]:
-    """For ops whose schemas go on after the layer's."""
-    size = len(Layer._fields)
-    return Layer(*args[:size]), args[size:]

@@ -1,6 +1,4 @@
-"""The product of runs of rows with their own matrices."""
-
-from typing import Any
+"""The grouped GEMM: runs of rows, each with its own matrix."""
 
 from torch import Tensor
 
@@ -17,8 +15,10 @@ from fusedops.runtime.checks import (
     check_values_in_range,
     host_values,
 )
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast
-from fusedops.runtime.registry import Gradient, Op, register
+from fusedops.runtime.registry import register
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -51,38 +51,37 @@ def _check_offsets(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     check_ascending("offsets", ends)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    x, w, offsets = ctx.saved_tensors
-    needs_x, needs_w, _ = ctx.needs_input_grad
-    grad_x = _grouped_gemm(grad_y, w.mT, offsets) if needs_x else None
-    if needs_w and is_transposed(w):
-        return grad_x, _grouped_weight_grad(x, grad_y, offsets).mT, None
-    return grad_x, _grouped_weight_grad(grad_y, x, offsets) if needs_w else None, None
+def _backward(x: Tensor, w: Tensor, offsets: Tensor, grad_y: Tensor, needed: set[str]) -> Grads:
+    grads = {}
+    if "x" in needed:
+        grads["x"] = _grouped_gemm(grad_y, w.mT, offsets)
+    if "w" in needed and is_transposed(w):
+        grads["w"] = _grouped_weight_grad(x, grad_y, offsets).mT
+    elif "w" in needed:
+        grads["w"] = _grouped_weight_grad(grad_y, x, offsets)
+    return grads
 
 
 _grouped_gemm = register(
     Op(
-        "grouped_gemm(Tensor x, Tensor w, Tensor offsets) -> Tensor",
-        reference=reference.grouped_gemm,
-        kernel="fusedops.moe.kernels.grouped_gemm:grouped_gemm",
+        "grouped_gemm",
+        reference.grouped_gemm,
+        [Implementation("fusedops.moe.kernels.grouped_gemm:grouped_gemm")],
         fake=lambda x, w, offsets: x.new_empty(x.shape[0], w.shape[1]),
         check=_check,
-        flops=lambda x, w, offsets: 2 * x.numel() * w.shape[1],
         check_values=_check_offsets,
-        gradient=Gradient(_save, _backward),
+        flops=lambda x, w, offsets: 2 * x.numel() * w.shape[1],
+        gradient=Gradient(lambda y, x, w, offsets: (x, w, offsets), _backward),
     )
 )
 
 _grouped_weight_grad = register(
     Op(
-        "_grouped_weight_grad(Tensor grad_y, Tensor x, Tensor offsets) -> Tensor",
-        reference=reference.grouped_weight_grad,
-        kernel="fusedops.moe.kernels.weight_grad:weight_grad",
+        "_grouped_weight_grad",
+        reference.grouped_weight_grad,
+        [Implementation("fusedops.moe.kernels.weight_grad:grouped_weight_grad")],
         fake=lambda grad_y, x, offsets: x.new_empty(offsets.shape[0], grad_y.shape[1], x.shape[1]),
         flops=lambda grad_y, x, offsets: 2 * x.numel() * grad_y.shape[1],
+        is_backward=True,
     )
 )

@@ -1,4 +1,4 @@
-"""What the expert family offers. Each module named here holds one op and its backward."""
+"""The MoE family's ops, gathered from the modules that define them."""
 
 from fusedops.moe.grouped_ops import grouped_gemm
 from fusedops.moe.layer_ops import fused_moe

@@ -1,8 +1,7 @@
 """Routing and experts in plain PyTorch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,33 +9,30 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from fusedops.activation.reference import gate_and_up, gated, gated_backward
-from fusedops.gemm.reference import quantize_activation, w4a4_gemm
-from fusedops.moe.call import Int4Parts, Layer, SortedSlots, split_layer
+from fusedops.gemm.formats import FORMATS, PackedWeight
+from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, Router, SortedSlots
 from fusedops.runtime.precision import widen
 
+# From an expert's rows and its index, one of its projections.
+ExpertLinear = Callable[[Tensor, int], Tensor]
 
-def route(
-    logits: Tensor,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    bias: Tensor | None,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    top_k, scoring, renormalize, bias, num_groups, top_groups, scale = router
     logits = widen(logits)
     scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
     biased = scores if bias is None else scores + bias
     # Logits rank as their scores do, and don't saturate into false ties.
-    merit = _nan_last(logits if bias is None else biased)
+    priority = _nan_last(logits if bias is None else biased)
     if top_groups < num_groups:
         grouped = rearrange(_nan_last(biased), "t (g e) -> t g e", g=num_groups)
-        group_merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
-        kept = torch.zeros_like(group_merit, dtype=torch.bool)
-        kept.scatter_(1, _best(_nan_last(group_merit), top_groups), True)
-        merit = merit.masked_fill(~repeat(kept, "t g -> t (g e)", e=grouped.shape[-1]), -torch.inf)
-    ids = _best(merit, top_k)
+        group_score = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+        kept = torch.zeros_like(group_score, dtype=torch.bool)
+        kept.scatter_(1, _best(_nan_last(group_score), top_groups), True)
+        priority = priority.masked_fill(
+            ~repeat(kept, "t g -> t (g e)", e=grouped.shape[-1]), -torch.inf
+        )
+    ids = _best(priority, top_k)
     weights = scores.gather(1, ids)
     if renormalize:
         # From logarithms, so that scores which all underflow still share the weight.
@@ -56,21 +52,21 @@ def route_backward(
         logs = wide if scoring == "softmax" else F.logsigmoid(wide)
         if renormalize:
             logs = torch.full_like(logs, -torch.inf).scatter(1, ids, logs.gather(1, ids))
-        shares = logs.softmax(-1)
-        grads = shares * (grads - (shares * grads).sum(-1, keepdim=True))
+        probs = logs.softmax(-1)
+        grads = probs * (grads - (probs * grads).sum(-1, keepdim=True))
     if scoring == "sigmoid":
         grads *= (-wide).sigmoid()
     return grads.to(logits.dtype).contiguous()
 
 
-def _nan_last(merit: Tensor) -> Tensor:
-    """NaN and -inf rank last, yet above the -inf that marks an expert as out of the running."""
-    lowest = torch.finfo(merit.dtype).min
-    return merit.nan_to_num(nan=lowest, neginf=lowest, posinf=torch.inf)
+def _nan_last(priority: Tensor) -> Tensor:
+    """NaN and -inf rank last, yet above the -inf that marks an expert as excluded."""
+    lowest = torch.finfo(priority.dtype).min
+    return priority.nan_to_num(nan=lowest, neginf=lowest, posinf=torch.inf)
 
 
-def _best(merit: Tensor, count: int) -> Tensor:
-    return merit.argsort(dim=-1, descending=True, stable=True)[:, :count]
+def _best(priority: Tensor, count: int) -> Tensor:
+    return priority.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -87,89 +83,105 @@ def grouped_weight_grad(grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     return grad_w
 
 
-def fused_moe(*args: Any) -> tuple[Tensor, ...]:
-    layer, (for_backward,) = split_layer(args)
-
-    def linear(w: Tensor, bias: Tensor | None) -> Callable[[Tensor, int], Tensor]:
+def fused_moe(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
+) -> MoeResult:
+    def linear(w: Tensor, bias: Tensor | None) -> ExpertLinear:
         return lambda x, e: F.linear(x, w[e], None if bias is None else bias[e].to(x.dtype))
 
-    linears = linear(layer.w_gate_up, layer.gate_up_bias), linear(layer.w_down, layer.down_bias)
-    return _run_layer(layer, *linears, for_backward)
+    gate_up, down = linear(w_gate_up, call.gate_up_bias), linear(w_down, call.down_bias)
+    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward)
 
 
-def fused_moe_int4(*args: Any) -> Tensor:
-    layer, (*parts, bits) = split_layer(args)
+def fused_moe_quantized(
+    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, act_bits: int
+) -> Tensor:
+    def linear(w: PackedWeight, bias: Tensor | None) -> ExpertLinear:
+        weight_format = FORMATS[w.format]
+        return lambda x, e: weight_format.linear(
+            weight_format.quantize_input(x, w, act_bits),
+            w.expert(e),
+            None if bias is None else bias[e],
+            x.dtype,
+            None,
+        )
 
-    def linear(codes: Tensor, w: Int4Parts, bias: Tensor | None) -> Callable[[Tensor, int], Tensor]:
-        return lambda x, e: w4a4_gemm(
-            *quantize_activation(x, *w.rounding(bits)),
-            codes[e], w.row_scales[e], w.group_scales[e], None if bias is None else bias[e],
-            w.group_size, x.dtype,
-        )  # fmt: skip
-
-    gate_up = linear(layer.w_gate_up, Int4Parts(*parts[:5]), layer.gate_up_bias)
-    down = linear(layer.w_down, Int4Parts(*parts[5:]), layer.down_bias)
-    return _run_layer(layer, gate_up, down, False)[0]
+    gate_up, down = linear(w_gate_up, call.gate_up_bias), linear(w_down, call.down_bias)
+    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward=False).y
 
 
-def fused_moe_backward(*args: Any) -> tuple[Tensor, ...]:
-    layer, (pre_activation, offsets, slot_of_row, _, grad_y, needed, transposed) = split_layer(args)
-    x, dtype, top_k = layer.x, layer.x.dtype, layer.ids.shape[1]
-    grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, layer.weights))
-    wanted = [name for name, is_needed in zip(Layer._fields, needed, strict=False) if is_needed]
-    grads = {
-        name: torch.zeros_like(getattr(layer, name), memory_format=torch.contiguous_format)
-        for name in wanted
-    }
-    for expert, rows in _groups(offsets):
-        slots = slot_of_row[rows].long()
-        tokens, weights = slots // top_k, widen(layer.weights.flatten()[slots, None])
-        gate, up = _gate_and_up(widen(pre_activation[rows]), layer.interleaved)
-        hidden, grad_out = gated(gate, up, layer.activation), grad_y[tokens]
+def fused_moe_backward(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    call: MoeCall,
+    pre_activation: Tensor,
+    slots: SortedSlots,
+    grad_y: Tensor,
+    needed: Sequence[bool],
+    transposed: Sequence[bool],
+) -> MoeGrads:
+    """`needed` has a flag for each of `MoeGrads`, and `transposed` one for each weight."""
+    needs, top_k = MoeGrads(*needed), call.ids.shape[1]
+    inputs = x, w_gate_up, w_down, call.weights, call.gate_up_bias, call.down_bias
+    grads = MoeGrads._make(
+        tensor.new_zeros(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
+        for tensor, is_needed in zip(inputs, needs, strict=True)
+    )
+    grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, call.weights))
+    for expert, rows in _groups(slots.offsets):
+        own = slots.slot_of_row[rows].long()
+        tokens, weights = own // top_k, widen(call.weights.flatten()[own, None])
+        gate, up = _gate_and_up(widen(pre_activation[rows]), call.interleaved)
+        hidden, grad_out = gated(gate, up, call.activation), grad_y[tokens]
         # Formed once, this gives both the routing weight's gradient and the activation's.
-        unweighted = widen(grad_out) @ widen(layer.w_down[expert])
-        grad_weights.view(-1)[slots] = (unweighted * hidden).sum(-1)
-        if layer.down_bias is not None:
-            grad_weights.view(-1)[slots] += widen(grad_out) @ widen(layer.down_bias[expert])
-        halves = gated_backward(unweighted * weights, gate, up, layer.activation)
-        grad_pre = torch.stack(halves, dim=-1 if layer.interleaved else -2).flatten(1).to(dtype)
-        grad_x.index_add_(0, tokens, widen(grad_pre @ layer.w_gate_up[expert]))
-        if "w_gate_up" in grads:
-            grads["w_gate_up"][expert] = grad_pre.T @ x[tokens]
-        if "w_down" in grads:
-            grads["w_down"][expert] = grad_out.T @ (hidden * weights).to(dtype)
-        if "gate_up_bias" in grads:
-            grads["gate_up_bias"][expert] = widen(grad_pre).sum(0)
-        if "down_bias" in grads:
-            grads["down_bias"][expert] = (grad_out * weights).sum(0)
-    grads |= {"x": grad_x.to(dtype), "weights": grad_weights.to(layer.weights.dtype)}
-    for name, flag in zip(("w_gate_up", "w_down"), transposed, strict=True):
-        if flag and name in grads:
-            grads[name] = grads[name].mT.contiguous()
-    names = Layer._fields[: len(needed)]
-    return tuple(grads[name] if name in wanted else x.new_empty(0) for name in names)
+        unweighted = widen(grad_out) @ widen(w_down[expert])
+        grad_weights.view(-1)[own] = (unweighted * hidden).sum(-1)
+        if call.down_bias is not None:
+            grad_weights.view(-1)[own] += widen(grad_out) @ widen(call.down_bias[expert])
+        halves = gated_backward(unweighted * weights, gate, up, call.activation)
+        grad_pre = torch.stack(halves, dim=-1 if call.interleaved else -2).flatten(1).to(x.dtype)
+        grad_x.index_add_(0, tokens, widen(grad_pre @ w_gate_up[expert]))
+        if needs.w_gate_up:
+            grads.w_gate_up[expert] = grad_pre.T @ x[tokens]
+        if needs.w_down:
+            grads.w_down[expert] = grad_out.T @ (hidden * weights).to(x.dtype)
+        if needs.gate_up_bias:
+            grads.gate_up_bias[expert] = widen(grad_pre).sum(0)
+        if needs.down_bias:
+            grads.down_bias[expert] = (grad_out * weights).sum(0)
+    if needs.x:
+        grads.x.copy_(grad_x)
+    if needs.weights:
+        grads.weights.copy_(grad_weights)
+    for name, is_transposed in zip(("w_gate_up", "w_down"), transposed, strict=True):
+        if is_transposed and getattr(needs, name):
+            grads = grads._replace(**{name: getattr(grads, name).mT.contiguous()})
+    return grads
 
 
-def _run_layer(
-    layer: Layer,
-    gate_up: Callable[[Tensor, int], Tensor],
-    down: Callable[[Tensor, int], Tensor],
+def _run_experts(
+    x: Tensor,
+    gate_up: ExpertLinear,
+    down: ExpertLinear,
+    gate_up_shape: torch.Size,
+    call: MoeCall,
     for_backward: bool,
-) -> tuple[Tensor, ...]:
-    x, (num_experts, columns, _) = layer.x, layer.w_gate_up.shape
-    order = _sort_slots(layer.ids, num_experts)
+) -> MoeResult:
+    num_experts, gate_up_size, _ = gate_up_shape
+    slots = _sort_slots(call.ids, num_experts)
     y = widen(x.new_zeros(x.shape))
-    kept = x.new_zeros(layer.ids.numel() if for_backward else 0, columns)
-    for expert, rows in _groups(order.offsets):
-        slots = order.slot_of_row[rows]
-        tokens = slots // layer.ids.shape[1]
+    saved = x.new_zeros(call.ids.numel() if for_backward else 0, gate_up_size)
+    for expert, rows in _groups(slots.offsets):
+        own = slots.slot_of_row[rows]
+        tokens = own // call.ids.shape[1]
         pre_activation = gate_up(x[tokens], expert)
         if for_backward:
-            kept[rows] = pre_activation
-        gate, up = _gate_and_up(widen(pre_activation), layer.interleaved)
-        out = down(gated(gate, up, layer.activation).to(x.dtype), expert)
-        y.index_add_(0, tokens, widen(out) * layer.weights.flatten()[slots, None])
-    return y.to(x.dtype), kept, *order
+            saved[rows] = pre_activation
+        gate, up = _gate_and_up(widen(pre_activation), call.interleaved)
+        out = down(gated(gate, up, call.activation).to(x.dtype), expert)
+        y.index_add_(0, tokens, widen(out) * call.weights.flatten()[own, None])
+    return MoeResult(y.to(x.dtype), saved, *slots)
 
 
 def _sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:

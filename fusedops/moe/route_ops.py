@@ -1,11 +1,10 @@
-"""Choosing each token's experts."""
-
-from typing import Any
+"""The router's top-k."""
 
 import torch
 from torch import Tensor
 
 from fusedops.moe import reference
+from fusedops.moe.call import Router
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
     FLOATS,
@@ -14,7 +13,9 @@ from fusedops.runtime.checks import (
     check_range,
     check_shape,
 )
-from fusedops.runtime.registry import Gradient, Op, register
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
 
 
 def route(
@@ -43,19 +44,11 @@ def route(
     Returns:
         ``weights`` [T, top_k] in fp32, and ``ids`` [T, top_k] in int32.
     """
-    return _route(logits, top_k, scoring, renormalize, bias, num_groups, top_groups, scale)
+    return _route(logits, Router(top_k, scoring, renormalize, bias, num_groups, top_groups, scale))
 
 
-def _check_route(
-    logits: Tensor,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    bias: Tensor | None,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-) -> None:
+def _check(logits: Tensor, router: Router) -> None:
+    top_k, scoring, _, bias, num_groups, top_groups, _ = router
     check_shape("logits", logits, T=None, E=None)
     check_dtype("logits", logits, FLOATS)
     num_experts = logits.shape[1]
@@ -70,42 +63,47 @@ def _check_route(
     check_range("top_k", top_k, 1, num_experts // num_groups * top_groups)
 
 
-def _fake_route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
-    shape = (logits.shape[0], top_k)
+def _fake(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], router.top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    logits, _, scoring, renormalize, bias, _, _, scale = inputs
-    ctx.options = scoring, renormalize, scale
-    ctx.save_for_backward(logits, output[1], bias)
+def _save(
+    result: tuple[Tensor, Tensor], logits: Tensor, router: Router
+) -> tuple[Tensor, Tensor, Router]:
+    _, ids = result
+    return logits, ids, router
 
 
-def _backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    logits, ids, bias = ctx.saved_tensors
-    grad_logits = _route_backward(logits, ids, grad_weights, *ctx.options)
-    grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[4] else None
-    return grad_logits, None, None, None, grad_bias, None, None, None
+def _backward(
+    logits: Tensor, ids: Tensor, router: Router, grad_weights: Tensor, needed: set[str]
+) -> Grads:
+    grad_logits = _route_backward(
+        logits, ids, grad_weights, router.scoring, router.renormalize, router.scale
+    )
+    grad_bias = None if router.bias is None else torch.zeros_like(router.bias)
+    return {"logits": grad_logits, "bias": grad_bias}
 
 
 _route = register(
     Op(
-        "route(Tensor logits, int top_k, str scoring, bool renormalize, Tensor? bias,"
-        " int num_groups, int top_groups, float scale) -> (Tensor, Tensor)",
-        reference=reference.route,
-        kernel="fusedops.moe.kernels.route:route",
-        fake=_fake_route,
-        check=_check_route,
-        gradient=Gradient(_save, _backward),
+        "route",
+        reference.route,
+        [Implementation("fusedops.moe.kernels.route:route")],
+        fake=_fake,
+        check=_check,
+        gradient=Gradient(_save, _backward, num_outputs=1),
     )
 )
 
 _route_backward = register(
     Op(
-        "_route_backward(Tensor logits, Tensor ids, Tensor grad_weights, str scoring,"
-        " bool renormalize, float scale) -> Tensor",
-        reference=reference.route_backward,
-        kernel="fusedops.moe.kernels.route_backward:route_backward",
-        fake=lambda logits, *_: logits.new_empty(logits.shape),
+        "_route_backward",
+        reference.route_backward,
+        [Implementation("fusedops.moe.kernels.route_backward:route_backward")],
+        fake=lambda logits, ids, grad_weights, scoring, renormalize, scale: logits.new_empty(
+            logits.shape
+        ),
+        is_backward=True,
     )
 )

@@ -15,7 +15,7 @@ class NormConfig:
 
 
 def _whole_rows(hidden: int, tile: int, values_per_thread: int) -> NormConfig:
-    """Short rows are stacked to make up the tile."""
+    """A tile of about `tile` values that holds whole rows, so short rows are stacked."""
     block_hidden = next_power_of_2(hidden)
     block_rows = clamp(tile // block_hidden, 1, 128)
     return NormConfig(
@@ -24,7 +24,7 @@ def _whole_rows(hidden: int, tile: int, values_per_thread: int) -> NormConfig:
 
 
 def _rule(hidden: int, facts: DeviceFacts) -> NormConfig:
-    # Two 128-bit loads of 16-bit values a thread.
+    # Two 128-bit loads of 16-bit values per thread.
     return _whole_rows(hidden, 2048, 16)
 
 

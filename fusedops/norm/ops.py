@@ -1,7 +1,5 @@
 """RMSNorm, alone and after a residual add."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,14 +12,16 @@ from fusedops.runtime.checks import (
     check_same_shape,
     check_shape,
 )
-from fusedops.runtime.registry import Gradient, Op, register
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
 
 # A program holds whole rows in registers.
 MAX_HIDDEN = 65536
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    """``x / sqrt(mean(x ** 2) + eps) * weight`` over the last dimension, summed in fp32.
+    """``x / sqrt(mean(x ** 2) + eps) * weight`` over the last dimension, computed in fp32.
 
     Args:
         x: [..., H], with H up to 65,536.
@@ -61,43 +61,46 @@ def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -
         check_dtype("residual", residual, (x.dtype, torch.float32))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, ctx.eps = inputs
-    ctx.save_for_backward(x, weight)
+def _backward(x: Tensor, weight: Tensor, eps: float, grad_y: Tensor, needed: set[str]) -> Grads:
+    grad_x, grad_weight = rms_norm_backward(grad_y, None, x, weight, eps)
+    return {"x": grad_x, "weight": grad_weight}
 
 
-def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_weight = rms_norm_backward(grad_y, None, *ctx.saved_tensors, ctx.eps)
-    return grad_x, grad_weight, None
+def _save_add(
+    result: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, float]:
+    _, new_residual = result
+    return new_residual, weight, eps
 
 
-def _save_add(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, weight, ctx.eps = inputs
-    ctx.x_dtype = x.dtype
-    ctx.save_for_backward(output[1], weight)
-
-
-def _backward_add(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
-    grad_sum, grad_weight = rms_norm_backward(grad_y, grad_residual, *ctx.saved_tensors, ctx.eps)
-    return grad_sum.to(ctx.x_dtype), grad_sum, grad_weight, None
+def _backward_add(
+    new_residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    grad_y: Tensor,
+    grad_residual: Tensor,
+    needed: set[str],
+) -> Grads:
+    grad_sum, grad_weight = rms_norm_backward(grad_y, grad_residual, new_residual, weight, eps)
+    return {"x": grad_sum.to(grad_y.dtype), "residual": grad_sum, "weight": grad_weight}
 
 
 _rms_norm = register(
     Op(
-        "rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
-        reference=reference.rms_norm,
-        kernel="fusedops.norm.kernels.forward:rms_norm",
+        "rms_norm",
+        reference.rms_norm,
+        [Implementation("fusedops.norm.kernels.forward:rms_norm")],
         fake=lambda x, weight, eps: x.new_empty(x.shape),
         check=lambda x, weight, eps: check_norm(x, None, weight, eps),
-        gradient=Gradient(_save, _backward),
+        gradient=Gradient(lambda y, x, weight, eps: (x, weight, eps), _backward),
     )
 )
 
 _add_rms_norm = register(
     Op(
-        "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
-        reference=reference.add_rms_norm,
-        kernel="fusedops.norm.kernels.forward:add_rms_norm",
+        "add_rms_norm",
+        reference.add_rms_norm,
+        [Implementation("fusedops.norm.kernels.forward:add_rms_norm")],
         fake=lambda x, residual, weight, eps: (x.new_empty(x.shape), residual.new_empty(x.shape)),
         check=check_norm,
         gradient=Gradient(_save_add, _backward_add),
@@ -106,13 +109,13 @@ _add_rms_norm = register(
 
 rms_norm_backward = register(
     Op(
-        "_rms_norm_backward(Tensor grad_y, Tensor? grad_residual, Tensor x, Tensor weight,"
-        " float eps) -> (Tensor, Tensor)",
-        reference=reference.rms_norm_backward,
-        kernel="fusedops.norm.kernels.backward:rms_norm_backward",
+        "_rms_norm_backward",
+        reference.rms_norm_backward,
+        [Implementation("fusedops.norm.kernels.backward:rms_norm_backward")],
         fake=lambda grad_y, grad_residual, x, weight, eps: (
             x.new_empty(x.shape),
             weight.new_empty(weight.shape),
         ),
+        is_backward=True,
     )
 )

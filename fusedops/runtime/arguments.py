@@ -9,13 +9,13 @@ from torch import Tensor
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def constants(spec: Any, *values: float | str) -> Any:
-    """A named tuple of compile-time constants, as one argument."""
-    return spec(*map(tl.constexpr, values))
+def constants(spec: Any, **values: float | str) -> Any:
+    """Fill the NamedTuple `spec` with compile-time constants, to pass them as one argument."""
+    return spec(**{name: tl.constexpr(value) for name, value in values.items()})
 
 
 def suits_tma(tensor: Tensor) -> bool:
-    """TMA takes a last stride of 1, and everything else in whole 16 bytes."""
+    """Whether TMA can read a tensor: its last stride is 1, and all else is in whole 16 bytes."""
     *strides, last = tensor.stride()
     offsets = (tensor.shape[-1], *strides)
     is_aligned = not tensor.data_ptr() % 16 and not any(n * tensor.itemsize % 16 for n in offsets)

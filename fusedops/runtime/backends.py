@@ -4,8 +4,8 @@ import contextlib
 import functools
 import importlib.util
 import os
+import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -15,7 +15,10 @@ from fusedops.runtime.readiness import gpu_supports_kernels, prepare_triton
 
 BACKENDS = ("auto", "triton", "reference")
 
-# Not thread-local: autograd runs backward on threads of its own.
+# The open `backend` blocks, the latest last. Not thread-local: autograd runs backward on threads
+# of its own. Blocks on two threads may end in any order, so each removes its own entry.
+_open_blocks: dict[object, str] = {}
+_blocks_lock = threading.Lock()
 _chosen: str | None = None
 
 
@@ -29,27 +32,21 @@ def backend(name: str) -> Iterator[None]:
     """
     global _chosen
     check_choice("backend", name, BACKENDS)
-    previous, _chosen = _chosen, name
+    block = object()
     try:
+        with _blocks_lock:
+            _chosen = _open_blocks[block] = name
         yield
     finally:
-        _chosen = previous
-
-
-def setting(name: str) -> str | None:
-    """An environment variable. Every call asks, and `os.environ.get` is slow when it is unset."""
-    variables: Any = os.environ
-    is_unset = hasattr(variables, "_data") and _encoded(name) not in variables._data
-    return None if is_unset else variables.get(name)
-
-
-_encoded = functools.cache(os.environ.encodekey)
+        with _blocks_lock:
+            _open_blocks.pop(block, None)
+            _chosen = next(reversed(_open_blocks.values()), None)
 
 
 def current_backend() -> str:
     if _chosen is not None:
         return _chosen
-    name = setting("FUSEDOPS_BACKEND") or "auto"
+    name = os.environ.get("FUSEDOPS_BACKEND") or "auto"
     if name != "auto":
         check_choice("FUSEDOPS_BACKEND", name, BACKENDS)
     return name
@@ -63,14 +60,14 @@ def runs_kernels(device: torch.device) -> bool:
         return False
     if not on_gpu and device.type != "cpu":
         raise ValueError(f"the triton backend runs on cuda and cpu tensors, not on {device.type}")
-    if on_gpu and not gpu_supports_kernels(gpu_index(device)):
-        return False
     if not has_triton():
         raise ImportError(
             "Triton is not installed: install it, or set FUSEDOPS_BACKEND=reference to run "
             "plain PyTorch"
         )
     if on_gpu:
+        if not gpu_supports_kernels(gpu_index(device)):
+            return False
         prepare_triton(gpu_index(device))
     return True
 

@@ -20,9 +20,9 @@ _PYTHON_TYPES: dict[str, tuple[Any, str]] = {
 
 
 def check_types(types: Mapping[str, str], args: Sequence[Any]) -> None:
-    """`types` holds each parameter's type, as an op's schema prints it."""
+    """`types` holds each parameter's type as a schema writes it, such as "Tensor?" or "int"."""
     for (name, kind), arg in zip(types.items(), args, strict=True):
-        required = kind.removeprefix("Optional[").rstrip("]")
+        required = kind.removesuffix("?")
         if required in _PYTHON_TYPES and not (arg is None and required != kind):
             accepted, noun = _PYTHON_TYPES[required]
             if not isinstance(arg, accepted) and not isinstance(arg, torch.dtype):

@@ -26,12 +26,12 @@ class DeviceFacts(NamedTuple):
 
     @property
     def has_wgmma(self) -> bool:
-        """Whether tensor cores read tiles from shared memory, leaving registers for larger sums."""
+        """Whether tensor cores read tiles from shared memory, leaving registers for the acc."""
         return self.arch == "sm_90"
 
     @property
     def has_tensor_memory(self) -> bool:
-        """Data-centre Blackwell's, in which tensor cores keep their accumulators."""
+        """Whether tensor cores keep accumulators in tensor memory, as on data-centre Blackwell."""
         return self.is_nvidia and self.capability // 10 in (10, 11)
 
     def check_supports(self, name: str, dtype: torch.dtype) -> None:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from fusedops.runtime import compat
 from fusedops.runtime.checks import FLOATS
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """The fp32 that references sum in. float64 stays, so that tests can use them as the truth."""
+    """Cast to the fp32 that references accumulate in. float64 stays, for the tests."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
@@ -16,9 +17,8 @@ def is_autocasting(device: torch.device) -> bool:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """Cast an operand of a product as `F.linear` would."""
-    # The first knows every device but Apple's.
-    if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
+    """Cast a GEMM operand as `F.linear` would."""
+    if not compat.is_any_autocast_enabled():
         return tensor
     # What is no tensor passes through, for the op to name.
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and is_autocasting(tensor.device):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from fusedops.runtime.compat import pytree
 
 
 def register_pytree(cls: Any, constants: tuple[str, ...]) -> None:

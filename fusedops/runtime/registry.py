@@ -1,136 +1,60 @@
-"""The one way to register an op under `torch.ops.fusedops`."""
+"""Registers ops with torch's dispatcher, and routes each call to the reference or a kernel."""
 
 import contextlib
 import functools
-import pkgutil
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
-from fusedops.runtime.backends import current_backend, runs_kernels, setting
+from fusedops.runtime import compat
+from fusedops.runtime.backends import current_backend, runs_kernels
 from fusedops.runtime.checks import check_types
-from fusedops.runtime.flops import count_flops_with
-from fusedops.runtime.launch import is_current, offline_compiler
+from fusedops.runtime.gradients import refuse_gradients
+from fusedops.runtime.launch import device_facts, launch_sink
+from fusedops.runtime.launch_plans import PlanCache
+from fusedops.runtime.op import Arguments, Op, Result
 from fusedops.runtime.precision import is_autocasting
-from fusedops.runtime.replay import Replays
+
+OPS: dict[str, Op[..., Any]] = {}
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
 _is_trusted = ContextVar("fusedops_trusted_arguments", default=False)
 
 
-@dataclass(frozen=True)
-class Gradient:
-    """An autograd formula, in the form that `torch.library.register_autograd` takes."""
-
-    save: Callable[..., None]
-    backward: Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Op:
-    """The parts of an op. Each callable takes the schema's arguments, in order.
-
-    `kernel` names the launcher as "module:function". It is imported on first use, so that the
-    package imports quickly, and at all where there is no Triton. `check` sees only metadata;
-    `check_values` reads index tensors, so on a GPU it runs only under FUSEDOPS_CHECK=1, outside
-    graph captures. An op without a `gradient` refuses inputs that need one. Outputs are fresh,
-    contiguous tensors. A compiler keeps the calls of ops that are `is_ordered`, in their order.
-    """
-
-    schema: str
-    reference: Callable[..., Any]
-    kernel: str
-    fake: Callable[..., Any]
-    check: Callable[..., None] | None = None
-    check_values: Callable[..., None] | None = None
-    gradient: Gradient | None = None
-    is_ordered: bool = False
-    is_stateless: bool = True  # its launcher depends on its arguments' metadata alone
-    flops: Callable[..., int] | None = None  # of its products, as torch counts them
-
-    @functools.cached_property
-    def name(self) -> str:
-        return self.schema.partition("(")[0]
-
-    @functools.cached_property
-    def launcher(self) -> Callable[..., Any]:
-        return pkgutil.resolve_name(self.kernel)
-
-
-OPS: dict[str, Op] = {}
-
-
-def register(op: Op) -> Callable[..., Any]:
+def register(op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
     """Define `op` for every device, and return the function that calls it."""
-    _LIBRARY.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
-    overload = getattr(torch.ops.fusedops, op.name).default
-    parameters = overload._schema.arguments
-    types = {parameter.name: str(parameter.type) for parameter in parameters}
-    mutated = [index for index, parameter in enumerate(parameters) if parameter.is_write]
-
-    replays = Replays(
-        ["Tensor" in kind for kind in types.values()], has_products=op.flops is not None
-    )
-    # Backward's launchers read global settings.
-    is_replayable = not op.name.endswith(("_backward", "_grad")) and op.is_stateless
-
-    def run(*args: Any) -> Any:
-        if (first := args[0]) is None:
-            _check(op, types, args)
-        uses_kernels = first.is_cuda if current_backend() == "auto" else runs_kernels(first.device)
-        key = None
-        if uses_kernels and is_replayable and (op.gradient or not _wants_gradient(args)):
-            key = replays.signature(args) if not first.is_cuda or is_current(first) else None
-        replay = replays.ready.get(key)
-        if replay is None and not _is_trusted.get():
-            _check(op, types, args)
-        if op.check_values and _can_read_values(first) and not _is_trusted.get():
-            op.check_values(*args)
-        if replay is not None:
-            result = replay(*args)
-        else:
-            result = _run_on_backend(op, first.device, args)
-            if key is not None and runs_kernels(first.device):
-                replays.note(key, op.launcher, args)
-        if mutated:
-            # A kernel writes behind autograd's back.
-            torch._C._increment_version([args[index] for index in mutated])
-        return result
-
-    def run_without_data(*args: Any) -> Any:
-        _check(op, types, args)
-        if args[0].is_meta and offline_compiler() is not None:
-            return op.launcher(*args)
-        return op.fake(*args)
+    signature, dispatch = op.signature, _Dispatch(op)
+    _LIBRARY.define(signature.schema(op.name), tags=(torch.Tag.pt2_compliant_tag,))
+    packet = getattr(torch.ops.fusedops, op.name)
+    overload, result_type = packet.default, signature.result_type
+    _LIBRARY.impl(op.name, dispatch.run, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, dispatch.run_without_data, lib=_LIBRARY)
+    if op.gradient is not None:
+        op.gradient.register(overload, signature, _LIBRARY)
+    if op.is_ordered:
+        compat.keep_calls_in_order(_LIBRARY, op.name)
+    if op.flops is not None:
+        register_flop_formula(packet, get_raw=True)(dispatch.count_flops)
+    OPS[op.name] = op
 
     def call(*args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if compat.is_in_forward_ad():
             raise NotImplementedError(f"{op.name.lstrip('_')} has no forward-mode derivative")
+        flat = signature.flatten(args)
         try:
-            return overload(*args)
+            result = overload(*flat)
         except RuntimeError:
             # The dispatcher's own account of a wrong type is five lines about a private schema.
-            check_types(types, args)
+            check_types(signature.types, flat)
             raise
+        return result if result_type is None else result_type(*result)
 
-    _LIBRARY.impl(op.name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, run_without_data, lib=_LIBRARY)
-    if op.gradient is not None:
-        torch.library.register_autograd(
-            overload, op.gradient.backward, setup_context=op.gradient.save, lib=_LIBRARY
-        )
-    if op.is_ordered:
-        _LIBRARY._register_effectful_op(f"fusedops::{op.name}", EffectType.ORDERED)
-    if op.flops is not None:
-        count_flops_with(overload.overloadpacket, op.flops)
-    OPS[op.name] = op
-    return call
+    return call  # type: ignore[return-value]
 
 
 @contextlib.contextmanager
@@ -143,8 +67,89 @@ def trusted_arguments() -> Iterator[None]:
         _is_trusted.reset(token)
 
 
-def _wants_gradient(args: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+class _Dispatch:
+    """What the dispatcher calls for one op. `flat` is the arguments in the schema's order."""
+
+    def __init__(self, op: Op[..., Any]) -> None:
+        self.op, self.signature = op, op.signature
+        types = op.signature.types
+        self.mutated = [list(types).index(name) for name in op.signature.mutated]
+        # A plan holds every temporary until it ends, and backward's are large.
+        is_planned = op.is_stateless and not op.is_backward
+        self.plans = PlanCache(self._launch, list(types.values())) if is_planned else None
+
+    def run(self, *flat: Any) -> Any:
+        if flat[0] is None:
+            self._check(flat)
+        backend, is_trusted = current_backend(), _is_trusted.get()
+        wants_kernels = flat[0].is_cuda if backend == "auto" else backend == "triton"
+        key = function = None
+        if wants_kernels and self.plans is not None:
+            key = self.plans.key_of(flat)
+            function = self.plans.get(key)
+
+        # A plan stands for metadata that has passed, so a trusted call is checked to make one.
+        if function is None and (key is not None or not is_trusted):
+            self._check(flat)
+        if not is_trusted:
+            self._check_no_gradient_is_cut(flat)
+            if self.op.check_values and _can_read_values(flat[0]):
+                self.op.check_values(*self.signature.unflatten(flat))
+
+        if function is None:
+            if not runs_kernels(flat[0].device):
+                function = self._run_reference
+            else:
+                function = self._launch if self.plans is None else self.plans.add(key, flat)
+        result = function(*flat)
+        if self.mutated:
+            # A kernel writes behind autograd's back.
+            torch.autograd.graph.increment_version([flat[index] for index in self.mutated])
+        return result
+
+    def run_without_data(self, *flat: Any) -> Any:
+        self._check(flat)
+        self._check_no_gradient_is_cut(flat)
+        if flat[0].is_meta and launch_sink.get() is not None:
+            return self._launch(*flat)
+        return self.op.fake(*self.signature.unflatten(flat))
+
+    def count_flops(self, *flat: Any, out_val: Any = None) -> int:
+        assert self.op.flops is not None
+        return self.op.flops(*self.signature.unflatten(flat))
+
+    def _launch(self, *flat: Any) -> Any:
+        args = self.signature.unflatten(flat)
+        return self.op.launcher_for(device_facts(flat[0]), args)(*args)
+
+    def _run_reference(self, *flat: Any) -> Any:
+        reference = functools.partial(self.op.reference, *self.signature.unflatten(flat))
+        if not is_autocasting(flat[0].device):
+            return reference()
+        # The public function has cast the operands, and the reference must accumulate in fp32.
+        with torch.autocast(flat[0].device.type, enabled=False):
+            return reference()
+
+    def _check(self, flat: Sequence[Any]) -> None:
+        types = self.signature.types
+        for (name, kind), arg in zip(types.items(), flat, strict=True):
+            if isinstance(arg, Tensor):
+                if arg.device != flat[0].device:
+                    first = next(iter(types))
+                    raise ValueError(
+                        f"{name} is on {arg.device}, expected {first}'s {flat[0].device}"
+                    )
+            elif kind == "Tensor":
+                raise TypeError(f"{name} is None, expected a tensor")
+        if self.op.check is not None:
+            self.op.check(*self.signature.unflatten(flat))
+
+    def _check_no_gradient_is_cut(self, flat: Sequence[Any]) -> None:
+        if self.op.gradient or not (torch.is_grad_enabled() and compat.any_requires_grad(flat)):
+            return
+        if self.op.is_backward:
+            raise NotImplementedError("fusedops has no second derivatives (create_graph)")
+        refuse_gradients(self.op.name, dict(zip(self.signature.types, flat, strict=True)))
 
 
 def _can_read_values(tensor: Tensor) -> bool:
@@ -155,40 +160,4 @@ def _can_read_values(tensor: Tensor) -> bool:
 
 
 def _checks_everything() -> bool:
-    return setting("FUSEDOPS_CHECK") == "1"
-
-
-def gradient_refusal(op_name: str, argument: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"{op_name.lstrip('_')} has no gradient for {argument}, which requires one: "
-        "detach it, or call under torch.no_grad()"
-    )
-
-
-def _check(op: Op, types: dict[str, str], args: Sequence[Any]) -> None:
-    would_cut_gradients = op.gradient is None and torch.is_grad_enabled()
-    device = None
-    for (name, kind), arg in zip(types.items(), args, strict=True):
-        if isinstance(arg, Tensor):
-            device = device or arg.device
-            if arg.device != device:
-                first = next(iter(types))
-                raise ValueError(f"{name} is on {arg.device}, expected {first}'s {device}")
-            if would_cut_gradients and arg.requires_grad:
-                if op.name.endswith(("_backward", "_grad")):
-                    raise NotImplementedError("fusedops has no second derivatives (create_graph)")
-                raise gradient_refusal(op.name, name)
-        elif kind == "Tensor":
-            raise TypeError(f"{name} is None, expected a tensor")
-    if op.check is not None:
-        op.check(*args)
-
-
-def _run_on_backend(op: Op, device: torch.device, args: Sequence[Any]) -> Any:
-    if runs_kernels(device):
-        return op.launcher(*args)
-    if is_autocasting(device):
-        # The public function has cast the operands; the reference's sums must stay in fp32.
-        with torch.autocast(device.type, enabled=False):
-            return op.reference(*args)
-    return op.reference(*args)
+    return os.environ.get("FUSEDOPS_CHECK") == "1"

@@ -5,9 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def join_chain(CHAINED: tl.constexpr) -> None:
-    """Before any access: wait until the kernel before is over, and let the next one be set up."""
-    if CHAINED:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Under PDL, wait for the previous kernel and let the next one launch. Call it first."""
+    if USE_PDL:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32,
             is_pure=False, pack=1,
@@ -16,7 +16,7 @@ def join_chain(CHAINED: tl.constexpr) -> None:
 
 @triton.jit
 def uniform(scalar: tl.tensor) -> tl.tensor:
-    """The same int32, known to be alike in every lane.
+    """Tell the compiler that an int32 is warp-uniform.
 
     From Triton 3.8 the result of a reduction over several warps isn't. A loop that it bounds then
     loses the uniform registers, in which wgmma's descriptors belong.
@@ -40,17 +40,27 @@ def load_vector(vector: tl.tuple, indices: tl.tensor, mask: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def banded_tile(
-    program: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+def swizzle_tile(
+    pid: tl.tensor, num_pid_m: tl.tensor, NUM_PID_N: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tl.tuple:
-    """A program's row and column tile, walking down `BAND` rows before moving right.
+    """The L2 swizzle: a program's (pid_m, pid_n), walking down `GROUP_M` tiles before moving right.
 
-    The programs that run together then share both operands of a product through L2.
+    The programs that run together then share both operands of a GEMM through L2.
     """
-    first_row = program // (BAND * COLUMN_TILES) * BAND
-    height = tl.minimum(row_tiles - first_row, BAND)
-    within = program % (BAND * COLUMN_TILES)
-    return first_row + within % height, within // height
+    first_pid_m = pid // (GROUP_M * NUM_PID_N) * GROUP_M
+    group_size_m = tl.minimum(num_pid_m - first_pid_m, GROUP_M)
+    pid_in_group = pid % (GROUP_M * NUM_PID_N)
+    return first_pid_m + pid_in_group % group_size_m, pid_in_group // group_size_m
+
+
+@triton.jit
+def row_pointers(table: tl.tensor, row: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """A pointer to each column of a table's row, to fill the NamedTuple that names the columns."""
+    start = table + COLUMNS * row
+    pointers: tl.tuple = ()
+    for column in tl.static_range(COLUMNS):
+        pointers += (start + column,)
+    return pointers
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fusedops.runtime.replay import forget_replays
+from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tables import tables_for
 
 Config = TypeVar("Config")
@@ -36,15 +36,22 @@ class Tunable(Generic[Config]):
 
     Users' tables hold this name, the rule's parameter names and the config's fields, and may name
     any candidate. So none of those can go without a migration, and a new field needs a default.
+    `stored_as` gives the table's name for each parameter or field that the code calls otherwise.
     """
 
     def __init__(
-        self, name: str, rule: Callable[..., Config], alternatives: Callable[..., Iterable[Config]]
+        self,
+        name: str,
+        rule: Callable[..., Config],
+        alternatives: Callable[..., Iterable[Config]],
+        stored_as: Mapping[str, str] | None = None,
     ) -> None:
         self.name, self.rule, self.alternatives = name, rule, alternatives
-        self.key_names = list(inspect.signature(rule).parameters)[:-1]
+        self._stored_as = stored_as or {}
+        *parameters, _facts = inspect.signature(rule).parameters
+        self.key_names = [self._stored_as.get(name, name) for name in parameters]
         self.chosen: dict[tuple[Any, ...], Config] = {}
-        self.refusals = 0
+        self.fallbacks = 0
         TUNABLES[name] = self
 
     def __call__(self, *key: Any) -> Config:
@@ -52,9 +59,13 @@ class Tunable(Generic[Config]):
             self.chosen[key] = self._choose(Lookup(self.name, key))
         return self.chosen[key]
 
-    def refuse(self, *key: Any) -> Config:
-        """The rule's config, for a call that the chosen one can't take."""
-        self.refusals += 1
+    def stored_fields(self, config: Config) -> dict[str, Any]:
+        """A config as a table holds it."""
+        return {self._stored_as.get(name, name): value for name, value in vars(config).items()}
+
+    def fall_back(self, *key: Any) -> Config:
+        """Return the rule's config, for a call that the chosen one can't take."""
+        self.fallbacks += 1
         return self.rule(*key)
 
     def _choose(self, lookup: Lookup) -> Config:
@@ -64,7 +75,8 @@ class Tunable(Generic[Config]):
                 continue
             # Only a candidate is known to be correct, and to fit the card.
             for config in lookup.candidates():
-                if isinstance(fields, dict) and fields and vars(config) == vars(config) | fields:
+                stored = self.stored_fields(config)
+                if isinstance(fields, dict) and fields and stored == stored | fields:
                     return config
             warnings.warn(
                 f"{table.path} has an invalid entry for {self.name} {lookup.shape_class}; "
@@ -81,7 +93,7 @@ def forget_choices() -> None:
 
 
 def _forget_lookups() -> None:
-    forget_replays()
+    forget_launch_plans()
     for tunable in TUNABLES.values():
         tunable.chosen.clear()
 
@@ -95,11 +107,12 @@ def lookups_of(call: Callable[[], Any]) -> list[Lookup]:
 
 @contextlib.contextmanager
 def forced(lookup: Lookup, config: Any) -> Iterator[None]:
+    """Use `config` for this shape class inside the block."""
     chosen = TUNABLES[lookup.kernel].chosen
     chosen[lookup.key] = config
-    forget_replays()
+    forget_launch_plans()
     try:
         yield
     finally:
         chosen.pop(lookup.key, None)
-        forget_replays()
+        forget_launch_plans()

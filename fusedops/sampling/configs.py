@@ -1,4 +1,4 @@
-"""The sampler's tile. It sets the order of the sums, so it depends on the vocabulary alone."""
+"""The sampler's tile. It sets the order of the acc, so it depends on the vocabulary alone."""
 
 from fusedops.runtime.sizes import clamp, next_power_of_2
 

@@ -1,14 +1,26 @@
 """Sampling in plain PyTorch, with a sort."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fusedops.sampling.configs import GREEDY_BELOW, MULTIPLIERS
 
-_ROWS_AT_ONCE = 16  # each takes some 50 bytes a token
+_ROWS_AT_ONCE = 16  # each takes some 50 bytes per token
 
 
-def sample(logits: Tensor, *settings: Tensor) -> Tensor:
+class SamplingSettings(NamedTuple):
+    """Each row's settings, as `ops.sample` describes them."""
+
+    temperature: Tensor
+    min_p: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    keys: Tensor
+
+
+def sample(logits: Tensor, settings: SamplingSettings) -> Tensor:
     parts = zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in (logits, *settings)), strict=True)
     return torch.cat([_sample(*part) for part in parts]).int()
 
@@ -17,16 +29,16 @@ def _sample(
     logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, keys: Tensor
 ) -> Tensor:
     logits = logits.float().nan_to_num(-torch.inf, torch.inf, -torch.inf)
-    peak, likeliest = logits.max(-1)
-    is_greedy = (temperature < GREEDY_BELOW) | peak.isinf()
+    row_max, argmax = logits.max(-1)
+    is_greedy = (temperature < GREEDY_BELOW) | row_max.isinf()
     if logits.is_cpu and is_greedy.all():
-        return likeliest
-    scores = (logits - peak[:, None]) / temperature[:, None]
+        return argmax
+    scores = (logits - row_max[:, None]) / temperature[:, None]
     scores = scores.masked_fill(scores < min_p.log()[:, None], -torch.inf)
     if not logits.is_cpu or ((top_k > 0) | (top_p < 1)).any():
         scores = scores.masked_fill(_is_cut(logits, scores, top_k, top_p), -torch.inf)
-    drawn = (scores.exp() / _waiting_times(keys, logits.shape[1])).argmax(-1)
-    return torch.where(is_greedy, likeliest, drawn)
+    sampled = (scores.exp() / _exponential_noise(keys, logits.shape[1])).argmax(-1)
+    return torch.where(is_greedy, argmax, sampled)
 
 
 def _is_cut(logits: Tensor, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -40,15 +52,15 @@ def _is_cut(logits: Tensor, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Ten
     return is_cut.scatter(1, order, is_cut)
 
 
-def _waiting_times(keys: Tensor, vocab_size: int) -> Tensor:
-    """Exponentially distributed."""
+def _exponential_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """[B, V] noise from Exp(1). The argmax of probability / noise is a sample."""
     tokens = torch.arange(vocab_size, dtype=torch.int32, device=keys.device)
     bits = _mix(_mix(tokens ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
     return -torch.log1p(-((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24))
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """On int32, whose products wrap as uint32's would, and whose shifts need a mask."""
+    """An integer hash. int32 multiplies as uint32 would, and its shifts need a mask."""
     for shift, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
         bits = bits ^ (bits >> shift) & (2 ** (32 - shift) - 1)
         bits = bits * (multiplier - (multiplier >> 31 << 32))

@@ -94,7 +94,7 @@ def test_every_key_of_every_token_is_dealt_once_and_merged_within_the_buffers(se
         assert bounds == sorted(bounds)
         seen, written, partial = np.zeros((starts[-1], heads, 600), int), [], {}
         for first, count, head, _, first_key, end_key, row, _ in plan._items[: bounds[-1]].tolist():
-            for place, token in enumerate(plan._tokens[first : first + count, 0].tolist()):
+            for place, token in enumerate(plan._entries[first : first + count, 0].tolist()):
                 seen[token, head, first_key:end_key] += 1
                 if row < 0:
                     written.append((token, head))
@@ -102,7 +102,7 @@ def test_every_key_of_every_token_is_dealt_once_and_merged_within_the_buffers(se
                     partial[row + place * group] = (token, head)
         assert (
             max(partial, default=-group) + group
-            <= 2 * len(plan._merges) * group + workers * plan._height
+            <= 2 * len(plan._merges) * group + workers * plan._tile_rows
         )
         for token, head, *runs in plan._merges[:num_merges].tolist():
             written.append((token, head))
@@ -181,8 +181,8 @@ def test_a_shared_prefix_is_read_once(kernels):
 
 def test_a_small_shared_prefix_leaves_decode_its_short_tiles():
     inputs = share(paged_inputs([(1, 1024)] * 20, (4, 1), (8, 8), 128), list(range(17)), 128)
-    assert plan_for(inputs)._height == 16
-    assert plan_for(share(inputs, list(range(17)), 896))._height == 128
+    assert plan_for(inputs)._tile_rows == 16
+    assert plan_for(share(inputs, list(range(17)), 896))._tile_rows == 128
 
 
 def test_nested_prefixes_are_shared_where_they_save_most():

@@ -7,7 +7,7 @@ import torch
 
 import fusedops as fo
 import gpusim
-from fusedops.comm.configs import MAX_PROGRAMS, POLLS_A_SECOND
+from fusedops.comm.configs import MAX_PROGRAMS, POLLS_PER_SECOND
 from fusedops.comm.memory import bytes_needed, regions_of
 from fusedops.devtools.inputs import Inputs
 from fusedops.runtime.launch import launch
@@ -28,7 +28,7 @@ from fusedops.devtools.offline import compile_for  # noqa: E402
 from fusedops.runtime.arguments import constants  # noqa: E402
 
 HIDDEN, TOKENS, PROGRAMS = 256, 19, 2
-POLLS = POLLS_A_SECOND["cuda"]
+POLLS = POLLS_PER_SECOND["cuda"]
 
 
 @triton.jit
@@ -162,7 +162,8 @@ def emulate(ranks, num_rounds, one_shot, device, launched=None, variant="stalls"
         emulated_ranks_kernel, (PROGRAMS, launched or ranks),
         zeros(ranks, PROGRAMS, HIDDEN), zeros(ranks, PROGRAMS, TOKENS, HIDDEN), counts,
         zeros(ranks, MAX_PROGRAMS, dtype=torch.int64), failures, regions.flags, regions.inputs,
-        scratch, len(scratch[0]) // 2, constants(Spec, HIDDEN, 1, HIDDEN),
+        scratch, len(scratch[0]) // 2,
+        constants(Spec, HIDDEN=HIDDEN, BLOCK_ROWS=1, BLOCK_HIDDEN=HIDDEN),
         num_rounds, max_polls,
         one_shot, TOKENS, variant, **{"launch_cooperative_grid": True} if device != "cpu" else {},
     )  # fmt: skip

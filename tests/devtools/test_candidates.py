@@ -13,11 +13,11 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import select_workloads, with_backward
-from fusedops.runtime import launch, replay
+from fusedops.runtime import launch, launch_plans
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE
 
-SCHEDULE = ("tma", "by_head", "band", "persistent", "warp_specialize", "widen", "dependent_launch")
+SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
 
 
 def schedules(call):
@@ -74,13 +74,13 @@ def decode(make):
 @pytest.mark.parametrize(
     ("prepare", "expected"),
     [
-        (packed, {"tma", "by_head"}),
-        (paged, {"tma", "by_head"}),
-        (grouped, {"tma", "band", "persistent", "warp_specialize"}),
-        (experts, {"tma", "band", "persistent", "warp_specialize"}),
-        (partial(quantized, "integer"), {"tma", "band", "widen"}),
-        (partial(quantized, "float"), {"tma", "band", "widen"}),
-        (decode, {"dependent_launch"}),
+        (packed, {"tma", "head_major"}),
+        (paged, {"tma", "head_major"}),
+        (grouped, {"tma", "group_m", "persistent", "warp_specialize"}),
+        (experts, {"tma", "group_m", "persistent", "warp_specialize"}),
+        (partial(quantized, "integer"), {"tma", "group_m", "widen"}),
+        (partial(quantized, "float"), {"tma", "group_m", "widen"}),
+        (decode, {"use_pdl"}),
     ],
     ids=["packed", "paged", "grouped", "experts", "integer-scales", "float-scales", "decode"],
 )
@@ -121,7 +121,7 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
             call()
         if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
             continue  # it gathers its rows, and so runs the rule
-        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "dependent_launch": "ACQBULK"}
+        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "use_pdl": "ACQBULK"}
         opcodes = [wanted[name] for name in changed if name in wanted]
         opcodes += ["QGMMA"] * (vars(config).get("widen") == "fp8")
         for opcode in opcodes:
@@ -142,12 +142,12 @@ def test_the_second_warp_group_moves_only_its_loads_by_half_a_tile():
     assert not re.search(r"arith\.addi [^\n]*%c64_i32", second_group)
 
 
-def test_a_replay_of_a_tma_call_notices_an_address_that_it_cant_read(kernels):
+def test_a_launch_plan_for_a_tma_call_notices_an_address_that_it_cant_read(kernels):
     make = Inputs(DEVICE)
     w, offsets, rows = make.weight(1, 16, 64), make.indices([8]), make.normal(8 * 64 + 1)
     aligned, shifted = rows[:-1].view(8, 64), rows[1:].view(8, 64)
     for lookup, config, _ in schedules(lambda: fusedops.grouped_gemm(aligned, w, offsets)):
         with forced(lookup, config):
-            for x in [aligned] * 5 + [shifted]:
+            for x in [aligned, aligned, shifted]:
                 assert disagreement(fusedops.grouped_gemm(x, w, offsets), x @ w[0].T) is None
-            assert any(each.ready for each in replay._ALL)
+            assert sum(len(cache.functions) for cache in launch_plans._CACHES) == 2

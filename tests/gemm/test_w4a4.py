@@ -6,7 +6,7 @@ import torch
 import fusedops
 from fusedops import quantize_activation, quantize_weight, w4a4_linear
 from fusedops.gemm import reference
-from fusedops.gemm.ops import Int4Weight, Parts, norm_quantize, swiglu_quantize
+from fusedops.gemm.ops import Parts, norm_quantize, pack_int4, swiglu_quantize
 from tests.support import DEVICE, assert_accurate, counted, every_dtype, randn
 
 GROUP_SIZES = [32, 64, 128, None]
@@ -82,9 +82,7 @@ def test_every_code_meets_every_multiplier(backend, group_size):
         DEVICE
     )
     ones = torch.ones(512, device=DEVICE)
-    weight = Int4Weight._from_parts(
-        Parts(codes, multipliers.byte(), ones[:16], None, group_size, 1)
-    )
+    weight = pack_int4(Parts(codes, multipliers.byte(), ones[:16], None, group_size, 1))
     identity = dataclasses.replace(
         quantize_activation(ones.diag(), weight), _values=ones.diag().char(), _row_scales=ones
     )
@@ -93,7 +91,7 @@ def test_every_code_meets_every_multiplier(backend, group_size):
 
 
 @pytest.mark.parametrize("scales", ["integer", "float"])
-def test_few_rows_split_the_depth(kernels, scales):
+def test_few_rows_use_split_k(kernels, scales):
     x, weight = randn(2, 2048), quantize_weight(randn(70, 2048), scales=scales)
     check_product(x, weight, randn(70))
     with counted() as launches:
@@ -241,7 +239,7 @@ def test_decode_reads_the_packed_weight_once(kernels):
     with counted() as launches:
         w4a4_linear(torch.randn(4, 512), weight)
     loaded = launches[1].total.loaded
-    assert loaded["w[0]"] + loaded["w[1]"] + loaded["w[2]"] == weight.nbytes
+    assert loaded["w.data"] + loaded["w.row_scales"] + loaded["w.group_scales"] == weight.nbytes
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from fusedops.devtools.workloads import FAMILIES
 from fusedops.norm.configs import NormConfig, norm_config
 from fusedops.runtime import tables
 from fusedops.runtime.devices import KNOWN_DEVICES
-from fusedops.runtime.tuning import TUNABLES, forget_choices
+from fusedops.runtime.tuning import TUNABLES, Lookup, forget_choices
 
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
@@ -37,13 +37,20 @@ VERSION_1 = {
                 "num_stages": 3,
             }
         },
+        "decode_chain": {"": {"dependent_launch": True}},
+        "planned_attention": {"rows=16 head_dim=128 value_dim=128 itemsize=2": {"block_keys": 32}},
+        "attention_query_grad": {"head_dim=128 value_dim=128 itemsize=2": {"block_keys": 64}},
+        "attention_key_grad": {"head_dim=64 value_dim=64 itemsize=2": {"block_rows": 64}},
+        "moe_activation_grad": {"rows=128 columns=768 depth=2048 itemsize=2": {"block_depth": 128}},
+        "moe_weight_grad": {"rows=1536 columns=2048 itemsize=2": {"block_columns": 128, "band": 8}},
         "w4a4_gemm": {
+            "tokens=16 channels=4096 depth=4096 float_scales=0": {"splits": 8, "band": 8},
             "tokens=256 channels=4096 depth=14336 float_scales=0": {
                 "block_tokens": 128,
                 "block_channels": 256,
                 "num_warps": 8,
                 "num_stages": 3,
-            }
+            },
         },
     },
 }
@@ -67,7 +74,11 @@ def test_a_version_1_table_opens_whole(path, encoding):
     for kernel, entries in VERSION_1["entries"].items():
         for shape_class, fields in entries.items():
             key = [int(pair.partition("=")[2]) for pair in shape_class.split()]
-            assert vars(TUNABLES[kernel](*key, H100)).items() >= fields.items()
+            assert Lookup(kernel, (*key, H100)).shape_class == shape_class
+            assert (
+                TUNABLES[kernel].stored_fields(TUNABLES[kernel](*key, H100)).items()
+                >= fields.items()
+            )
 
 
 def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monkeypatch):

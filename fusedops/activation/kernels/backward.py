@@ -25,13 +25,13 @@ def swiglu_backward_kernel(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
-    grads = load_rows(grad_y, rows, columns, mask)
+    grads = load_rows(grad_y, rows, columns, mask)  # [BLOCK_ROWS, BLOCK_COLUMNS]
     gates = load_rows(gate, rows, columns, mask)
     ups = load_rows(up, rows, columns, mask)
-    _, by_gate, by_up = gated(gates, ups, ACTIVATION)
+    _, d_gate, d_up = gated(gates, ups, ACTIVATION)
     grad_gate = grad_both + rows[:, None] * (2 * WIDTH) + columns[None, :]
-    tl.store(grad_gate, grads * by_gate, mask)
-    tl.store(grad_gate + WIDTH, grads * by_up, mask)
+    tl.store(grad_gate, grads * d_gate, mask)
+    tl.store(grad_gate + WIDTH, grads * d_up, mask)
 
 
 def swiglu_backward(

@@ -8,9 +8,9 @@ from fusedops.activation.configs import activation_config
 from fusedops.activation.kernels.gating import elementwise_tile, gated
 from fusedops.activation.reference import gate_and_up
 from fusedops.runtime.arguments import as_matrix
-from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import device_facts, launch
-from fusedops.runtime.tiles import join_chain, load_rows
+from fusedops.runtime.pdl import pdl_options
+from fusedops.runtime.tiles import load_rows, pdl_wait
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -23,11 +23,11 @@ def swiglu_kernel(
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
+    pdl_wait(USE_PDL)
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
-    gates = load_rows(gate, rows, columns, mask)
+    gates = load_rows(gate, rows, columns, mask)  # [BLOCK_ROWS, BLOCK_COLUMNS]
     ups = load_rows(up, rows, columns, mask)
     tl.store(y + rows[:, None] * WIDTH + columns[None, :], gated(gates, ups, ACTIVATION)[0], mask)
 
@@ -48,6 +48,6 @@ def swiglu(gate: Tensor, up: Tensor | None, activation: str = "silu") -> Tensor:
         WIDTH=width,
         BLOCK_ROWS=config.block_rows,
         BLOCK_COLUMNS=config.block_columns,
-        **chain_options(y, num_rows),
+        **pdl_options(y, num_rows),
     )
     return y

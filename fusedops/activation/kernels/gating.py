@@ -14,27 +14,27 @@ _GELU_CUBIC = tl.constexpr(0.044715)
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
-    """The activation, and its derivatives by the gate and by `up`. Unused ones compile away."""
-    by_gate, by_up = 1.0, 1.0
+    """act(gate) * up, and its derivatives with respect to both. Unused ones compile away."""
+    d_gate, d_up = 1.0, 1.0
     if NAME == "gpt_oss":
-        by_gate, by_up = (gate <= _LIMIT).to(tl.float32), (tl.abs(up) <= _LIMIT).to(tl.float32)
+        d_gate, d_up = (gate <= _LIMIT).to(tl.float32), (tl.abs(up) <= _LIMIT).to(tl.float32)
         gate = tl.minimum(gate, _LIMIT, tl.PropagateNan.ALL)
         up = tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1.0
 
-    # Each is gate * share(gate), where the share rises from 0 to 1 with this slope.
+    # Each activation is gate * cdf(gate), and pdf is the cdf's derivative.
     if NAME == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * _SQRT_HALF)
-        slope = tl.exp(-0.5 * gate * gate) * _INVERSE_SQRT_2_PI
+        cdf = 0.5 + 0.5 * tl.erf(gate * _SQRT_HALF)
+        pdf = tl.exp(-0.5 * gate * gate) * _INVERSE_SQRT_2_PI
     elif NAME == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 u).
         cubic = _GELU_CUBIC * gate * gate
-        share = tl.sigmoid(4.0 * _INVERSE_SQRT_2_PI * gate * (1.0 + cubic))
-        slope = share * (1.0 - share) * (4.0 * _INVERSE_SQRT_2_PI) * (1.0 + 3.0 * cubic)
+        cdf = tl.sigmoid(4.0 * _INVERSE_SQRT_2_PI * gate * (1.0 + cubic))
+        pdf = cdf * (1.0 - cdf) * (4.0 * _INVERSE_SQRT_2_PI) * (1.0 + 3.0 * cubic)
     else:
         SHARPNESS: tl.constexpr = _SHARPNESS if NAME == "gpt_oss" else 1.0
-        share = tl.sigmoid(gate * SHARPNESS)
-        slope = share * (1.0 - share) * SHARPNESS
-    return gate * share * up, (share + gate * slope) * up * by_gate, gate * share * by_up
+        cdf = tl.sigmoid(gate * SHARPNESS)
+        pdf = cdf * (1.0 - cdf) * SHARPNESS
+    return gate * cdf * up, (cdf + gate * pdf) * up * d_gate, gate * cdf * d_up
 
 
 @triton.jit

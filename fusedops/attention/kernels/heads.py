@@ -50,7 +50,7 @@ def rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) 
 def find_slot(
     slots: tl.tuple, token: tl.tensor, num_pages: tl.tensor, page_size: tl.tensor
 ) -> tl.tuple:
-    """The token's page, its place there, and whether that is inside the cache."""
+    """The token's page, its offset there, and whether that is inside the cache."""
     slot = load_index(slots, token)
     page = slot // page_size
     return page, slot - page * page_size, (slot >= 0) & (page < num_pages)
@@ -70,8 +70,8 @@ def write_cache(
         # Before sm_89 the conversion doesn't saturate by itself.
         LARGEST: tl.constexpr = 448.0 if pointer.dtype.element_ty == tl.float8e4nv else 57344.0
         values = tl.clamp(values.to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL)
-    page, place, is_inside = slot
-    pointer += page * page_stride + place * slot_stride
+    page, offset, is_inside = slot
+    pointer += page * page_stride + offset * slot_stride
     offsets = (
         heads[:, None].to(tl.int64) * head_stride + features[None, :].to(tl.int64) * feature_stride
     )

@@ -1,4 +1,8 @@
-"""An attention call as the kernels take it, and device code that reads from it."""
+"""An attention call in the form that the kernels take it.
+
+With GQA, a tile's BLOCK_M rows are (token, query head) pairs that all belong to one KV head, so
+that each K/V tile is loaded once for its whole group. FlashAttention-3 calls this PackGQA.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,13 +22,13 @@ _MAX_KEYS = 2**30
 
 
 class Operands(NamedTuple):
-    """Each tensor is a pointer and its strides."""
+    """The call's tensors, each as a tuple of its pointer and its strides."""
 
     q: tl.tuple
-    k: tl.tuple  # packed keys come as pages of one
+    k: tl.tuple  # packed keys come as pages of one key
     v: tl.tuple
     cu_seqlens_q: tl.tuple
-    key_lengths: tl.tuple
+    key_lengths: tl.tuple  # cu_seqlens_k if packed, and seqlens_k if paged
     page_table: tl.tuple | None  # without the stride of its rows, which is in `Sizes`
     scale: tl.tensor
     softcap: tl.tensor | None
@@ -36,8 +40,10 @@ class Operands(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """What changes from step to step. Triton specialises on whatever is inside a tuple argument,
-    so kernels take these one by one, and put them together again.
+    """The sizes that change from step to step, and so must not cause a recompile.
+
+    Triton specialises on whatever is inside a tuple argument, so kernels take these one by one
+    under `do_not_specialize`, and put them together again.
     """
 
     batch: tl.tensor
@@ -45,27 +51,28 @@ class Sizes(NamedTuple):
     num_pages: tl.tensor
     max_keys: tl.tensor
     table_stride: tl.tensor
-    left: tl.tensor
-    right: tl.tensor
+    window_left: tl.tensor
+    window_right: tl.tensor
 
 
 class Spec(NamedTuple):
-    """Constants in one argument. Never assign it in a kernel: that makes tensors of them."""
+    """The compile-time constants. Never assign it in a kernel: that makes tensors of them."""
 
     KV_HEADS: tl.constexpr
-    GROUP: tl.constexpr  # query heads to a KV head
+    GQA_GROUP: tl.constexpr  # query heads per KV head
     HEAD_DIM: tl.constexpr
-    VALUE_DIM: tl.constexpr
+    HEAD_DIM_V: tl.constexpr
     PAGE_SIZE: tl.constexpr  # 0 if packed
-    HAS_LEFT: tl.constexpr  # a window hides early keys
-    RAW_SCORES: tl.constexpr  # a score is q . k times a positive number, and nothing more
+    SLIDING_WINDOW: tl.constexpr  # window_left hides early keys
+    # With no softcap or ALiBi, scores stay unscaled and the softmax scale is folded into exp2.
+    FOLD_SCALE: tl.constexpr
     PRECISION: tl.constexpr
-    BLOCK_ROWS: tl.constexpr
-    BLOCK_KEYS: tl.constexpr
-    BLOCK_HEAD: tl.constexpr
-    BLOCK_VALUE: tl.constexpr
+    BLOCK_M: tl.constexpr  # rows of Q
+    BLOCK_N: tl.constexpr  # keys
+    BLOCK_D: tl.constexpr  # HEAD_DIM, padded to a power of two
+    BLOCK_DV: tl.constexpr
     TMA: tl.constexpr
-    BY_HEAD: tl.constexpr
+    HEAD_MAJOR: tl.constexpr  # the grid runs through one KV head after another
 
 
 def as_cache(x: Tensor) -> tuple[Any, ...]:
@@ -77,89 +84,96 @@ def as_cache(x: Tensor) -> tuple[Any, ...]:
 
 
 def operands_of(call: AttentionCall) -> tuple[Operands, Sizes]:
-    k, v, table, slopes = call.k, call.v, call.page_table, call.alibi_slopes
+    k, table, slopes = call.k, call.page_table, call.alibi_slopes
     device_facts(k).check_supports("k_cache", k.dtype)
     if table is None:
         max_keys, table_stride = len(k), 0
     else:
         max_keys, table_stride = table.shape[1] * k.shape[1] if len(k) else 0, table.stride(0)
+    if slopes is not None and slopes.ndim == 1:
+        slopes = slopes.expand(2, -1)
     operands = Operands(
-        token_heads(call.q), as_cache(k), as_cache(v), strided(call.cu_seqlens_q),
-        strided(call.key_lengths), None if table is None else (table, table.stride(1)),
-        call.softmax_scale, call.softcap, per_head(call.k_scale), per_head(call.v_scale),
-        strided_or_none(call.sinks),
-        None if slopes is None else strided(slopes if slopes.ndim == 2 else slopes.expand(2, -1)),
+        q=token_heads(call.q), k=as_cache(k), v=as_cache(call.v),
+        cu_seqlens_q=strided(call.cu_seqlens_q), key_lengths=strided(call.key_lengths),
+        page_table=None if table is None else (table, table.stride(1)),
+        scale=call.softmax_scale, softcap=call.softcap,
+        k_scale=per_head(call.k_scale), v_scale=per_head(call.v_scale),
+        sinks=strided_or_none(call.sinks), alibi_slopes=strided_or_none(slopes),
     )
-    max_keys = min(max_keys, _MAX_KEYS)
-    sizes = Sizes(call.batch, len(call.q), len(k), max_keys, table_stride, call.left, call.right)
+    sizes = Sizes(
+        batch=call.batch, num_tokens=len(call.q), num_pages=len(k),
+        max_keys=min(max_keys, _MAX_KEYS), table_stride=table_stride,
+        window_left=call.window_left, window_right=call.window_right,
+    )
     return operands, sizes
 
 
 def head_class(call: AttentionCall) -> tuple[int, int, int]:
-    """The part of a config's shape class that every attention kernel has."""
-    head_dim, value_dim = call.q.shape[2], call.v.shape[-1]
-    return padded_head_dim(head_dim), padded_head_dim(value_dim), call.q.element_size()
+    """The padded D and Dv, and the bytes per value: what every attention config is keyed by."""
+    head_dim, head_dim_v = call.q.shape[2], call.v.shape[-1]
+    return padded_head_dim(head_dim), padded_head_dim(head_dim_v), call.q.element_size()
 
 
 def spec_for(call: AttentionCall, config: AttentionConfig) -> Spec:
     _, q_heads, head_dim = call.q.shape
-    kv_heads, value_dim = call.v.shape[-2:]
+    kv_heads, head_dim_v = call.v.shape[-2:]
     page_size = 0 if call.page_table is None else call.k.shape[1]
     has_one_page = call.page_table is not None and call.page_table.shape[1] == 1
     if has_one_page and page_size.bit_count() > 1:
-        # A cache with one page a sequence may have any length, and shouldn't compile for each.
+        # A cache with one page per sequence may have any length, and shouldn't compile for each.
         page_size = _MAX_KEYS
-    raw_scores = call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None
-    # A descriptor reads a whole tile from one page.
-    uses_tma = config.tma and page_size < _MAX_KEYS and not page_size % config.block_keys
-    uses_tma = uses_tma and suits_tma(call.k) and suits_tma(call.v)
+    # A TMA descriptor reads a whole tile from one page.
+    uses_tma = config.tma and page_size < _MAX_KEYS and not page_size % config.block_n
     return constants(
         Spec,
-        kv_heads, q_heads // kv_heads, head_dim, value_dim, page_size, call.left >= 0, raw_scores,
-        dot_precision(call.q.dtype), config.block_rows, config.block_keys,
-        padded_head_dim(head_dim), padded_head_dim(value_dim), uses_tma, config.by_head,
+        KV_HEADS=kv_heads, GQA_GROUP=q_heads // kv_heads, HEAD_DIM=head_dim, HEAD_DIM_V=head_dim_v,
+        PAGE_SIZE=page_size, SLIDING_WINDOW=call.window_left >= 0,
+        FOLD_SCALE=call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None,
+        PRECISION=dot_precision(call.q.dtype), BLOCK_M=config.block_m, BLOCK_N=config.block_n,
+        BLOCK_D=padded_head_dim(head_dim), BLOCK_DV=padded_head_dim(head_dim_v),
+        TMA=uses_tma and suits_tma(call.k) and suits_tma(call.v), HEAD_MAJOR=config.head_major,
     )
 
 
 class Rows(NamedTuple):
-    """A tile's rows: (token, query head) pairs, so that a KV head is read once for its group."""
+    """What each of a tile's rows stands for. The fields are [BLOCK_M]."""
 
-    tokens: tl.tensor
-    heads: tl.tensor
-    positions: tl.tensor
-    sequences: tl.tensor
-    is_real: tl.tensor
+    tokens: tl.tensor  # in the packed q
+    heads: tl.tensor  # query heads
+    positions: tl.tensor  # among the sequence's keys
+    seq_idx: tl.tensor  # a scalar, if the tile has one sequence
+    mask: tl.tensor  # False for the rows that only pad the tile
 
 
 @triton.jit
 def flat_rows(rows: Rows, spec: Spec) -> tl.tensor:
-    """Each row's place in a contiguous [Tq, Hq]."""
-    return rows.tokens.to(tl.int64) * (spec.KV_HEADS * spec.GROUP) + rows.heads
+    """Each row's index in a contiguous [Tq, Hq]."""
+    return rows.tokens.to(tl.int64) * (spec.KV_HEADS * spec.GQA_GROUP) + rows.heads
 
 
 @triton.jit
-def load_heads(tensor: tl.tuple, rows: Rows, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """[rows, features] of a `token_heads` argument."""
+def load_heads(tensor: tl.tuple, rows: Rows, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Load [BLOCK_M, BLOCK] of a [T, H, DIM] tensor, such as q, with zeros for padding."""
     pointer, token_stride, head_stride = tensor
     offsets = rows.tokens.to(tl.int64) * token_stride + rows.heads.to(tl.int64) * head_stride
-    features = tl.arange(0, BLOCK)[None, :]
-    mask = rows.is_real[:, None] & (features < SIZE)
-    return tl.load(pointer + offsets[:, None] + features, mask, other=0.0)
+    offs_d = tl.arange(0, BLOCK)[None, :]
+    mask = rows.mask[:, None] & (offs_d < DIM)
+    return tl.load(pointer + offsets[:, None] + offs_d, mask, other=0.0)
 
 
 @triton.jit
 def store_rows(
-    target: tl.tensor, rows: tl.tensor, is_real: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr
+    target: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    """Into a contiguous [any number of rows, SIZE]."""
-    features = tl.arange(0, tile.shape[1])[None, :]
-    pointers = target + rows[:, None].to(tl.int64) * SIZE + features
-    tl.store(pointers, tile, is_real[:, None] & (features < SIZE))
+    """Store a tile into the given rows of a contiguous [any number of rows, DIM]."""
+    offs_d = tl.arange(0, tile.shape[1])[None, :]
+    pointers = target + rows[:, None].to(tl.int64) * DIM + offs_d
+    tl.store(pointers, tile, row_mask[:, None] & (offs_d < DIM))
 
 
 @triton.jit
-def times_scale(x: tl.tensor, scale: tl.tuple | None, kv_head: tl.tensor) -> tl.tensor:
-    """An fp8 cache's scales are applied to the sums, and not to each key."""
+def apply_kv_scale(x: tl.tensor, scale: tl.tuple | None, kv_head: tl.tensor) -> tl.tensor:
+    """Multiply by an fp8 KV cache's scale. It is applied once to a GEMM's result, not per key."""
     if scale is not None:
         x *= load_vector(scale, kv_head, True)
     return x

@@ -1,92 +1,111 @@
-"""The queries' gradient, and the two numbers a row that the keys' gradient needs."""
+"""Attention backward's first kernel: dQ, and each row's lse and delta for the dK/dV kernel.
+
+With P = exp(S - lse) and delta = rowsum(O * dO) - d_lse, the scores' gradient is
+dS = P * (dP - delta), where dP = dO @ V^T. Then dQ = dS @ K.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.keys import Keys, keys_of, load_tiles, look_up_pages, tile_spans
+from fusedops.attention.kernels.kv_tiles import KvView, load_kv, load_page_ids, view_kv
 from fusedops.attention.kernels.operands import (
     Operands,
     Sizes,
     Spec,
+    apply_kv_scale,
     flat_rows,
     load_heads,
     store_rows,
-    times_scale,
 )
 from fusedops.attention.kernels.scores import (
     NEG_INF,
-    Scoring,
-    recomputed_weights,
-    scores_of,
-    scoring_of,
-    shift_of,
+    ScoreParams,
+    compute_scores,
+    load_score_params,
+    lse_for_backward,
+    recompute_p,
 )
-from fusedops.attention.kernels.sequences import find_query_tile, keys_of_tile, rows_of
+from fusedops.attention.kernels.varlen import (
+    block_ranges,
+    find_query_tile,
+    keys_of_tile,
+    rows_of_tile,
+)
 from fusedops.runtime.tiles import load_vector
 
 
+class QueryTile(NamedTuple):
+    """What stays in registers while the keys stream past."""
+
+    q: tl.tensor  # [BLOCK_M, BLOCK_D]
+    do: tl.tensor  # [BLOCK_M, BLOCK_DV]
+    lse: tl.tensor  # [BLOCK_M]
+    delta: tl.tensor  # [BLOCK_M]
+    v_scale: tl.tensor
+
+
 @triton.jit
-def add_tiles(
-    sums: tl.tensor, row_data: tl.tuple, operands: Operands, keys: Keys, scoring: Scoring,
-    first_tile: tl.tensor, end_tile: tl.tensor, spec: Spec,
-    MASKED: tl.constexpr,
+def accumulate_dq(
+    dq: tl.tensor, tile: QueryTile, operands: Operands, kv: KvView, params: ScoreParams,
+    first_block: tl.tensor, end_block: tl.tensor, spec: Spec, MASKED: tl.constexpr,
 ) -> tl.tensor:
-    q, grad_out, shift, baseline, value_scale = row_data
-    pages = look_up_pages(keys, first_tile, spec)
-    for tile in range(first_tile, end_tile):
-        k, v = load_tiles(keys, pages, tile, spec, q.dtype, MASKED)
-        pages = look_up_pages(keys, tile + 1, spec)
-        products = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)
-        grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=spec.PRECISION)
-        scores, derivative = scores_of(products, operands, scoring, tile, spec, 1, MASKED)
-        weights = recomputed_weights(scores, shift[:, None], scoring, spec, q.dtype)
-        grad_scores = weights * (grad_weights * value_scale - baseline[:, None]) * derivative
-        sums = tl.dot(grad_scores.to(q.dtype), k, sums, input_precision=spec.PRECISION)
-    return sums
+    q, do, lse, delta, v_scale = tile
+    page_ids = load_page_ids(kv, first_block, spec)
+    for n_block in range(first_block, end_block):
+        k, v = load_kv(kv, page_ids, n_block, spec, q.dtype, MASKED)
+        page_ids = load_page_ids(kv, n_block + 1, spec)
+        qk = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)  # [BLOCK_M, BLOCK_N]
+        dp = tl.dot(do, tl.trans(v), input_precision=spec.PRECISION)  # [BLOCK_M, BLOCK_N]
+        scores, d_softcap = compute_scores(qk, operands, params, n_block, spec, 1, MASKED)
+        p = recompute_p(scores, lse[:, None], params, spec, q.dtype)
+        ds = p * (dp * v_scale - delta[:, None]) * d_softcap
+        dq = tl.dot(ds.to(q.dtype), k, dq, input_precision=spec.PRECISION)  # [BLOCK_M, BLOCK_D]
+    return dq
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def attention_query_grad_kernel(
-    grad_q: tl.tensor, shifts: tl.tensor, baselines: tl.tensor, sink_terms: tl.tensor,
+    grad_q: tl.tensor, saved_lse: tl.tensor, saved_delta: tl.tensor, sink_terms: tl.tensor,
     out: tl.tuple, lse: tl.tensor, grad_out: tl.tuple, grad_lse: tl.tensor,
     operands: Operands, spec: Spec,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
-    table_stride: tl.tensor, left: tl.tensor, right: tl.tensor,
+    table_stride: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
 ) -> None:
-    sizes = Sizes(batch, num_tokens, num_pages, max_keys, table_stride, left, right)
-    sequence, first_row, kv_head = find_query_tile(operands, sizes, spec)
-    if first_row >= sequence.len_q * spec.GROUP:
+    sizes = Sizes(batch, num_tokens, num_pages, max_keys, table_stride, window_left, window_right)
+    seq, first_row, kv_head = find_query_tile(operands, sizes, spec)
+    if first_row >= seq.seqlen_q * spec.GQA_GROUP:
         return
-    rows = rows_of(sequence, first_row, kv_head, spec)
-    places = flat_rows(rows, spec)
-    grads = load_heads(grad_out, rows, spec.VALUE_DIM, spec.BLOCK_VALUE)
-    outputs = load_heads(out, rows, spec.VALUE_DIM, spec.BLOCK_VALUE)
-    row_lse = tl.load(lse + places, rows.is_real, other=NEG_INF)
+    rows = rows_of_tile(seq, first_row, kv_head, spec)
+    offs_m = flat_rows(rows, spec)
+    do = load_heads(grad_out, rows, spec.HEAD_DIM_V, spec.BLOCK_DV)  # [BLOCK_M, BLOCK_DV]
+    o = load_heads(out, rows, spec.HEAD_DIM_V, spec.BLOCK_DV)
+    row_lse = tl.load(lse + offs_m, rows.mask, other=NEG_INF)  # [BLOCK_M]
 
-    # A weight is exp(score - lse), and a score's gradient is its weight times (the weight's
-    # gradient - baseline). An empty row's shift makes every weight zero.
+    # An lse of +inf makes P zero in a row that sees no key.
     is_empty = row_lse == NEG_INF
-    shift = tl.where(is_empty, float("inf"), shift_of(row_lse, operands.q[0].dtype.element_ty))
-    baseline = tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), axis=1)
-    baseline = tl.where(is_empty, 0.0, baseline - tl.load(grad_lse + places, rows.is_real, other=0))
-    tl.store(shifts + places, shift, rows.is_real)
-    tl.store(baselines + places, baseline, rows.is_real)
+    safe_lse = tl.where(is_empty, float("inf"), lse_for_backward(row_lse, o.dtype))
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), axis=1)
+    delta = tl.where(is_empty, 0.0, delta - tl.load(grad_lse + offs_m, rows.mask, other=0))
+    tl.store(saved_lse + offs_m, safe_lse, rows.mask)
+    tl.store(saved_delta + offs_m, delta, rows.mask)
     if operands.sinks is not None:
-        sink_weights = tl.exp(load_vector(operands.sinks, rows.heads, rows.is_real) - row_lse)
-        terms = tl.where(is_empty, 0.0, -sink_weights * baseline)
-        tl.store(sink_terms + places, terms, rows.is_real)
+        p_sink = tl.exp(load_vector(operands.sinks, rows.heads, rows.mask) - row_lse)
+        terms = tl.where(is_empty, 0.0, -p_sink * delta)
+        tl.store(sink_terms + offs_m, terms, rows.mask)
 
-    first_key, end_key, first_common, end_common = keys_of_tile(sequence, first_row, sizes, spec)
-    keys = keys_of(operands, sizes, sequence.number, sequence.k_start, kv_head, first_key, end_key)
-    scoring = scoring_of(operands, sizes, rows, kv_head, end_key, spec)
-    q = load_heads(operands.q, rows, spec.HEAD_DIM, spec.BLOCK_HEAD)
-    data = (q, grads, shift, baseline, times_scale(1.0, operands.v_scale, kv_head))
-    first, first_whole, end_whole, end = tile_spans(
-        first_key, end_key, first_common, end_common, spec.BLOCK_KEYS, spec.HAS_LEFT
+    first_key, end_key, first_unmasked, end_unmasked = keys_of_tile(seq, first_row, sizes, spec)
+    kv = view_kv(operands, sizes, seq.idx, seq.k_start, kv_head, first_key, end_key)
+    params = load_score_params(operands, sizes, rows, kv_head, end_key, spec)
+    q = load_heads(operands.q, rows, spec.HEAD_DIM, spec.BLOCK_D)
+    tile = QueryTile(q, do, safe_lse, delta, apply_kv_scale(1.0, operands.v_scale, kv_head))
+    first, first_full, end_full, end = block_ranges(
+        first_key, end_key, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
     )
-    sums = tl.zeros((spec.BLOCK_ROWS, spec.BLOCK_HEAD), tl.float32)
-    if spec.HAS_LEFT:
-        sums = add_tiles(sums, data, operands, keys, scoring, first, first_whole, spec, True)
-    sums = add_tiles(sums, data, operands, keys, scoring, first_whole, end_whole, spec, False)
-    sums = add_tiles(sums, data, operands, keys, scoring, end_whole, end, spec, True)
-    store_rows(grad_q, places, rows.is_real, sums * scoring.scale, spec.HEAD_DIM)
+    dq = tl.zeros((spec.BLOCK_M, spec.BLOCK_D), tl.float32)
+    if spec.SLIDING_WINDOW:
+        dq = accumulate_dq(dq, tile, operands, kv, params, first, first_full, spec, MASKED=True)
+    dq = accumulate_dq(dq, tile, operands, kv, params, first_full, end_full, spec, MASKED=False)
+    dq = accumulate_dq(dq, tile, operands, kv, params, end_full, end, spec, MASKED=True)
+    store_rows(grad_q, offs_m, rows.mask, dq * params.scale, spec.HEAD_DIM)

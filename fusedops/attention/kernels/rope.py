@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.attention.call import RopeTables
 from fusedops.attention.configs import heads_per_program, streaming_warps
 from fusedops.attention.kernels.heads import head_pointers, load_angles, rotate, token_heads
 from fusedops.runtime.arguments import as_matrix, strided
@@ -31,7 +32,7 @@ def rotate_heads(
     else:
         features = tl.arange(0, BLOCK_HALF)[None, :]
         mask = is_head & (features < HALF)
-        first = tl.load(source + features, mask).to(tl.float32)
+        first = tl.load(source + features, mask).to(tl.float32)  # [BLOCK_HEADS, BLOCK_HALF]
         second = tl.load(source + HALF + features, mask).to(tl.float32)
         first, second = rotate(first, second, cos, sin)
         tl.store(target + features, first, mask)
@@ -63,14 +64,9 @@ def rope_kernel(
 
 
 def rope(
-    q: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    inverse: bool,
+    q: Tensor, k: Tensor, tables: RopeTables, interleaved: bool, inverse: bool
 ) -> tuple[Tensor, Tensor]:
+    positions, cos, sin = tables
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     num_tokens, q_heads, head_dim = q.shape
     k_heads = k.shape[1]

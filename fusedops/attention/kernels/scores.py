@@ -1,45 +1,45 @@
-"""Device code that turns products into scores, for forward and backward alike."""
+"""Device code that turns QK^T into scores: the scale, softcap, ALiBi and the mask."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, times_scale
-from fusedops.attention.kernels.sequences import visible_keys
+from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, apply_kv_scale
+from fusedops.attention.kernels.varlen import visible_keys
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
 
 
-class Scoring(NamedTuple):
-    """How a tile's rows score keys. Each row sees the keys in [first_key, end_key)."""
+class ScoreParams(NamedTuple):
+    """What each row needs to score a key. It sees the keys in [first_key, end_key)."""
 
-    positions: tl.tensor
+    positions: tl.tensor  # [BLOCK_M], as are the next two
     first_key: tl.tensor
     end_key: tl.tensor
-    scale: tl.tensor
-    slopes: tl.tensor
+    scale: tl.tensor  # the softmax scale, times an fp8 cache's k_scale
+    alibi_slopes: tl.tensor
 
 
 @triton.jit
-def scoring_of(
+def load_score_params(
     operands: Operands, sizes: Sizes, rows: Rows, kv_head: tl.tensor, end: tl.tensor, spec: Spec
-) -> Scoring:
+) -> ScoreParams:
     slopes = 0.0
     if operands.alibi_slopes is not None:
         pointer, sequence_stride, head_stride = operands.alibi_slopes
-        pointers = pointer + rows.sequences * sequence_stride + rows.heads * head_stride
-        is_real = rows.is_real & (rows.sequences < sizes.batch)
-        slopes = tl.load(pointers, is_real, other=0.0).to(tl.float32)
+        pointers = pointer + rows.seq_idx * sequence_stride + rows.heads * head_stride
+        mask = rows.mask & (rows.seq_idx < sizes.batch)
+        slopes = tl.load(pointers, mask, other=0.0).to(tl.float32)
     first_key, end_key = visible_keys(rows.positions, end, sizes, spec)
-    scale = times_scale(operands.scale, operands.k_scale, kv_head)
-    return Scoring(rows.positions, first_key, end_key, scale, slopes)
+    scale = apply_kv_scale(operands.scale, operands.k_scale, kv_head)
+    return ScoreParams(rows.positions, first_key, end_key, scale, slopes)
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the form with exp cancels, and the Taylor series takes over."""
+    """tanh through exp2. Near zero that form cancels, and the Taylor series takes over."""
     square = x * x
     series = -17.0 / 315.0 + square * (62.0 / 2835.0 - square * (1382.0 / 155925.0))
     series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
@@ -47,54 +47,57 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score_to_log2(scoring: Scoring, spec: Spec) -> tl.tensor:
-    """What multiplies a score inside exp2. Raw scores leave their scale to this one product."""
-    if spec.RAW_SCORES:
-        factor = scoring.scale * LOG2_E
+def scale_log2(params: ScoreParams, spec: Spec) -> tl.tensor:
+    """The factor that multiplies a score inside exp2."""
+    if spec.FOLD_SCALE:
+        factor = params.scale * LOG2_E
     else:
         factor = LOG2_E
     return factor
 
 
 @triton.jit
-def scores_of(
-    scores: tl.tensor, operands: Operands, scoring: Scoring, tile: tl.tensor, spec: Spec,
+def compute_scores(
+    qk: tl.tensor, operands: Operands, params: ScoreParams, n_block: tl.tensor, spec: Spec,
     KEY_AXIS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """From products, the scores and the soft cap's derivative."""
-    index = tl.expand_dims(tile * spec.BLOCK_KEYS + tl.arange(0, spec.BLOCK_KEYS), 1 - KEY_AXIS)
-    derivative = 1.0
+    """The scores of a tile of QK^T, and the softcap's derivative for backward.
+
+    The keys run along `KEY_AXIS` of `qk`. Under FOLD_SCALE the scores are left unscaled.
+    """
+    offs_n = tl.expand_dims(n_block * spec.BLOCK_N + tl.arange(0, spec.BLOCK_N), 1 - KEY_AXIS)
+    scores, d_softcap = qk, 1.0
     if operands.softcap is not None:
-        bent = tanh(scores * (scoring.scale / operands.softcap))
-        scores, derivative = operands.softcap * bent, 1.0 - bent * bent
-    elif not spec.RAW_SCORES:
-        scores *= scoring.scale
+        capped = tanh(qk * (params.scale / operands.softcap))
+        scores, d_softcap = operands.softcap * capped, 1.0 - capped * capped
+    elif not spec.FOLD_SCALE:
+        scores *= params.scale
     if operands.alibi_slopes is not None:
-        distance = tl.abs(tl.expand_dims(scoring.positions, KEY_AXIS) - index)
-        scores -= tl.expand_dims(scoring.slopes, KEY_AXIS) * distance
+        distance = tl.abs(tl.expand_dims(params.positions, KEY_AXIS) - offs_n)
+        scores -= tl.expand_dims(params.alibi_slopes, KEY_AXIS) * distance
     if MASKED:
-        is_visible = index < tl.expand_dims(scoring.end_key, KEY_AXIS)
-        if spec.HAS_LEFT:
-            is_visible &= index >= tl.expand_dims(scoring.first_key, KEY_AXIS)
+        is_visible = offs_n < tl.expand_dims(params.end_key, KEY_AXIS)
+        if spec.SLIDING_WINDOW:
+            is_visible &= offs_n >= tl.expand_dims(params.first_key, KEY_AXIS)
         scores = tl.where(is_visible, scores, NEG_INF)
-    return scores, derivative
+    return scores, d_softcap
 
 
 @triton.jit
-def shift_of(lse: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A row's log-sum-exp, in the units that `recomputed_weights` subtracts it in."""
+def lse_for_backward(lse: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The log-sum-exp in the units that `recompute_p` subtracts it in: base 2 for 16-bit inputs."""
     return lse if dtype == tl.float32 else lse * LOG2_E
 
 
 @triton.jit
-def recomputed_weights(
-    scores: tl.tensor, shift: tl.tensor, scoring: Scoring, spec: Spec, dtype: tl.constexpr
+def recompute_p(
+    scores: tl.tensor, lse: tl.tensor, params: ScoreParams, spec: Spec, dtype: tl.constexpr
 ) -> tl.tensor:
-    """The softmax's weights, for backward."""
+    """P = exp(score - lse), for backward."""
     if dtype == tl.float32:
-        # Subtracting first keeps the rounding of two large products out of their difference.
-        scaled = scores * scoring.scale if spec.RAW_SCORES else scores
-        exponents = (scaled - shift) * LOG2_E
+        # Subtracting first keeps the rounding of two large terms out of their difference.
+        scaled = scores * params.scale if spec.FOLD_SCALE else scores
+        exponents = (scaled - lse) * LOG2_E
     else:
-        exponents = scores * score_to_log2(scoring, spec) - shift
+        exponents = scores * scale_log2(params, spec) - lse
     return tl.exp2(exponents)

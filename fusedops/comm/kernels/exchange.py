@@ -1,16 +1,16 @@
-"""Launches whichever algorithm a call comes to."""
+"""Launches the one-shot or two-shot AllReduce over peer memory."""
 
-from typing import Any
 
 from torch import Tensor
 
-from fusedops.comm.configs import POLLS_A_SECOND, exchange_config
+from fusedops.comm.call import AllReduceCall
+from fusedops.comm.configs import POLLS_PER_SECOND, exchange_config
 from fusedops.comm.kernels.barrier import Call, Signals
 from fusedops.comm.kernels.one_shot import one_shot_kernel
 from fusedops.comm.kernels.rows import Operands, Spec
 from fusedops.comm.kernels.two_shot import two_shot_kernel
 from fusedops.comm.link import Link, link_named
-from fusedops.comm.reference import collective, collective_then_norm
+from fusedops.comm.reference import collective
 from fusedops.runtime.arguments import as_matrix, constants, strided
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
@@ -18,26 +18,20 @@ from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 _KINDS = {"one_shot": 1, "two_shot": 2, "multimem": 3}
 
 
-def all_reduce_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, order: Tensor, name: str, *options: Any
-) -> tuple[Tensor, Tensor]:
-    return exchange(x, residual, weight, link_named(name), *options)
-
-
-def exchange(
-    x: Tensor, residual: Tensor, weight: Tensor, link: Link, eps: float, algorithm: str,
-    is_sharded: bool,
-) -> tuple[Tensor, Tensor]:
-    algorithm = link.resolve(algorithm, x.numel() // link.hidden, is_sharded)
-    if algorithm == "collective":
-        return collective_then_norm(x, residual, weight, link, eps, is_sharded)
+def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
+    x, link = call.x, call.link
     assert link.regions is not None
     buffer = link.regions.inputs[link.ranks.rank]
-    residual, weight = (t.clone() if _lies_in(t, buffer) else t for t in (residual, weight))
-    y, total = x.new_empty(x.shape), residual.new_empty(residual.shape)
-    operands = Operands(as_matrix(x), as_matrix(residual), strided(weight), y, total, eps)
-    _launch(operands, link, algorithm, is_sharded)
-    return y, total
+    residual, weight = (
+        tensor.clone() if _lies_in(tensor, buffer) else tensor
+        for tensor in (call.residual, call.weight)
+    )
+    y, new_residual = x.new_empty(x.shape), residual.new_empty(residual.shape)
+    operands = Operands(
+        as_matrix(x), as_matrix(residual), strided(weight), y, new_residual, call.eps
+    )
+    _launch(operands, link, call.resolved_algorithm, call.is_sharded)
+    return y, new_residual
 
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
@@ -47,21 +41,24 @@ def all_reduce(x: Tensor, name: str) -> Tensor:
     algorithm = link.resolve("auto", tokens) if fits else "collective"
     if algorithm == "collective":
         return collective(x, link)
-    total = x.new_empty(x.shape)
-    _launch(Operands(as_matrix(x), None, None, None, total, 0.0), link, algorithm, False)
-    return total
+    reduced = x.new_empty(x.shape)
+    _launch(Operands(as_matrix(x), None, None, None, reduced, 0.0), link, algorithm, False)
+    return reduced
 
 
 def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) -> None:
     regions, rank, x = link.regions, link.ranks.rank, operands.x[0]
     assert regions is not None
     config = exchange_config(link.hidden, algorithm)
-    spec = constants(Spec, link.hidden, config.block_rows, next_power_of_2(link.hidden))
+    spec = constants(
+        Spec, HIDDEN=link.hidden, BLOCK_ROWS=config.block_rows,
+        BLOCK_HIDDEN=next_power_of_2(link.hidden),
+    )
     signals = Signals(regions.flags, regions.flags[rank], link.rounds, link.failure)
-    results = regions.scratch[link.dtype if is_sharded else operands.total.dtype]
+    results = regions.scratch[link.dtype if is_sharded else operands.reduced.dtype]
     is_wide = results[0].dtype != x.dtype
     signature = len(x) << 4 | _KINDS[algorithm] << 2 | is_sharded << 1 | is_wide
-    polls = link.timeout * POLLS_A_SECOND["cpu" if x.is_cpu else "cuda"]
+    polls = link.timeout * POLLS_PER_SECOND["cpu" if x.is_cpu else "cuda"]
     call = Call(rank, len(x), signature, int(min(polls + 1, 2**62)))
 
     def grid(rows: int) -> tuple[int]:
@@ -89,5 +86,5 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
 
 
 def _lies_in(tensor: Tensor, buffer: Tensor) -> bool:
-    """Staging would then overwrite it before it was read."""
+    """Whether `tensor` is inside the staging buffer, which would overwrite it before it is read."""
     return 0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.norm.kernels.statistics import rstd
 from fusedops.runtime.tiles import load_rows, load_vector
 
 
 class Operands(NamedTuple):
-    """A plain all-reduce has only `x` and `total`."""
+    """A call's tensors. `reduced` is the new residual. A plain AllReduce has only it and `x`."""
 
     x: tl.tuple
     residual: tl.tuple | None
     weight: tl.tuple | None
     y: tl.tensor
-    total: tl.tensor
+    reduced: tl.tensor
     eps: tl.tensor
     end: None = None  # see `runtime.launch.launch`
 
@@ -28,8 +28,8 @@ class Spec(NamedTuple):
 
 
 class Tile(NamedTuple):
-    rows: tl.tensor
-    offsets: tl.tensor  # in a contiguous matrix
+    rows: tl.tensor  # [BLOCK_ROWS]
+    offsets: tl.tensor  # [BLOCK_ROWS, BLOCK_HIDDEN], in a contiguous matrix
     mask: tl.tensor
 
 
@@ -47,41 +47,41 @@ def load_tile(matrix: tl.tuple, tile: Tile, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def sum_over_ranks(buffers: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """In fp32 and in the ranks' order, so that every rank gets the same bits."""
+    """Sum a tile in fp32 and in rank order, so that every rank gets the same bits."""
     # All loads go out before the first use: each takes microseconds.
     parts: tl.tuple = ()
     for rank in tl.static_range(len(buffers)):
         parts += (tl.load(buffers[rank] + offsets, mask, other=0.0, cache_modifier=".cg"),)
-    total = parts[0].to(tl.float32)
+    reduced = parts[0].to(tl.float32)
     for rank in tl.static_range(1, len(buffers)):
-        total += parts[rank].to(tl.float32)
-    return total
+        reduced += parts[rank].to(tl.float32)
+    return reduced
 
 
 @triton.jit
-def add_residual(sums: tl.tensor, operands: Operands, tile: Tile, spec: Spec) -> tl.tensor:
-    """Rounded, since the rounded sum is all that backward and the other ranks see."""
+def add_residual(acc: tl.tensor, operands: Operands, tile: Tile, spec: Spec) -> tl.tensor:
+    """Add the residual and round, since the rounded sum is all that backward and peers see."""
     if operands.residual is not None:
-        sums += load_tile(operands.residual, tile, spec)
-    return sums.to(operands.total.dtype.element_ty)
+        acc += load_tile(operands.residual, tile, spec)
+    return acc.to(operands.reduced.dtype.element_ty)
 
 
 @triton.jit
-def nan_unless(is_sound: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return tl.where(is_sound, values.to(tl.float32), float("nan")).to(values.dtype)
+def nan_unless(is_healthy: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.where(is_healthy, values.to(tl.float32), float("nan")).to(values.dtype)
 
 
 @triton.jit
-def normalised(total: tl.tensor, operands: Operands, spec: Spec) -> tl.tensor:
+def normalised(reduced: tl.tensor, operands: Operands, spec: Spec) -> tl.tensor:
     columns = tl.arange(0, spec.BLOCK_HIDDEN)[None, :]
-    gain = load_vector(operands.weight, columns, columns < spec.HIDDEN)
-    values = total.to(tl.float32)
-    y = values * inverse_rms(values * values, operands.eps, spec.HIDDEN) * gain
+    weight = load_vector(operands.weight, columns, columns < spec.HIDDEN)
+    values = reduced.to(tl.float32)
+    y = values * rstd(values * values, operands.eps, spec.HIDDEN) * weight
     return y.to(operands.y.dtype.element_ty)
 
 
 @triton.jit
-def store_results(total: tl.tensor, operands: Operands, tile: Tile, spec: Spec) -> None:
-    tl.store(operands.total + tile.offsets, total, tile.mask)
+def store_results(reduced: tl.tensor, operands: Operands, tile: Tile, spec: Spec) -> None:
+    tl.store(operands.reduced + tile.offsets, reduced, tile.mask)
     if operands.y is not None:
-        tl.store(operands.y + tile.offsets, normalised(total, operands, spec), tile.mask)
+        tl.store(operands.y + tile.offsets, normalised(reduced, operands, spec), tile.mask)

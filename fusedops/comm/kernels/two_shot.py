@@ -57,7 +57,7 @@ def stage_tiles(
 @triton.jit
 def finish_tiles(
     row: tl.tensor, first_owner: tl.tensor, operands: Operands, own_results: tl.tensor,
-    num_rows: tl.tensor, is_sound: tl.tensor, spec: Spec, WORLD: tl.constexpr,
+    num_rows: tl.tensor, is_healthy: tl.tensor, spec: Spec, WORLD: tl.constexpr,
     AT_ONCE: tl.constexpr, SHARDED: tl.constexpr,
 ) -> None:
     arrived: tl.tuple = ()
@@ -67,32 +67,33 @@ def finish_tiles(
     for index in tl.static_range(AT_ONCE):
         tile = tile_in_share(row, num_rows, first_owner + index, WORLD, spec)
         if SHARDED:
-            tl.store(operands.y + tile.offsets, nan_unless(is_sound, arrived[index]), tile.mask)
+            tl.store(operands.y + tile.offsets, nan_unless(is_healthy, arrived[index]), tile.mask)
         else:
-            store_results(nan_unless(is_sound, arrived[index]), operands, tile, spec)
+            store_results(nan_unless(is_healthy, arrived[index]), operands, tile, spec)
 
 
 @triton.jit
 def reduce_tile(
     row: tl.tensor, operands: Operands, inputs: tl.tuple, results: tl.tuple,
-    multicast: tl.tuple | None, call: Call, is_sound: tl.tensor, spec: Spec, SHARDED: tl.constexpr,
+    multicast: tl.tuple | None, call: Call, is_healthy: tl.tensor, spec: Spec,
+    SHARDED: tl.constexpr,
 ) -> None:
     first, end = share_of(call.num_rows, call.rank, len(inputs))
     # The memory of a rank that has died may be gone.
-    remote_end = tl.where(is_sound, end, 0)
+    remote_end = tl.where(is_healthy, end, 0)
     tile = tile_at(first + row, remote_end, spec)
     if multicast is None:
-        sums = sum_over_ranks(inputs, tile.offsets, tile.mask)
+        acc = sum_over_ranks(inputs, tile.offsets, tile.mask)
     else:
         DTYPE: tl.constexpr = inputs[0].dtype.element_ty
-        sums = multimem.load_sums(multicast[0], tile.rows, remote_end, DTYPE, spec)
+        acc = multimem.load_sums(multicast[0], tile.rows, remote_end, DTYPE, spec)
     if SHARDED:
         own = tile_at(row, end - first, spec)
-        total = nan_unless(is_sound, add_residual(sums, operands, own, spec))
-        tl.store(operands.total + own.offsets, total, own.mask)
-        result = normalised(total, operands, spec)
+        reduced = nan_unless(is_healthy, add_residual(acc, operands, own, spec))
+        tl.store(operands.reduced + own.offsets, reduced, own.mask)
+        result = normalised(reduced, operands, spec)
     else:
-        result = add_residual(sums, operands, tile, spec)
+        result = add_residual(acc, operands, tile, spec)
     if multicast is None:
         for rank in tl.static_range(len(results)):
             tl.store(results[rank] + tile.offsets, result, tile.mask)
@@ -107,30 +108,34 @@ def two_shot_kernel(
     SHARDED: tl.constexpr,
     rank: tl.tensor, num_rows: tl.tensor, signature: tl.tensor, max_polls: tl.tensor,
 ) -> None:
-    """A program takes the same rows of every share. `own_input` is None if `x` is already there."""
+    """Reduce-scatter, then all-gather. A program takes the same rows of every rank's share.
+
+    `own_input` is the staging buffer, or None if `x` is already in it.
+    """
     WORLD: tl.constexpr = len(inputs)
     # Few SMs take part, so a local copy keeps several shares' tiles in flight. Eight would spill.
     AT_ONCE: tl.constexpr = WORLD if WORLD <= 4 else (WORLD + 1) // 2
     call = Call(rank, num_rows, signature, max_polls)
-    round, is_sound = begin(signals)
+    round, is_healthy = begin(signals)
     start, step = tl.program_id(0) * spec.BLOCK_ROWS, tl.num_programs(0) * spec.BLOCK_ROWS
     longest = tl.cdiv(num_rows, WORLD)
     if own_input is not None:
-        for row in range(start, tl.where(is_sound, longest, 0), step):
+        for row in range(start, tl.where(is_healthy, longest, 0), step):
             for owner in range(0, WORLD, AT_ONCE):
                 stage_tiles(row, owner, operands, own_input, num_rows, spec, WORLD, AT_ONCE)
 
-    is_sound = barrier(signals, call, round, is_sound)
+    is_healthy = barrier(signals, call, round, is_healthy)
     if multicast is not None:
         multimem.fence_aliases()
     for row in range(start, longest, step):
-        reduce_tile(row, operands, inputs, results, multicast, call, is_sound, spec, SHARDED)
+        reduce_tile(row, operands, inputs, results, multicast, call, is_healthy, spec, SHARDED)
     if multicast is not None:
         multimem.fence_aliases()
-    is_sound = barrier(signals, call, round + 1, is_sound)
+    is_healthy = barrier(signals, call, round + 1, is_healthy)
 
     for row in range(start, longest, step):
         for owner in range(0, WORLD, AT_ONCE):
             finish_tiles(
-                row, owner, operands, own_results, num_rows, is_sound, spec, WORLD, AT_ONCE, SHARDED
+                row, owner, operands, own_results, num_rows, is_healthy, spec, WORLD, AT_ONCE,
+                SHARDED,
             )

@@ -1,39 +1,41 @@
-"""The straight-through backward: the weight is widened into scratch, for one cuBLAS product."""
+"""The straight-through backward: the weight is dequantized into scratch, for one cuBLAS GEMM."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.format import RUN
-from fusedops.gemm.kernels.products import split_words
-from fusedops.gemm.kernels.rounding import hadamard
+from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN
+from fusedops.gemm.kernels.mainloop import words_as_bytes
+from fusedops.gemm.kernels.quantize_row import hadamard
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 
-_BLOCK_CHANNELS = 32
+_BLOCK_N = 32
 
 
 @triton.jit
-def load_codes(codes: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """fp32 [channels, 4, 32], of the run that the grid's second axis names."""
-    words = (channels * tl.num_programs(1) + tl.program_id(1)) * 16 + tl.arange(0, 16)[None, :]
-    pairs = split_words(tl.load(codes + words, channels < CHANNELS, other=0))
+def load_codes(codes: tl.tensor, offs_n: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """The codes as fp32 [BLOCK_N, 4, 32], for the run that the grid's second axis names."""
+    words = (offs_n * tl.num_programs(1) + tl.program_id(1)) * 16 + tl.arange(0, 16)[None, :]
+    pairs = words_as_bytes(tl.load(codes + words, offs_n < N, other=0))
     halves = tl.permute(tl.join(pairs & 15, (pairs >> 4) & 15), (0, 2, 1))
-    return tl.reshape(halves - 8, (channels.shape[0], 4, 32)).to(tl.float32)
+    return tl.reshape(halves - 8, (offs_n.shape[0], 4, 32)).to(tl.float32)
 
 
 @triton.jit
 def load_group_scales(
-    group_scales: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr, GROUP_SIZE: tl.constexpr
+    group_scales: tl.tensor, offs_n: tl.tensor, N: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [channels, 4], for `load_codes`."""
-    is_channel, run = channels < CHANNELS, tl.program_id(1)
+    """The scales of `load_codes`' result, as fp32 [BLOCK_N, 4]."""
+    mask_n, run = offs_n < N, tl.program_id(1)
     spans = 4 * run + tl.arange(0, 4)[None, :]  # of 32 features
-    if group_scales.dtype.element_ty == tl.float32:
+    if HAS_FLOAT_SCALES:
         groups = spans // (GROUP_SIZE // 32)
-        scales = tl.load(group_scales + groups * CHANNELS + channels, is_channel, other=0.0)
+        scales = tl.load(group_scales + groups * N + offs_n, mask_n, other=0.0)
     else:
-        words = tl.load(group_scales + run // 2 * CHANNELS + channels, is_channel, other=0)
+        words = tl.load(group_scales + run // 2 * N + offs_n, mask_n, other=0)
         if GROUP_SIZE == 32:
             scales = (((words >> (spans % 8 * 4)) & 15) + 1).to(tl.float32)
         else:
@@ -44,37 +46,29 @@ def load_group_scales(
 @triton.jit
 def dequantize_kernel(
     codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor, smoothing: tl.tensor,
-    matrix: tl.tensor, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
+    matrix: tl.tensor, N: tl.constexpr, K: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
-    channels = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    is_channel, run = channels < CHANNELS, tl.program_id(1)
-    values = load_codes(codes, channels, CHANNELS)
-    values *= load_group_scales(group_scales, channels, CHANNELS, GROUP_SIZE)[:, :, None]
-    values = hadamard(tl.reshape(values, (BLOCK, 128)), ROTATION)
-    values *= tl.load(row_scales + channels, is_channel, other=0.0) * NORM
-    features = run * 128 + tl.arange(0, 128)[None, :]
+    offs_n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    mask_n, run = offs_n < N, tl.program_id(1)
+    values = load_codes(codes, offs_n, N)
+    values *= load_group_scales(group_scales, offs_n, N, HAS_FLOAT_SCALES, GROUP_SIZE)[:, :, None]
+    values = hadamard(tl.reshape(values, (BLOCK_N, 128)), ROTATION)
+    values *= tl.load(row_scales + offs_n, mask_n, other=0.0) * NORM
+    offs_k = run * 128 + tl.arange(0, 128)[None, :]
     if smoothing is not None:
-        values *= tl.load(smoothing + features, features < FEATURES, other=0.0)
-    tl.store(matrix + channels * FEATURES + features, values, is_channel & (features < FEATURES))
+        values *= tl.load(smoothing + offs_k, offs_k < K, other=0.0)
+    tl.store(matrix + offs_n * K + offs_k, values, mask_n & (offs_k < K))
 
 
-def w4a4_input_grad(
-    grad_y: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    group_scales: Tensor,
-    smoothing: Tensor | None,
-    group_size: int | None,
-    rotation: int,
-    features: int,
-) -> Tensor:
-    matrix = grad_y.new_empty(len(weight), features)
+def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
+    n, k = w.shape
+    matrix = grad_y.new_empty(n, k)
     launch(
         dequantize_kernel,
-        (ceil_div(len(weight), _BLOCK_CHANNELS), ceil_div(features, RUN)),
-        weight, row_scales, group_scales, smoothing, matrix,
-        CHANNELS=len(weight), FEATURES=features, GROUP_SIZE=group_size or RUN, ROTATION=rotation,
-        NORM=rotation**-0.5, BLOCK=_BLOCK_CHANNELS,
+        (ceil_div(n, _BLOCK_N), ceil_div(k, RUN)),
+        w.codes, w.row_scales, w.group_scales, w.smoothing, matrix,
+        N=n, K=k, HAS_FLOAT_SCALES=w.format == FLOAT_SCALES, GROUP_SIZE=w.group_size or RUN,
+        ROTATION=w.rotation, NORM=w.rotation**-0.5, BLOCK_N=_BLOCK_N,
     )
     return grad_y @ matrix

@@ -1,97 +1,107 @@
-"""The W4A4 product. With few tokens, its depth is split among programs to keep every SM loading."""
-
-from typing import Any
+"""The W4A4 GEMM, y [M, N] = x [M, K] @ w [N, K].T. At small M, split-K keeps every SM loading."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import gemm_config, token_class
-from fusedops.gemm.format import RUN
-from fusedops.gemm.kernels.products import finish, multiply_quantized, operand
-from fusedops.gemm.kernels.widened import multiply_widened
+from fusedops.gemm.configs import config_for, unsplit_config
+from fusedops.gemm.formats import GroupedOperands, PackedInput, PackedWeight
+from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, quant_params
+from fusedops.gemm.kernels.mainloop import (
+    Quantized,
+    epilogue,
+    input_operand,
+    quantized_mainloop,
+    weight_operand,
+)
+from fusedops.gemm.kernels.quantize import quantize_activation
 from fusedops.runtime.arguments import strided_or_none
-from fusedops.runtime.chaining import chain_options
-from fusedops.runtime.launch import device_facts, launch, product_options
+from fusedops.runtime.launch import device_facts, gemm_options, launch
+from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile, join_chain
+from fusedops.runtime.tiles import pdl_wait, swizzle_tile
 
-_FINISH_CHANNELS = 512
+_REDUCE_BLOCK_N = 512
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["M"])
 def w4a4_gemm_kernel(
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, out: tl.tensor, num_tokens: tl.tensor,
-    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BAND: tl.constexpr,
-    CHAINED: tl.constexpr,
+    x: Quantized, w: Quantized, bias: tl.tuple | None, out: tl.tensor, M: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    SPLIT_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
-    CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
-    token_tile, channel_tile = banded_tile(
-        tl.program_id(0), tl.cdiv(num_tokens, BLOCK_TOKENS), CHANNEL_TILES, BAND
-    )
-    tokens = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    channels = channel_tile * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    """`out` is y, or under split-K the partial accumulators [M, SPLIT_K, N]."""
+    pdl_wait(USE_PDL)
+    NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), NUM_PID_N, GROUP_M)
+    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     # Rows past the end repeat the first, so that the loop needs no mask. They are never stored.
-    x_rows, w_rows = tl.where(tokens < num_tokens, tokens, 0), channels
-    if CHANNELS % BLOCK_CHANNELS != 0:
-        w_rows = tl.where(channels < CHANNELS, channels, 0)
-    split = tl.program_id(1) if SPLITS > 1 else 0
-    sums = multiply_quantized(x, x_rows, w, 0, w_rows, split, CHANNELS, DEPTH, GROUP_SIZE, SPLITS)
+    x_rows, w_rows = tl.where(offs_m < M, offs_m, 0), offs_n
+    if N % BLOCK_N != 0:
+        w_rows = tl.where(offs_n < N, offs_n, 0)
+    split = tl.program_id(1) if SPLIT_K > 1 else 0
+    # [BLOCK_N, BLOCK_M]
+    acc = quantized_mainloop(x, x_rows, w, 0, w_rows, split, FORMAT, N, K, GROUP_SIZE, SPLIT_K)
 
-    tokens, channels = tokens[None, :], channels[:, None]
-    if SPLITS == 1:
-        finish(sums, x[1], w[1], bias, out, tokens, channels, num_tokens, CHANNELS)
+    offs_m, offs_n = offs_m[None, :], offs_n[:, None]
+    if SPLIT_K == 1:
+        epilogue(acc, x.row_scales, w.row_scales, bias, out, offs_m, offs_n, M, N)
     else:
-        targets = out + (tokens.to(tl.int64) * SPLITS + split) * CHANNELS + channels
-        tl.store(targets, sums, (tokens < num_tokens) & (channels < CHANNELS))
+        targets = out + (offs_m.to(tl.int64) * SPLIT_K + split) * N + offs_n
+        tl.store(targets, acc, (offs_m < M) & (offs_n < N))
 
 
 @triton.jit
 def add_splits_kernel(
     partials: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None,
-    y: tl.tensor, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    y: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
-    token, channels = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    partials += token.to(tl.int64) * (SPLITS * CHANNELS) + channels
-    sums = tl.zeros((BLOCK,), partials.dtype.element_ty)
-    for split in tl.static_range(SPLITS):
-        sums += tl.load(partials + split * CHANNELS, channels < CHANNELS, other=0)
-    finish(sums, x_scales, w_scales, bias, y, token, channels, tl.num_programs(0), CHANNELS)
+    """Split-K's reduction, in a fixed order, and the epilogue."""
+    pdl_wait(USE_PDL)
+    row, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    partials += row.to(tl.int64) * (SPLIT_K * N) + offs_n
+    acc = tl.zeros((BLOCK_N,), partials.dtype.element_ty)
+    for split in tl.static_range(SPLIT_K):
+        acc += tl.load(partials + split * N, offs_n < N, other=0)
+    epilogue(acc, x_scales, w_scales, bias, y, row, offs_n, tl.num_programs(0), N)
 
 
-def w4a4_gemm(*args: Any) -> Tensor:
-    x, w, (bias, group_size, dtype) = operand(*args[:3]), operand(*args[3:6]), args[6:9]
-    (values, x_scales), (codes, w_scales, group_scales) = args[:2], args[3:6]
-    num_tokens, channels, depth = x_scales.numel(), codes.shape[0], values.shape[-1]
-    y = values.new_empty(*x_scales.shape, channels, dtype=dtype)
-    is_float = group_scales.is_floating_point()
-    config = gemm_config(token_class(num_tokens), channels, depth, int(is_float), device_facts(y))
-    if config.widen:
-        multiply_widened(x, w, bias, y, group_size or RUN, config)
-        return y
-    out, chain = y, chain_options(y, num_tokens)
-    if config.splits > 1:
-        sums = torch.float32 if is_float else torch.int32
-        out = y.new_empty(num_tokens, config.splits, channels, dtype=sums)
-    tiles = ceil_div(num_tokens, config.block_tokens) * ceil_div(channels, config.block_channels)
+def int4_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+) -> Tensor:
+    m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
+    y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
+    config, pdl = config_for(x, w, device_facts(y)), pdl_options(y, m)
+    out = y
+    if config.split_k > 1:
+        acc_dtype = torch.float32 if w.format == FLOAT_SCALES else torch.int32
+        out = y.new_empty(m, config.split_k, n, dtype=acc_dtype)
     launch(
         w4a4_gemm_kernel,
-        (tiles, config.splits),
-        x, w, strided_or_none(bias), out, num_tokens,
-        CHANNELS=channels, DEPTH=depth, GROUP_SIZE=group_size or RUN, SPLITS=config.splits,
-        BLOCK_TOKENS=config.block_tokens, BLOCK_CHANNELS=config.block_channels,
-        BAND=config.band, **product_options(config), **chain,
+        (ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.split_k),
+        input_operand(x), weight_operand(w), strided_or_none(bias), out, m,
+        N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or RUN, SPLIT_K=config.split_k,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, GROUP_M=config.group_m,
+        **gemm_options(config), **pdl,
     )
-    if config.splits > 1:
+    if config.split_k > 1:
         launch(
             add_splits_kernel,
-            (num_tokens, ceil_div(channels, _FINISH_CHANNELS)),
-            out, x_scales, w_scales, strided_or_none(bias), y,
-            CHANNELS=channels, SPLITS=config.splits, BLOCK=_FINISH_CHANNELS, **chain,
+            (m, ceil_div(n, _REDUCE_BLOCK_N)),
+            out, x.row_scales, w.row_scales, strided_or_none(bias), y,
+            N=n, SPLIT_K=config.split_k, BLOCK_N=_REDUCE_BLOCK_N, **pdl,
         )
     return y
+
+
+def grouped_operands(x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
+    packed = quantize_activation(x, quant_params(w, act_bits))
+    return GroupedOperands(
+        x=input_operand(packed), w=weight_operand(w),
+        padded_k=packed.values.shape[-1], group_size=w.group_size or RUN,
+        config=unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)),
+    )

@@ -1,22 +1,23 @@
-"""Smooths, rotates and rounds activations, a token a program, reading each value once."""
+"""Smooths, rotates and quantizes activations, one token per program, reading each value once."""
 
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
+from fusedops.gemm.formats import PackedInput
+from fusedops.gemm.int4_layout import QuantParams
+from fusedops.gemm.kernels.quantize_row import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.arguments import as_matrix
-from fusedops.runtime.tiles import join_chain
+from fusedops.runtime.tiles import pdl_wait
 
 
 @triton.jit
 def quantize_activation_kernel(
     outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, x: tl.tuple,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
+    pdl_wait(USE_PDL)
     pointer, row_stride = x
     features = row_features(spec)
     row = pointer + tl.program_id(0).to(tl.int64) * row_stride
@@ -24,5 +25,5 @@ def quantize_activation_kernel(
     quantize_row(values, outputs, smoothing, spec)
 
 
-def quantize_activation(x: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return launch_quantizer(quantize_activation_kernel, x, x.shape[-1], options, as_matrix(x))
+def quantize_activation(x: Tensor, params: QuantParams) -> PackedInput:
+    return launch_quantizer(quantize_activation_kernel, x, x.shape[-1], params, (as_matrix(x),))

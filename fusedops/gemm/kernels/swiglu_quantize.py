@@ -1,23 +1,24 @@
 """SwiGLU and the quantizer in one pass."""
 
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
-from fusedops.gemm.kernels.rounding import Spec, launch_quantizer, quantize_row, row_features
+from fusedops.gemm.formats import PackedInput
+from fusedops.gemm.int4_layout import QuantParams
+from fusedops.gemm.kernels.quantize_row import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.arguments import as_matrix
-from fusedops.runtime.tiles import join_chain
+from fusedops.runtime.tiles import pdl_wait
 
 
 @triton.jit
 def swiglu_quantize_kernel(
     outputs: tl.tuple, smoothing: tl.tensor, spec: Spec, gate_up: tl.tuple,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
+    pdl_wait(USE_PDL)
     pointer, row_stride = gate_up
     features = row_features(spec)
     gates = pointer + tl.program_id(0).to(tl.int64) * row_stride + features
@@ -28,6 +29,6 @@ def swiglu_quantize_kernel(
     quantize_row(hidden.to(gate.dtype), outputs, smoothing, spec)
 
 
-def swiglu_quantize(gate_up: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    features = gate_up.shape[-1] // 2
-    return launch_quantizer(swiglu_quantize_kernel, gate_up, features, options, as_matrix(gate_up))
+def swiglu_quantize(gate_up: Tensor, params: QuantParams) -> PackedInput:
+    features, inputs = gate_up.shape[-1] // 2, (as_matrix(gate_up),)
+    return launch_quantizer(swiglu_quantize_kernel, gate_up, features, params, inputs)

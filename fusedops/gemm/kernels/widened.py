@@ -1,110 +1,109 @@
-"""The W4A4 product with its weights widened first, into scratch.
+"""The W4A4 GEMM with its weights widened to 8 bits first, into scratch.
 
-With many tokens, each weight is then unpacked once, and not once for every tile of tokens.
+At large M, each weight is then unpacked once, and not once for every tile of rows.
 
 In fp8 the codes are exact only without integer scales: e4m3 has four significant bits, and a code
-times its multiplier up to seven. With float scales they are, and a group's sum arrives as a float.
+times its scale up to seven. With float scales they are, and a group's result arrives as a float.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import GemmConfig
-from fusedops.gemm.format import RUN
+from fusedops.gemm.configs import config_for
+from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN
 from fusedops.gemm.kernels.dequantize import load_codes, load_group_scales
-from fusedops.gemm.kernels.products import finish
+from fusedops.gemm.kernels.mainloop import Quantized, epilogue, input_operand, weight_operand
 from fusedops.runtime.arguments import strided_or_none
-from fusedops.runtime.launch import launch, product_options
+from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile
+from fusedops.runtime.tiles import swizzle_tile
 
-_WIDEN_CHANNELS = 64
+_WIDEN_BLOCK_N = 64
 
 
 @triton.jit
 def widen_kernel(
     codes: tl.tensor, group_scales: tl.tensor, wide: tl.tensor,
-    CHANNELS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    channels = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    values = load_codes(codes, channels, CHANNELS)
-    if group_scales.dtype.element_ty == tl.int32:
-        values *= load_group_scales(group_scales, channels, CHANNELS, GROUP_SIZE)[:, :, None]
-    starts = (channels * tl.num_programs(1) + tl.program_id(1)) * 128
-    values = tl.reshape(values, (BLOCK, 128)).to(wide.dtype.element_ty)
-    tl.store(wide + starts + tl.arange(0, 128)[None, :], values, channels < CHANNELS)
+    offs_n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    values = load_codes(codes, offs_n, N)  # [BLOCK_N, 4, 32]
+    if not HAS_FLOAT_SCALES:
+        values *= load_group_scales(group_scales, offs_n, N, False, GROUP_SIZE)[:, :, None]
+    starts = (offs_n * tl.num_programs(1) + tl.program_id(1)) * 128
+    values = tl.reshape(values, (BLOCK_N, 128)).to(wide.dtype.element_ty)
+    tl.store(wide + starts + tl.arange(0, 128)[None, :], values, offs_n < N)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["M"])
 def w4a4_widened_kernel(
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, y: tl.tensor, num_tokens: tl.tensor,
-    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr, BAND: tl.constexpr,
-    TMA: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+    x: Quantized, w: Quantized, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr, TMA: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> None:
-    """A step is a group, if the scales are floats."""
-    CHANNEL_TILES: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
-    token_tiles = tl.cdiv(num_tokens, BLOCK_TOKENS)
-    token_tile, channel_tile = banded_tile(tl.program_id(0), token_tiles, CHANNEL_TILES, BAND)
-    tokens = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    channels = channel_tile * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    """With float scales, BLOCK_K is the group size."""
+    NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), NUM_PID_N, GROUP_M)
+    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     # Rows past the end repeat the first, so that the loop needs no mask. They are never stored.
-    x_rows = tl.where(tokens < num_tokens, tokens, 0).to(tl.int64)
-    w_rows = channels
-    if CHANNELS % BLOCK_CHANNELS != 0:
-        w_rows = tl.where(channels < CHANNELS, channels, 0)
+    x_rows = tl.where(offs_m < M, offs_m, 0).to(tl.int64)
+    w_rows = offs_n
+    if N % BLOCK_N != 0:
+        w_rows = tl.where(offs_n < N, offs_n, 0)
     if TMA:
-        x_tiles = tl.make_tensor_descriptor(
-            x[0], [num_tokens, DEPTH], [DEPTH, 1], [BLOCK_TOKENS, STEP]
-        )
-        w_tiles = tl.make_tensor_descriptor(
-            w[0], [CHANNELS, DEPTH], [DEPTH, 1], [BLOCK_CHANNELS, STEP]
-        )
+        x_desc = tl.make_tensor_descriptor(x.data, [M, K], [K, 1], [BLOCK_M, BLOCK_K])
+        w_desc = tl.make_tensor_descriptor(w.data, [N, K], [K, 1], [BLOCK_N, BLOCK_K])
 
-    IS_FLOAT: tl.constexpr = w[2].dtype.element_ty == tl.float32
-    IS_FP8: tl.constexpr = w[0].dtype.element_ty != tl.int8
-    sums = tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32 if IS_FLOAT else tl.int32)
-    for depth in range(0, DEPTH, STEP):
+    IS_FP8: tl.constexpr = w.data.dtype.element_ty != tl.int8
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if HAS_FLOAT_SCALES else tl.int32)
+    for k in range(0, K, BLOCK_K):
         if TMA:
-            inputs = x_tiles.load([token_tile * BLOCK_TOKENS, depth])
-            weights = w_tiles.load([channel_tile * BLOCK_CHANNELS, depth])
+            x_tile = x_desc.load([pid_m * BLOCK_M, k])  # [BLOCK_M, BLOCK_K]
+            w_tile = w_desc.load([pid_n * BLOCK_N, k])  # [BLOCK_N, BLOCK_K]
         else:
-            steps = depth + tl.arange(0, STEP)[None, :]
-            inputs = tl.load(x[0] + x_rows * DEPTH + steps)
-            weights = tl.load(w[0] + w_rows[:, None].to(tl.int64) * DEPTH + steps)
-        if IS_FLOAT:
-            group = tl.dot(inputs, tl.trans(weights), out_dtype=tl.float32 if IS_FP8 else tl.int32)
+            offs_k = k + tl.arange(0, BLOCK_K)[None, :]
+            x_tile = tl.load(x.data + x_rows * K + offs_k)
+            w_tile = tl.load(w.data + w_rows[:, None].to(tl.int64) * K + offs_k)
+        if HAS_FLOAT_SCALES:
+            group = tl.dot(x_tile, tl.trans(w_tile), out_dtype=tl.float32 if IS_FP8 else tl.int32)
             scaled = group.to(tl.float32)
-            if len(x) == 3:
-                scaled *= tl.load(x[2] + x_rows * (DEPTH // STEP) + depth // STEP)
-            sums += scaled * tl.load(w[2] + depth // STEP * CHANNELS + w_rows)[None, :]
+            if x.group_scales is not None:
+                scaled *= tl.load(x.group_scales + x_rows * (K // BLOCK_K) + k // BLOCK_K)
+            acc += scaled * tl.load(w.group_scales + k // BLOCK_K * N + w_rows)[None, :]
         else:
-            sums = tl.dot(inputs, tl.trans(weights), sums, out_dtype=tl.int32)
-    finish(sums, x[1], w[1], bias, y, tokens, channels[None, :], num_tokens, CHANNELS)
+            acc = tl.dot(x_tile, tl.trans(w_tile), acc, out_dtype=tl.int32)
+    epilogue(acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n[None, :], M, N)
 
 
-def multiply_widened(
-    x: tuple[Any, ...], w: tuple[Any, ...], bias: Tensor | None, y: Tensor, group_size: int,
-    config: GemmConfig,
-) -> None:
-    (codes, row_scales, group_scales), num_tokens, depth = w, x[1].numel(), x[0].shape[-1]
-    channels = len(codes)
-    # Only 4-bit activations have float groups, and only they are exact in fp8.
-    dtype = torch.float8_e4m3fn if config.widen == "fp8" and len(x) == 3 else torch.int8
-    wide = codes.new_empty(channels, depth, dtype=dtype)
+def widened_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+) -> Tensor:
+    m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
+    y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
+    config, inputs = config_for(x, w, device_facts(y)), input_operand(x)
+    has_float_scales, group_size = w.format == FLOAT_SCALES, w.group_size or RUN
+    # Only 4-bit activations have float group scales, and only they are exact in fp8.
+    uses_fp8 = config.widen == "fp8" and inputs.group_scales is not None
+    wide = w.codes.new_empty(n, k, dtype=torch.float8_e4m3fn if uses_fp8 else torch.int8)
     launch(
-        widen_kernel, (ceil_div(channels, _WIDEN_CHANNELS), depth // RUN),
-        codes, group_scales, wide, CHANNELS=channels, GROUP_SIZE=group_size, BLOCK=_WIDEN_CHANNELS,
+        widen_kernel,
+        (ceil_div(n, _WIDEN_BLOCK_N), k // RUN),
+        w.codes, w.group_scales, wide,
+        N=n, HAS_FLOAT_SCALES=has_float_scales, GROUP_SIZE=group_size, BLOCK_N=_WIDEN_BLOCK_N,
     )
     launch(
         w4a4_widened_kernel,
-        (ceil_div(num_tokens, config.block_tokens) * ceil_div(channels, config.block_channels),),
-        (x[0].to(dtype), *x[1:]), (wide, row_scales, group_scales), strided_or_none(bias), y,
-        num_tokens, CHANNELS=channels, DEPTH=depth,
-        STEP=group_size if group_scales.is_floating_point() else RUN, BAND=config.band,
-        TMA=config.tma, BLOCK_TOKENS=config.block_tokens, BLOCK_CHANNELS=config.block_channels,
-        **product_options(config),
+        (ceil_div(m, config.block_m) * ceil_div(n, config.block_n),),
+        inputs._replace(data=x.values.to(wide.dtype)), weight_operand(w)._replace(data=wide),
+        strided_or_none(bias), y, m,
+        N=n, K=k, HAS_FLOAT_SCALES=has_float_scales, TMA=config.tma,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n,
+        BLOCK_K=group_size if has_float_scales else RUN, GROUP_M=config.group_m,
+        **gemm_options(config),
     )
+    return y

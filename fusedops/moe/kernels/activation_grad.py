@@ -1,4 +1,4 @@
-"""Backward through the down product and the activation.
+"""Backward through the down GEMM and the activation.
 
 grad_y @ w_down is formed once, before the routing weight multiplies it. Against the activation it
 gives that weight's gradient, so the experts' outputs need not be saved.
@@ -10,13 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
-from fusedops.moe.call import Layer, SortedSlots
+from fusedops.moe.call import MoeCall, SortedSlots
 from fusedops.moe.configs import activation_grad_config
+from fusedops.moe.kernels.mainloop import Tile, gemm_tile
 from fusedops.moe.kernels.operands import Spec, find_tile, float_operands
 from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
-from fusedops.moe.kernels.products import Tile, multiply_tile
 from fusedops.runtime.arguments import strided
-from fusedops.runtime.launch import launch, product_options
+from fusedops.runtime.launch import gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
 
 _EPILOGUE_COLUMNS = tl.constexpr(32)
@@ -31,7 +31,7 @@ def through_activation(
     """Store a tile's results, and return each row's term of its routing weight's gradient."""
     BLOCK: tl.constexpr = grads.shape[1]
     if BLOCK * (2 if INTERLEAVED else 1) > _EPILOGUE_COLUMNS:
-        # A half at a time: five whole tiles beside the product would spill.
+        # A half at a time: five whole tiles beside the accumulator would spill.
         halves = split_pairs(grads, False)
         terms = tl.zeros((grads.shape[0],), tl.float32)
         for half in tl.static_range(2):
@@ -40,17 +40,19 @@ def through_activation(
                 weighted_hidden, WIDTH, ACTIVATION, INTERLEAVED,
             )
     else:
-        starts, is_row, weight = row_data
-        gate, up = load_pairs(pre_activation + 2 * starts, is_row, first, BLOCK, WIDTH, INTERLEAVED)
-        hidden, by_gate, by_up = gated(gate, up, ACTIVATION)
+        starts, row_mask, weight = row_data
+        gate, up = load_pairs(
+            pre_activation + 2 * starts, row_mask, first, BLOCK, WIDTH, INTERLEAVED
+        )
+        hidden, d_gate, d_up = gated(gate, up, ACTIVATION)
         terms = tl.sum(grads * hidden, axis=1)
         if weighted_hidden is not None:
             features = (first + tl.arange(0, BLOCK))[None, :]
-            mask = is_row & (features < WIDTH)
+            mask = row_mask & (features < WIDTH)
             tl.store(weighted_hidden + starts + features, hidden * weight, mask)
         if grad_pre is not None:
-            of_gate, of_up = grads * weight * by_gate, grads * weight * by_up
-            store_pairs(grad_pre + 2 * starts, is_row, first, of_gate, of_up, WIDTH, INTERLEAVED)
+            of_gate, of_up = grads * weight * d_gate, grads * weight * d_up
+            store_pairs(grad_pre + 2 * starts, row_mask, first, of_gate, of_up, WIDTH, INTERLEAVED)
     return terms
 
 
@@ -64,43 +66,45 @@ def activation_grad_kernel(
     expert, first_row, end_row, first = find_tile(offsets, num_rows, 0, tl.num_programs(0), spec)
     if (first_row >= end_row) | (expert == spec.EXPERTS):
         return
-    WIDTH: tl.constexpr = spec.COLUMNS
-    rows = first_row + tl.arange(0, spec.BLOCK_ROWS)
-    is_row = rows < end_row
-    slots = tl.load(slot_of_row + rows, is_row, other=0)
-    columns = first + tl.arange(0, spec.BLOCK_COLUMNS)
-    tile = Tile(expert, first_row, slots // TOP_K, is_row, first, columns, columns < WIDTH)
-    grads = multiply_tile(grad_y, w, None, tile, spec)
+    WIDTH: tl.constexpr = spec.N
+    rows = first_row + tl.arange(0, spec.BLOCK_M)
+    row_mask = rows < end_row
+    slots = tl.load(slot_of_row + rows, row_mask, other=0)
+    columns = first + tl.arange(0, spec.BLOCK_N)
+    tile = Tile(expert, first_row, slots // TOP_K, row_mask, first, columns, columns < WIDTH)
+    grads = gemm_tile(grad_y, w, None, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
 
-    weight = tl.load(weights + slots, is_row, other=0.0).to(tl.float32)
-    row_data = (rows[:, None].to(tl.int64) * WIDTH, is_row[:, None], weight[:, None])
+    weight = tl.load(weights + slots, row_mask, other=0.0).to(tl.float32)
+    row_data = (rows[:, None].to(tl.int64) * WIDTH, row_mask[:, None], weight[:, None])
     terms = through_activation(
         grads, first, row_data, pre_activation, grad_pre, weighted_hidden,
         WIDTH, ACTIVATION, INTERLEAVED,
     )
-    TILES: tl.constexpr = (WIDTH + spec.BLOCK_COLUMNS - 1) // spec.BLOCK_COLUMNS
-    tl.store(weight_terms + slots.to(tl.int64) * TILES + first // spec.BLOCK_COLUMNS, terms, is_row)
+    TILES: tl.constexpr = (WIDTH + spec.BLOCK_N - 1) // spec.BLOCK_N
+    tl.store(weight_terms + slots.to(tl.int64) * TILES + first // spec.BLOCK_N, terms, row_mask)
 
 
 def activation_grad(
-    layer: Layer, slots: SortedSlots, pre_activation: Tensor, grad_y: Tensor, rows: int,
-    with_pre: bool, with_hidden: bool,
+    w_down: Tensor, call: MoeCall, slots: SortedSlots, pre_activation: Tensor, grad_y: Tensor,
+    max_rows: int, needs_grad_pre: bool, needs_hidden: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """By row, the pre-activation's gradient and the activation times its routing weight. By slot,
-    the terms that add up to that weight's gradient.
+    """Launch the kernel, and return its three results.
+
+    By row, they are the pre-activation's gradient and the activation times its routing weight. By
+    slot, they are the terms that add up to that weight's gradient.
     """
-    num_rows, width = layer.ids.numel(), layer.w_down.shape[2]
-    operands = float_operands(grad_y, layer.w_down.mT, rows, activation_grad_config)
-    grad_pre = grad_y.new_empty(num_rows, 2 * width) if with_pre else None
-    hidden = grad_y.new_empty(num_rows, width) if with_hidden else None
-    tiles = ceil_div(width, operands.config.block_columns)
+    num_rows, width = call.ids.numel(), w_down.shape[2]
+    operands = float_operands(grad_y, w_down.mT, max_rows, activation_grad_config)
+    grad_pre = grad_y.new_empty(num_rows, 2 * width) if needs_grad_pre else None
+    hidden = grad_y.new_empty(num_rows, width) if needs_hidden else None
+    tiles = ceil_div(width, operands.config.block_n)
     terms = grad_y.new_empty(num_rows, tiles, dtype=torch.float32)
     launch(
         activation_grad_kernel,
         (operands.count_tiles(num_rows, len(slots.offsets)),),
         operands.x, operands.w, strided(slots.offsets), slots.slot_of_row,
-        layer.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
-        operands.spec, TOP_K=layer.ids.shape[1], ACTIVATION=layer.activation,
-        INTERLEAVED=layer.interleaved, **product_options(operands.config),
+        call.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
+        operands.spec, TOP_K=call.ids.shape[1], ACTIVATION=call.activation,
+        INTERLEAVED=call.interleaved, **gemm_options(operands.config),
     )
     return grad_pre, hidden, terms

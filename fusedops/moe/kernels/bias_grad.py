@@ -18,37 +18,37 @@ _BLOCK_ROWS, _BLOCK_COLUMNS = 32, 128
 @triton.jit(do_not_specialize=["num_rows"])
 def bias_grad_kernel(
     grads: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, weights: tl.tensor,
-    sums: tl.tensor, num_rows: tl.tensor,
-    COLUMNS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_STEP: tl.constexpr, BLOCK: tl.constexpr,
+    grad_bias: tl.tensor, num_rows: tl.tensor,
+    COLUMNS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start, end = rows_of_expert(offsets, expert, num_rows)
-    total = tl.zeros((BLOCK_STEP, BLOCK), tl.float32)
-    for first in range(start, end, BLOCK_STEP):
-        rows = first + tl.arange(0, BLOCK_STEP)
+    acc = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    for first in range(start, end, BLOCK_ROWS):
+        rows = first + tl.arange(0, BLOCK_ROWS)
         mask = (rows < end)[:, None] & (columns < COLUMNS)[None, :]
         if weights is None:
-            total += load_rows(grads, rows, columns, mask)
+            acc += load_rows(grads, rows, columns, mask)
         else:
             slots = tl.load(slot_of_row + rows, rows < end, other=0)
             factors = tl.load(weights + slots, rows < end, other=0.0).to(tl.float32)
-            total += load_rows(grads, slots // TOP_K, columns, mask) * factors[:, None]
-    tl.store(sums + expert.to(tl.int64) * COLUMNS + columns, tl.sum(total, 0), columns < COLUMNS)
+            acc += load_rows(grads, slots // TOP_K, columns, mask) * factors[:, None]
+    tl.store(grad_bias + expert.to(tl.int64) * COLUMNS + columns, tl.sum(acc, 0), columns < COLUMNS)
 
 
 def bias_grad(
     grads: Tensor, slots: SortedSlots, weights: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """`grads` is by sorted row; or with routing `weights` [T, k] to multiply it, by token."""
+    """Sum `grads` per expert. It is by sorted row, or by token if routing `weights` multiply it."""
     num_experts, columns = len(slots.offsets), grads.shape[1]
-    sums = grads.new_empty(num_experts, columns, dtype=dtype)
+    grad_bias = grads.new_empty(num_experts, columns, dtype=dtype)
     launch(
         bias_grad_kernel,
         (ceil_div(columns, _BLOCK_COLUMNS), num_experts),
         as_matrix(grads), strided(slots.offsets), slots.slot_of_row,
-        None if weights is None else weights.contiguous(), sums, len(slots.slot_of_row),
+        None if weights is None else weights.contiguous(), grad_bias, len(slots.slot_of_row),
         COLUMNS=columns, TOP_K=1 if weights is None else weights.shape[1],
-        BLOCK_STEP=_BLOCK_ROWS, BLOCK=_BLOCK_COLUMNS,
+        BLOCK_ROWS=_BLOCK_ROWS, BLOCK=_BLOCK_COLUMNS,
     )
-    return sums
+    return grad_bias

@@ -16,21 +16,21 @@ def combine_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    acc = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
         row = tl.load(row_of_slot + token * TOP_K + choice).to(tl.int64)
         values = tl.load(expert_out + row * HIDDEN + columns, (row >= 0) & (columns < HIDDEN), 0.0)
         if weights is None:
-            total += values.to(tl.float32)
+            acc += values.to(tl.float32)
         else:
             pointer, token_stride, choice_stride = weights
             weight = tl.load(pointer + token * token_stride + choice * choice_stride, row >= 0, 0.0)
-            total += weight.to(tl.float32) * values.to(tl.float32)
-    tl.store(y + token * HIDDEN + columns, total, columns < HIDDEN)
+            acc += weight.to(tl.float32) * values.to(tl.float32)
+    tl.store(y + token * HIDDEN + columns, acc, columns < HIDDEN)
 
 
 def combine(expert_out: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
-    """`row_of_slot` is [T, k]."""
+    """Sum each token's rows of `expert_out`, which `row_of_slot` [T, k] lists."""
     num_tokens, top_k = row_of_slot.shape
     hidden = expert_out.shape[1]
     y = expert_out.new_empty(num_tokens, hidden)

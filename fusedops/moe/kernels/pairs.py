@@ -33,30 +33,30 @@ def split_pairs(tile: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_pairs(
-    rows: tl.tensor, is_row: tl.tensor, first: tl.tensor,
+    rows: tl.tensor, row_mask: tl.tensor, first: tl.tensor,
     BLOCK: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
-    """`rows` is a column of pointers, and `is_row` one of flags."""
+    """`rows` is a column of pointers, and `row_mask` one of flags."""
     if INTERLEAVED:
         columns = (2 * first + tl.arange(0, 2 * BLOCK))[None, :]
-        tile = tl.load(rows + columns, is_row & (columns < 2 * WIDTH), other=0.0)
+        tile = tl.load(rows + columns, row_mask & (columns < 2 * WIDTH), other=0.0)
         gate, up = split_pairs(tile, True)
     else:
         features = (first + tl.arange(0, BLOCK))[None, :]
-        gate = tl.load(rows + features, is_row & (features < WIDTH), other=0.0)
-        up = tl.load(rows + WIDTH + features, is_row & (features < WIDTH), other=0.0)
+        gate = tl.load(rows + features, row_mask & (features < WIDTH), other=0.0)
+        up = tl.load(rows + WIDTH + features, row_mask & (features < WIDTH), other=0.0)
     return gate.to(tl.float32), up.to(tl.float32)
 
 
 @triton.jit
 def store_pairs(
-    rows: tl.tensor, is_row: tl.tensor, first: tl.tensor, gate: tl.tensor, up: tl.tensor,
+    rows: tl.tensor, row_mask: tl.tensor, first: tl.tensor, gate: tl.tensor, up: tl.tensor,
     WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
     if INTERLEAVED:
         columns = (2 * first + tl.arange(0, 2 * gate.shape[1]))[None, :]
-        tl.store(rows + columns, tl.interleave(gate, up), is_row & (columns < 2 * WIDTH))
+        tl.store(rows + columns, tl.interleave(gate, up), row_mask & (columns < 2 * WIDTH))
     else:
         features = (first + tl.arange(0, gate.shape[1]))[None, :]
-        tl.store(rows + features, gate, is_row & (features < WIDTH))
-        tl.store(rows + WIDTH + features, up, is_row & (features < WIDTH))
+        tl.store(rows + features, gate, row_mask & (features < WIDTH))
+        tl.store(rows + WIDTH + features, up, row_mask & (features < WIDTH))

@@ -5,27 +5,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.moe.call import Router
 from fusedops.moe.configs import tokens_per_warp
 from fusedops.runtime.arguments import as_matrix, strided_or_none
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows, load_vector
 
-_OUT_OF_THE_RUNNING = tl.constexpr(float("-inf"))
+_EXCLUDED = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
-def nan_last(merit: tl.tensor) -> tl.tensor:
-    return tl.where(merit > _LOWEST, merit, _LOWEST)
+def nan_last(priority: tl.tensor) -> tl.tensor:
+    return tl.where(priority > _LOWEST, priority, _LOWEST)
 
 
 @triton.jit
-def best_of(merit: tl.tensor) -> tl.tuple:
-    """Each row's best merit and its lowest column, as columns."""
-    columns = tl.arange(0, merit.shape[1])[None, :]
-    best = tl.max(merit, axis=1, keep_dims=True)
-    return best, tl.min(tl.where(merit == best, columns, merit.shape[1]), axis=1, keep_dims=True)
+def row_argmax(priority: tl.tensor) -> tl.tuple:
+    """Each row's maximum and the lowest column that holds it, both as [rows, 1]."""
+    columns = tl.arange(0, priority.shape[1])[None, :]
+    best = tl.max(priority, axis=1, keep_dims=True)
+    ties = tl.where(priority == best, columns, priority.shape[1])
+    return best, tl.min(ties, axis=1, keep_dims=True)
 
 
 @triton.jit
@@ -37,7 +39,7 @@ def softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def renormalized(logits: tl.tensor, is_chosen: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
-    """From logarithms, so that scores which all underflow still share the weight."""
+    """The chosen scores divided by their sum, from logarithms in case they all underflow."""
     if SIGMOID:
         logits = tl.where(logits > 0.0, 0.0, logits) - tl.log(1.0 + tl.exp(-tl.abs(logits)))
     return softmax(logits, is_chosen)
@@ -50,18 +52,18 @@ def in_best_groups(
     experts = tl.arange(0, biased.shape[1])[None, :]
     groups = experts // GROUP_SIZE
     # Each expert stands for its group here, so the best column names the best group.
-    group_merit = tl.full(biased.shape, _OUT_OF_THE_RUNNING, tl.float32)
+    group_score = tl.full(biased.shape, _EXCLUDED, tl.float32)
     for group in range(GROUPS):
-        members = tl.where(groups == group, nan_last(biased), _OUT_OF_THE_RUNNING)
-        total, best = best_of(members)
+        members = tl.where(groups == group, nan_last(biased), _EXCLUDED)
+        total, best = row_argmax(members)
         if GROUP_SIZE > 1:
-            others = tl.where(experts == best, _OUT_OF_THE_RUNNING, members)
+            others = tl.where(experts == best, _EXCLUDED, members)
             total += tl.max(others, axis=1, keep_dims=True)
-        group_merit = tl.where(groups == group, nan_last(total), group_merit)
+        group_score = tl.where(groups == group, nan_last(total), group_score)
     is_kept = tl.zeros(biased.shape, tl.int1)
     for _ in range(TOP_GROUPS):
         is_kept |= (
-            groups == best_of(tl.where(is_kept, _OUT_OF_THE_RUNNING, group_merit))[1] // GROUP_SIZE
+            groups == row_argmax(tl.where(is_kept, _EXCLUDED, group_score))[1] // GROUP_SIZE
         )
     return is_kept
 
@@ -80,28 +82,28 @@ def route_kernel(
     is_token = (tokens < num_tokens)[:, None]
     # Triton sees alignment only in strides that 16 divides, and Mixtral's is 8.
     matrix = (logits[0], EXPERTS) if IS_DENSE else logits
-    values = load_rows(matrix, tokens, columns, is_token & (experts < EXPERTS))
+    values = load_rows(matrix, tokens, columns, is_token & (experts < EXPERTS))  # [BLOCK_TOKENS, E]
     if SIGMOID:
         scores = tl.sigmoid(values)
     else:
         scores = softmax(values, experts < EXPERTS)
 
     # Logits rank as their scores do, and don't saturate into false ties.
-    merit, biased = values, scores
+    priority, biased = values, scores
     if bias is not None:
         biased += load_vector(bias, experts, experts < EXPERTS)
-        merit = biased
-    merit = tl.where(experts < EXPERTS, nan_last(merit), _OUT_OF_THE_RUNNING)
+        priority = biased
+    priority = tl.where(experts < EXPERTS, nan_last(priority), _EXCLUDED)
     if TOP_GROUPS < GROUPS:
         is_kept = in_best_groups(biased, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
-        merit = tl.where(is_kept, merit, _OUT_OF_THE_RUNNING)
+        priority = tl.where(is_kept, priority, _EXCLUDED)
 
     # Each chosen expert notes its rank, and stores its own weight there afterwards.
-    ranks = tl.full(merit.shape, TOP_K, tl.int32)
+    ranks = tl.full(priority.shape, TOP_K, tl.int32)
     for rank in range(TOP_K):
-        is_best = experts == best_of(merit)[1]
+        is_best = experts == row_argmax(priority)[1]
         ranks = tl.where(is_best, rank, ranks)
-        merit = tl.where(is_best, _OUT_OF_THE_RUNNING, merit)
+        priority = tl.where(is_best, _EXCLUDED, priority)
     is_chosen = ranks < TOP_K
 
     if RENORMALIZE:
@@ -111,16 +113,8 @@ def route_kernel(
     tl.store(ids + slots, tl.broadcast_to(experts, ranks.shape), is_token & is_chosen)
 
 
-def route(
-    logits: Tensor,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    bias: Tensor | None,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    top_k, scoring, renormalize, bias, num_groups, top_groups, scale = router
     num_tokens, num_experts = logits.shape
     weights = logits.new_empty(num_tokens, top_k, dtype=torch.float32)
     ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)

@@ -37,10 +37,10 @@ def route_backward_kernel(
         grads *= tl.sigmoid(values)
     else:
         if RENORMALIZE:
-            shares = renormalized(values, is_chosen, SIGMOID)
+            probs = renormalized(values, is_chosen, SIGMOID)
         else:
-            shares = softmax(values, experts < EXPERTS)
-        grads = shares * (grads - tl.sum(shares * grads, axis=1, keep_dims=True))
+            probs = softmax(values, experts < EXPERTS)
+        grads = probs * (grads - tl.sum(probs * grads, axis=1, keep_dims=True))
     if SIGMOID:
         grads *= tl.sigmoid(-values)
     targets = grad_logits + tokens[:, None] * EXPERTS + experts

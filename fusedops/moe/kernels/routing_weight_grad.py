@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.moe.call import Layer
+from fusedops.moe.call import MoeCall
 from fusedops.runtime.arguments import as_matrix, strided_or_none
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
@@ -23,29 +23,29 @@ def routing_weight_grad_kernel(
     slots = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     experts = tl.load(ids + slots, slots < num_slots, other=-1).to(tl.int64)[:, None]
     is_routed = (experts >= 0) & (experts < EXPERTS)
-    places = tl.arange(0, triton.next_power_of_2(TERMS))
-    is_term = is_routed & (places < TERMS)[None, :]
-    total = tl.sum(load_rows((terms, TERMS), slots, places, is_term), axis=1)
+    term_ids = tl.arange(0, triton.next_power_of_2(TERMS))
+    is_term = is_routed & (term_ids < TERMS)[None, :]
+    acc = tl.sum(load_rows((terms, TERMS), slots, term_ids, is_term), axis=1)
     if bias is not None:
         pointer, expert_stride, stride = bias
-        products = tl.zeros((BLOCK, _BLOCK_HIDDEN), tl.float32)
+        bias_acc = tl.zeros((BLOCK, _BLOCK_HIDDEN), tl.float32)
         for first in range(0, HIDDEN, _BLOCK_HIDDEN):
             columns = first + tl.arange(0, _BLOCK_HIDDEN)
             mask = is_routed & (columns < HIDDEN)[None, :]
             offsets = experts * expert_stride + columns[None, :] * stride
             biases = tl.load(pointer + offsets, mask, other=0.0)
-            products += load_rows(grad_y, slots // TOP_K, columns, mask) * biases.to(tl.float32)
-        total += tl.sum(products, axis=1)
-    tl.store(grad + slots, total, slots < num_slots)
+            bias_acc += load_rows(grad_y, slots // TOP_K, columns, mask) * biases.to(tl.float32)
+        acc += tl.sum(bias_acc, axis=1)
+    tl.store(grad + slots, acc, slots < num_slots)
 
 
-def routing_weight_grad(layer: Layer, terms: Tensor, grad_y: Tensor) -> Tensor:
-    grad = layer.weights.new_empty(layer.weights.shape)
+def routing_weight_grad(call: MoeCall, num_experts: int, terms: Tensor, grad_y: Tensor) -> Tensor:
+    grad = call.weights.new_empty(call.weights.shape)
     launch(
         routing_weight_grad_kernel,
         (ceil_div(grad.numel(), _BLOCK_SLOTS),),
-        terms, layer.ids.contiguous(), as_matrix(grad_y), strided_or_none(layer.down_bias), grad,
-        grad.numel(), TERMS=terms.shape[1], EXPERTS=len(layer.w_down), HIDDEN=grad_y.shape[1],
+        terms, call.ids.contiguous(), as_matrix(grad_y), strided_or_none(call.down_bias), grad,
+        grad.numel(), TERMS=terms.shape[1], EXPERTS=num_experts, HIDDEN=grad_y.shape[1],
         TOP_K=grad.shape[1], BLOCK=_BLOCK_SLOTS,
     )
     return grad

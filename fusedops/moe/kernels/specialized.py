@@ -1,8 +1,10 @@
-"""The grouped product with warps that load and warps that multiply.
+"""The warp-specialised grouped GEMM: producer warps load, and consumer warps multiply.
 
 On Hopper, Triton splits the warps only for one loop with no branch or reduction around it. So a
 small launch finds the tiles beforehand.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,55 +13,76 @@ from torch import Tensor
 
 from fusedops.moe.kernels.operands import Operands, Spec, find_tile
 from fusedops.runtime.arguments import strided
-from fusedops.runtime.launch import launch, product_options
+from fusedops.runtime.launch import gemm_options, launch
+from fusedops.runtime.tiles import row_pointers
+
+_ENTRY_SIZE = tl.constexpr(8)
+
+
+class TileEntry(NamedTuple):
+    """Pointers to the fields of one tile's entry in the list."""
+
+    w_row: tl.tensor  # in the weights seen as [E * N, K]
+    first_row: tl.tensor
+    end_row: tl.tensor
+    first_column: tl.tensor
+    k: tl.tensor  # 0 for a tile that computes nothing
+    # A copy for the epilogue. Triton moves a descriptor's coordinate on by half a tile for the
+    # second consumer, wherever that value is used, and halves the range too: rows would move twice.
+    first_stored_row: tl.tensor
+
+
+@triton.jit
+def own_entry(tiles: tl.tensor) -> TileEntry:
+    return TileEntry(*row_pointers(tiles + _ENTRY_SIZE * tl.program_id(0), 0, 6))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def list_tiles_kernel(tiles: tl.tensor, offsets: tl.tuple, num_rows: tl.tensor, spec: Spec) -> None:
     expert, first_row, end_row, first = find_tile(offsets, num_rows, 0, tl.num_programs(0), spec)
-    entry = tiles + 8 * tl.program_id(0)
+    entry = own_entry(tiles)
     # A spare tile, or one past the last expert, takes one step and drops it.
-    is_product = (first_row < end_row) & (expert < spec.EXPERTS)
-    tl.store(entry, tl.where(is_product, expert * spec.COLUMNS + first, 0))
-    tl.store(entry + 1, first_row)
-    tl.store(entry + 2, end_row)
-    tl.store(entry + 3, first)
-    tl.store(entry + 4, tl.where(is_product, spec.DEPTH, 0))
-    tl.store(entry + 5, first_row)
+    has_work = (first_row < end_row) & (expert < spec.EXPERTS)
+    tl.store(entry.w_row, tl.where(has_work, expert * spec.N + first, 0))
+    tl.store(entry.first_row, first_row)
+    tl.store(entry.end_row, end_row)
+    tl.store(entry.first_column, first)
+    tl.store(entry.k, tl.where(has_work, spec.K, 0))
+    tl.store(entry.first_stored_row, first_row)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def grouped_gemm_specialized_kernel(
     x: tl.tuple, w: tl.tensor, tiles: tl.tensor, y: tl.tensor, num_rows: tl.tensor, spec: Spec
 ) -> None:
+    pointer, row_stride = x
     inputs = tl.make_tensor_descriptor(
-        x[0], [num_rows, spec.DEPTH], [x[1], 1], [spec.BLOCK_ROWS, spec.BLOCK_DEPTH]
+        pointer, [num_rows, spec.K], [row_stride, 1], [spec.BLOCK_M, spec.BLOCK_K]
     )
     weights = tl.make_tensor_descriptor(
-        w, [spec.EXPERTS * spec.COLUMNS, spec.DEPTH], [spec.DEPTH, 1],
-        [spec.BLOCK_COLUMNS, spec.BLOCK_DEPTH],
+        w, [spec.EXPERTS * spec.N, spec.K], [spec.K, 1],
+        [spec.BLOCK_N, spec.BLOCK_K],
     )
-    entry = tiles + 8 * tl.program_id(0)
-    w_row, first_row, end_row = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    sums = tl.zeros((spec.BLOCK_ROWS, spec.BLOCK_COLUMNS), tl.float32)
-    end = tl.load(entry + 4)
-    for depth in tl.range(0, tl.maximum(end, 1), spec.BLOCK_DEPTH, warp_specialize=True):
-        sums = tl.dot(inputs.load([first_row, depth]), tl.trans(weights.load([w_row, depth])), sums)
-    # A copy of its own. Triton moves a descriptor's coordinate on by half a tile for the second
-    # group, wherever that value is used, and halves the range too: these rows would move twice.
-    rows = tl.load(entry + 5) + tl.arange(0, spec.BLOCK_ROWS)[:, None]
-    first = tl.multiple_of(tl.load(entry + 3), spec.BLOCK_COLUMNS)
-    columns = first + tl.arange(0, spec.BLOCK_COLUMNS)[None, :]
-    targets = y + rows.to(tl.int64) * spec.COLUMNS + columns
-    tl.store(targets, tl.where(end > 0, sums, 0.0), (rows < end_row) & (columns < spec.COLUMNS))
+    entry = own_entry(tiles)
+    w_row, first_row = tl.load(entry.w_row), tl.load(entry.first_row)
+    end_row = tl.load(entry.end_row)
+    acc = tl.zeros((spec.BLOCK_M, spec.BLOCK_N), tl.float32)
+    end = tl.load(entry.k)
+    for k in tl.range(0, tl.maximum(end, 1), spec.BLOCK_K, warp_specialize=True):
+        acc = tl.dot(inputs.load([first_row, k]), tl.trans(weights.load([w_row, k])), acc)
+    rows = tl.load(entry.first_stored_row) + tl.arange(0, spec.BLOCK_M)[:, None]
+    first = tl.multiple_of(tl.load(entry.first_column), spec.BLOCK_N)
+    columns = first + tl.arange(0, spec.BLOCK_N)[None, :]
+    targets = y + rows.to(tl.int64) * spec.N + columns
+    tl.store(targets, tl.where(end > 0, acc, 0.0), (rows < end_row) & (columns < spec.N))
 
 
-def multiply_specialized(operands: Operands, offsets: Tensor, y: Tensor, num_tiles: int) -> None:
-    """For contiguous weights and no bias."""
-    tiles = y.new_empty(num_tiles, 8, dtype=torch.int32)
+def launch_specialized(operands: Operands, offsets: Tensor, y: Tensor, num_tiles: int) -> None:
+    """Run the GEMM into `y`. The weights must be contiguous, and there is no bias."""
+    tiles = y.new_empty(num_tiles, _ENTRY_SIZE.value, dtype=torch.int32)
     launch(list_tiles_kernel, (num_tiles,), tiles, strided(offsets), len(y), operands.spec)
     launch(
         grouped_gemm_specialized_kernel, (num_tiles,),
         operands.x, operands.w[0], tiles, y, len(y), operands.spec,
-        **product_options(operands.config),
+        **gemm_options(operands.config),
     )

@@ -1,4 +1,4 @@
-"""Each expert's matrix gradient, left.T @ right over its rows. An empty expert gets zeros."""
+"""Each expert's weight gradient, left.T @ right, where K is its rows. An empty one gets zeros."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fusedops.moe.configs import weight_grad_config
 from fusedops.runtime.arguments import as_matrix, strided
-from fusedops.runtime.launch import device_facts, launch, product_options
+from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import banded_tile, load_clamped
+from fusedops.runtime.tiles import load_clamped, swizzle_tile
 
-_BAND = tl.constexpr(8)
+_GROUP_M = tl.constexpr(8)
 
 
 @triton.jit
@@ -23,8 +23,8 @@ def rows_of_expert(offsets: tl.tuple, expert: tl.tensor, num_rows: tl.tensor) ->
 
 
 @triton.jit
-def load_step(
-    matrix: tl.tuple, first: tl.tensor, tokens: tl.tensor, is_row: tl.tensor, columns: tl.tensor,
+def load_k_block(
+    matrix: tl.tuple, first: tl.tensor, tokens: tl.tensor, row_mask: tl.tensor, columns: tl.tensor,
     SIZE: tl.constexpr, IS_GATHERED: tl.constexpr,
 ) -> tl.tensor:
     pointer, row_stride = matrix
@@ -33,7 +33,7 @@ def load_step(
     else:
         pointer += first.to(tl.int64) * row_stride
         offsets = tl.arange(0, tokens.shape[0]).to(tl.int64) * row_stride
-    mask = is_row
+    mask = row_mask
     if SIZE // columns.shape[0] * columns.shape[0] != SIZE:
         mask &= (columns < SIZE)[None, :]
     return tl.load(pointer + offsets[:, None] + columns[None, :], mask, other=0.0)
@@ -42,50 +42,56 @@ def load_step(
 @triton.jit(do_not_specialize=["num_rows"])
 def weight_grad_kernel(
     left: tl.tuple, right: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, grad: tl.tensor,
-    num_rows: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    num_rows: tl.tensor, M: tl.constexpr, N: tl.constexpr,
     GATHER: tl.constexpr, TOP_K: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_HEIGHT: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
-    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_WIDTH - 1) // BLOCK_WIDTH
-    row_tile, column_tile = banded_tile(
-        tl.program_id(0), tl.num_programs(0) // COLUMN_TILES, COLUMN_TILES, _BAND
+    NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    pid_m, pid_n = swizzle_tile(
+        tl.program_id(0), tl.num_programs(0) // NUM_PID_N, NUM_PID_N, _GROUP_M
     )
-    down = row_tile * BLOCK_HEIGHT + tl.arange(0, BLOCK_HEIGHT)
-    across = column_tile * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     start, end = rows_of_expert(offsets, expert, num_rows)
 
-    steps = tl.arange(0, BLOCK_STEP)
-    slots = steps
+    offs_k = tl.arange(0, BLOCK_K)
+    slots = offs_k
     # Slots are fetched one step ahead. Fetched in step, they would cost a pipeline stage.
     if GATHER is not None:
-        slots = tl.load(slot_of_row + start + steps, start + steps < end, other=0)
-    sums = tl.zeros((BLOCK_HEIGHT, BLOCK_WIDTH), tl.float32)
-    whole_end = end - (end - start) % BLOCK_STEP
-    for first in range(start, whole_end, BLOCK_STEP):
+        slots = tl.load(slot_of_row + start + offs_k, start + offs_k < end, other=0)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    whole_end = end - (end - start) % BLOCK_K
+    for first in range(start, whole_end, BLOCK_K):
         tokens = slots.to(tl.uint32) // TOP_K
-        a = load_step(left, first, tokens, True, down, HEIGHT, GATHER == "left")
-        b = load_step(right, first, tokens, True, across, WIDTH, GATHER == "right")
+        # [BLOCK_K, BLOCK_M] and [BLOCK_K, BLOCK_N]
+        a = load_k_block(left, first, tokens, True, offs_m, M, GATHER == "left")
+        b = load_k_block(right, first, tokens, True, offs_n, N, GATHER == "right")
         if GATHER is not None:
-            later = first + BLOCK_STEP
-            slots = tl.load(slot_of_row + later + steps, steps < end - later, other=0)
-        sums = tl.dot(tl.trans(a), b, sums, input_precision=PRECISION)
+            later = first + BLOCK_K
+            slots = tl.load(slot_of_row + later + offs_k, offs_k < end - later, other=0)
+        acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
     if whole_end < end:
-        tokens, is_row = slots.to(tl.uint32) // TOP_K, (steps < end - whole_end)[:, None]
-        a = load_step(left, whole_end, tokens, is_row, down, HEIGHT, GATHER == "left")
-        b = load_step(right, whole_end, tokens, is_row, across, WIDTH, GATHER == "right")
-        sums = tl.dot(tl.trans(a), b, sums, input_precision=PRECISION)
+        tokens, row_mask = slots.to(tl.uint32) // TOP_K, (offs_k < end - whole_end)[:, None]
+        a = load_k_block(left, whole_end, tokens, row_mask, offs_m, M, GATHER == "left")
+        b = load_k_block(right, whole_end, tokens, row_mask, offs_n, N, GATHER == "right")
+        acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
 
-    targets = grad + (expert.to(tl.int64) * HEIGHT + down[:, None]) * WIDTH + across[None, :]
-    tl.store(targets, sums, (down < HEIGHT)[:, None] & (across < WIDTH)[None, :])
+    targets = grad + (expert.to(tl.int64) * M + offs_m[:, None]) * N + offs_n[None, :]
+    tl.store(targets, acc, (offs_m < M)[:, None] & (offs_n < N)[None, :])
 
 
 def with_fixed_stride(matrix: Tensor) -> tuple[Tensor, Any]:
-    """A constant stride becomes an offset inside the load instructions. A view's stride may change
-    with the batch, so it stays an argument.
+    """`as_matrix`, with a dense matrix's stride as a constant that the loads can use as an offset.
+
+    A view's stride may change with the batch, so it stays an argument.
     """
     pointer, row_stride = as_matrix(matrix)
     return pointer, tl.constexpr(row_stride) if row_stride == matrix.shape[1] else row_stride
+
+
+def grouped_weight_grad(grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    return weight_grad(grad_y, x, offsets)
 
 
 def weight_grad(
@@ -96,18 +102,18 @@ def weight_grad(
     slot_of_row: Tensor | None = None,
     top_k: int = 1,
 ) -> Tensor:
-    """`gather` names the operand, if any, whose rows are tokens rather than sorted slots."""
-    height, width = left.shape[1], right.shape[1]
-    grad = left.new_empty(len(offsets), height, width)
-    config = weight_grad_config(height, width, left.element_size(), device_facts(left))
-    tiles = ceil_div(height, config.block_rows) * ceil_div(width, config.block_columns)
+    """Return [E, M, N]. `gather` names the operand, if any, whose rows are tokens and not slots."""
+    m, n = left.shape[1], right.shape[1]
+    grad = left.new_empty(len(offsets), m, n)
+    config = weight_grad_config(m, n, left.element_size(), device_facts(left))
+    tiles = ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
     launch(
         weight_grad_kernel,
         (tiles, len(offsets)),
         with_fixed_stride(left), with_fixed_stride(right), strided(offsets), slot_of_row, grad,
         len(right if gather == "left" else left),
-        HEIGHT=height, WIDTH=width, GATHER=gather, TOP_K=top_k, PRECISION=dot_precision(left.dtype),
-        BLOCK_HEIGHT=config.block_rows, BLOCK_WIDTH=config.block_columns,
-        BLOCK_STEP=config.block_depth, **product_options(config),
+        M=m, N=n, GATHER=gather, TOP_K=top_k, PRECISION=dot_precision(left.dtype),
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k, **gemm_options(config),
     )
     return grad

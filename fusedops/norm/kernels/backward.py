@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops.norm.configs import norm_config
 from fusedops.norm.kernels.column_sum import column_sum
-from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.norm.kernels.statistics import rstd
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
@@ -33,30 +33,30 @@ def rms_norm_backward_kernel(
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_HIDDEN)
-    gain = load_vector(weight, columns[None, :], columns[None, :] < HIDDEN)
-    grad_gain = tl.zeros((BLOCK_ROWS, BLOCK_HIDDEN), tl.float32)
+    w = load_vector(weight, columns[None, :], columns[None, :] < HIDDEN)
+    grad_w = tl.zeros((BLOCK_ROWS, BLOCK_HIDDEN), tl.float32)
 
     for first_row in range(program * BLOCK_ROWS, num_rows, tl.num_programs(0) * BLOCK_ROWS):
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         mask = (rows < num_rows)[:, None] & (columns < HIDDEN)[None, :]
-        values = load_rows(x, rows, columns, mask)
+        values = load_rows(x, rows, columns, mask)  # [BLOCK_ROWS, BLOCK_HIDDEN]
         grad_out = load_rows(grad_y, rows, columns, mask)
         if grad_residual is not None:
             grad_bypass = load_rows(grad_residual, rows, columns, mask)
 
         # Recomputed, which costs less than reading it. With eps = 0 a padding row's is infinite.
-        scale = tl.where((rows < num_rows)[:, None], inverse_rms(values * values, eps, HIDDEN), 0.0)
+        scale = tl.where((rows < num_rows)[:, None], rstd(values * values, eps, HIDDEN), 0.0)
         normed = values * scale
-        grad_normed = grad_out * gain
+        grad_normed = grad_out * w
         projection = tl.sum(grad_normed * normed, axis=1, keep_dims=True) / HIDDEN
         grad_in = (grad_normed - normed * projection) * scale
         if grad_residual is not None:
             grad_in += grad_bypass
         tl.store(grad_x + rows[:, None] * HIDDEN + columns[None, :], grad_in, mask)
-        grad_gain += grad_out * normed
+        grad_w += grad_out * normed
 
     partial = partial_grad_weight + program * HIDDEN
-    tl.store(partial + columns, tl.sum(grad_gain, axis=0), columns < HIDDEN)
+    tl.store(partial + columns, tl.sum(grad_w, axis=0), columns < HIDDEN)
 
 
 def rms_norm_backward(

@@ -17,32 +17,32 @@ _BLOCK_COLUMNS = 32
 @triton.jit(do_not_specialize=["num_rows"])
 def column_sum_kernel(
     partials: tl.tuple,
-    sums: tl.tensor,
+    out: tl.tensor,
     num_rows: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for first_row in range(0, num_rows, BLOCK_ROWS):
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         mask = (rows < num_rows)[:, None] & (columns < COLUMNS)[None, :]
-        total += load_rows(partials, rows, columns, mask)
-    tl.store(sums + columns, tl.sum(total, axis=0), columns < COLUMNS)
+        acc += load_rows(partials, rows, columns, mask)
+    tl.store(out + columns, tl.sum(acc, axis=0), columns < COLUMNS)
 
 
 def column_sum(partials: Tensor, dtype: torch.dtype) -> Tensor:
     num_rows, columns = partials.shape
-    sums = partials.new_empty(columns, dtype=dtype)
+    out = partials.new_empty(columns, dtype=dtype)
     launch(
         column_sum_kernel,
         (ceil_div(columns, _BLOCK_COLUMNS),),
         as_matrix(partials),
-        sums,
+        out,
         num_rows,
         COLUMNS=columns,
         BLOCK_ROWS=_BLOCK_ROWS,
         BLOCK_COLUMNS=_BLOCK_COLUMNS,
     )
-    return sums
+    return out

@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.norm.configs import norm_config
-from fusedops.norm.kernels.statistics import inverse_rms
+from fusedops.norm.kernels.statistics import rstd
 from fusedops.runtime.arguments import as_matrix, strided
-from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import device_facts, launch
+from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
-from fusedops.runtime.tiles import join_chain, load_rows, load_vector
+from fusedops.runtime.tiles import load_rows, load_vector, pdl_wait
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -25,24 +25,24 @@ def rms_norm_kernel(
     HIDDEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    join_chain(CHAINED)
+    pdl_wait(USE_PDL)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = tl.arange(0, BLOCK_HIDDEN)
     mask = (rows < num_rows)[:, None] & (columns < HIDDEN)[None, :]
     offsets = rows[:, None] * HIDDEN + columns[None, :]
 
     # All loads go out before the first use, so that their latencies overlap.
-    gain = load_vector(weight, columns[None, :], columns[None, :] < HIDDEN)
-    values = load_rows(x, rows, columns, mask)
+    w = load_vector(weight, columns[None, :], columns[None, :] < HIDDEN)  # [1, BLOCK_HIDDEN]
+    values = load_rows(x, rows, columns, mask)  # [BLOCK_ROWS, BLOCK_HIDDEN]
     if residual is not None:
-        total = values + load_rows(residual, rows, columns, mask)
-        total = total.to(new_residual.dtype.element_ty)
-        tl.store(new_residual + offsets, total, mask)
+        summed = values + load_rows(residual, rows, columns, mask)
+        summed = summed.to(new_residual.dtype.element_ty)
+        tl.store(new_residual + offsets, summed, mask)
         # Normalise the rounded sum, which is all that backward sees.
-        values = total.to(tl.float32)
-    tl.store(y + offsets, values * inverse_rms(values * values, eps, HIDDEN) * gain, mask)
+        values = summed.to(tl.float32)
+    tl.store(y + offsets, values * rstd(values * values, eps, HIDDEN) * w, mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -77,6 +77,6 @@ def _normalise(
         BLOCK_ROWS=config.block_rows,
         BLOCK_HIDDEN=next_power_of_2(hidden),
         num_warps=config.num_warps,
-        **chain_options(y, num_rows),
+        **pdl_options(y, num_rows),
     )
     return y

@@ -1,8 +1,7 @@
 """Triton's interpreter, corrected to compute what a GPU would, with bounds checks and counts.
 
-Everything that leans on Triton's private names to interpret a kernel is in this package. It
-builds its own builder and changes `triton.language` only while one of our launches runs, so other
-people's kernels never see it. Programs run one after another and have no warps: races and
+It has its own IR builder, and changes `triton.language` only while one of our launches runs, so
+other people's kernels never see it. Programs run one after another and have no warps: races and
 missing fences stay invisible.
 """
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.interpreter import TensorHandle
-from triton.runtime.jit import JITFunction, mangle_type
+from triton import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fusedops.runtime.compat import TensorHandle, mangle_type
 from fusedops.runtime.devices import GRID_LIMITS
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
 from fusedops.runtime.interpreter.counts import Launch, Work, record
@@ -46,8 +46,11 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options:
         np.errstate(all="ignore"),
     ):
         BUILDER.extents = []
+        types = [type(value) for value in bound.args]
         arguments = [
-            value if param.is_constexpr else _argument(param.name, value, param.do_not_specialize)
+            value
+            if param.is_constexpr
+            else _argument(param.name, value, param.do_not_specialize, types.count(type(value)) > 1)
             for param, value in zip(kernel.params, bound.args, strict=True)
         ]
         BUILDER.set_grid_dim(*grid)
@@ -62,8 +65,13 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options:
     record(launch)
 
 
-def _argument(name: str, value: Any, do_not_specialize: bool = False) -> Any:
-    """What a compiled kernel would see for `value`."""
+def _argument(
+    name: str, value: Any, do_not_specialize: bool = False, has_twin: bool = False
+) -> Any:
+    """What a compiled kernel would see for `value`.
+
+    A NamedTuple's tensors go by their fields' names, or as `w.data` if another has its type.
+    """
     if isinstance(value, Tensor):
         extent = Extent(name, value)
         BUILDER.extents.append(extent)
@@ -71,12 +79,14 @@ def _argument(name: str, value: Any, do_not_specialize: bool = False) -> Any:
         address = np.array([value.data_ptr()], np.uint64)
         return tl.tensor(TensorHandle(address, ArgumentPointer(dtype.element_ty, extent)), dtype)
     if isinstance(value, tuple):
+        # Any integer counts, since another call may bring a 1, which Triton makes a constant.
         nested = [item for item in value if isinstance(item, tuple)]
-        has_constant = any(x is None or (type(x) is int and x == 1) for t in nested for x in t)
+        has_constant = any(x is None or type(x) is int for each in nested for x in each)
         if has_constant and len(nested) < len(value) and value[-1] is not None:
-            raise TypeError(f"{name} holds a tuple with a constant, so it must end with None")
+            raise TypeError(f"{name} holds a tuple that may have a constant: end it with None")
         if hasattr(value, "_fields"):
-            return type(value)(*map(_argument, value._fields, value))
+            names = (f"{name}.{field}" if has_twin else field for field in value._fields)
+            return type(value)(*map(_argument, names, value))
         if all(isinstance(item, Tensor) for item in value):
             return tuple(_argument(f"{name}[{i}]", item) for i, item in enumerate(value))
         return tuple(_argument(name, item) for item in value)

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
-from triton.runtime import interpreter as stock
-from triton.runtime.jit import JITFunction
+from triton import JITFunction
 
+from fusedops.runtime import compat
 from fusedops.runtime.interpreter.memory import CheckedBuilder
 from fusedops.runtime.interpreter.numerics import is_raw_float
 
 BUILDER = CheckedBuilder()
-SEMANTIC = TritonSemantic(BUILDER)
+SEMANTIC = compat.TritonSemantic(BUILDER)
 
 _INHERITED = object()
 _OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or")]
@@ -82,9 +81,9 @@ def _replacements() -> _Replacements:
                 new[owner, name] = _with_semantic(member)
             elif owner is tl.tensor and isinstance(member, JITFunction):
                 new[owner, name] = functools.partialmethod(_as_method, member)
-    stock._patch_lang_tensor(tl.tensor, new)
+    compat.patch_language_tensor(tl.tensor, new)
     for module in (tl, tl.core):
-        stock._patch_lang_core(module, new)
+        compat.patch_language_core(module, new)
     for module in (tl, tl.core):
         new[module, "range"] = _tensor_range
         for name in ("reduce", "associative_scan"):
@@ -130,7 +129,7 @@ def _tensor_range(*bounds: Any, step: Any = None, **_hints: Any) -> Iterator[tl.
     wide = any(isinstance(b, tl.tensor) and b.dtype.primitive_bitwidth == 64 for b in bounds)
     dtype, storage = (tl.int64, np.int64) if wide else (tl.int32, np.int32)
     for index in range(*bounds):
-        yield tl.tensor(stock.TensorHandle(np.array([index], storage), dtype), dtype)
+        yield tl.tensor(compat.TensorHandle(np.array([index], storage), dtype), dtype)
 
 
 def _condition(value: Any) -> Any:

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton._C.libtriton import ir
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
+from fusedops.runtime.compat import TensorHandle, ir, numpy_dtype
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
 from fusedops.runtime.interpreter.counts import Work
 from fusedops.runtime.interpreter.numerics import GpuArithmetic
@@ -35,7 +34,7 @@ class CheckedBuilder(GpuArithmetic):
         # spared, because Triton's front end takes an interpreted `other` of zero for none.
         if other is None and pointers.data.size > 1:
             dtype = pointers.get_element_ty()
-            storage = _get_np_dtype(dtype)
+            storage = numpy_dtype(dtype)
             ones = np.full(pointers.data.shape, -1, f"i{storage.itemsize}")
             other = TensorHandle(ones.view(storage), dtype)
         return super().create_masked_load(pointers, mask, other, *args, **kwargs)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton._C.libtriton import ir
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+
+from fusedops.runtime.compat import InterpreterBuilder, TensorHandle, ir, numpy_dtype
 
 # Triton's name for the type -> torch's, and the integer that holds its bits.
 _RAW_FLOATS = {
@@ -43,7 +43,7 @@ def encode(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
             largest = torch.finfo(torch_dtype).max
             tensor = tensor.clamp(-largest, largest)
         return TensorHandle(tensor.to(torch_dtype).view(bits).numpy(), dtype)
-    storage = _get_np_dtype(dtype)
+    storage = numpy_dtype(dtype)
     if values.dtype.kind == "f" and storage.kind in "iu":
         limits = np.iinfo(storage)
         values = np.nan_to_num(values.astype(np.float64)).clip(limits.min, limits.max)

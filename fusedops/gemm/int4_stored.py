@@ -1,4 +1,4 @@
-"""A quantized weight as users store it. This is a promise: every later release must read it.
+"""An int4 weight as users store it. This is a promise: every later release must read it.
 
 Version 1, for a weight [..., N, K]:
 
@@ -48,7 +48,7 @@ def count_groups(features: int, group_size: int | None) -> int:
 
 
 def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
-    """From uint8 [..., at least K / 2], lower feature first."""
+    """Unpack int8 codes from uint8 [..., at least K / 2], lower feature first."""
     nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
     return nibbles[..., :features].view(torch.int8) - 8
 
@@ -88,7 +88,7 @@ def read_layout(state: Mapping[str, Tensor], prefix: str = "") -> tuple[int, int
 
 
 def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
-    """Raises a ValueError that names the faulty tensor, with `prefix` before its key."""
+    """Read a state dict. A ValueError names a faulty tensor, with `prefix` before its key."""
     require, take = partial(_require, prefix), partial(_take, state, prefix)
     features, group_size, rotation = read_layout(state, prefix)
     row_scales = take("row_scales", None, torch.float32)

@@ -1,6 +1,5 @@
-"""Device code that smooths, rotates and rounds a row, for whichever kernel has just made it."""
+"""Device code that smooths, rotates and quantizes a row, for whichever kernel has just made it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import triton
@@ -8,28 +7,29 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import quantizer_warps
-from fusedops.gemm.format import (
+from fusedops.gemm.formats import PackedInput
+from fusedops.gemm.int4_layout import (
+    MIN_ABSMAX,
+    MIN_FLOAT_SCALE,
     RUN,
-    SMALLEST_FLOAT_SCALE,
-    SMALLEST_PEAK,
-    STEPS_IN_PEAK,
-    Rounding,
-    empty_activation,
+    STEPS_IN_ABSMAX,
+    QuantParams,
+    empty_input,
     padded,
 )
 from fusedops.runtime.arguments import constants
-from fusedops.runtime.chaining import chain_options
 from fusedops.runtime.launch import launch
+from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import next_power_of_2
 
-_SMALLEST_FLOAT_SCALE = tl.constexpr(SMALLEST_FLOAT_SCALE)
-_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
+_MIN_FLOAT_SCALE = tl.constexpr(MIN_FLOAT_SCALE)
+_MIN_ABSMAX = tl.constexpr(MIN_ABSMAX)
 # Adding this to a small float rounds it to nearest even, and leaves it in the low mantissa bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 class Spec(NamedTuple):
-    """Constants in one argument. Never assign it in a kernel: that makes tensors of them."""
+    """The compile-time constants. Never assign it in a kernel: that makes tensors of them."""
 
     FEATURES: tl.constexpr
     PADDED: tl.constexpr
@@ -37,37 +37,31 @@ class Spec(NamedTuple):
     FLOAT_GROUPS: tl.constexpr
     ROTATION: tl.constexpr
     STEPS: tl.constexpr
-    LARGEST: tl.constexpr
-    TOP: tl.constexpr
-    PEAK_TO_SCALE: tl.constexpr
+    MAX_GROUP_SCALE: tl.constexpr
+    CODE_LIMIT: tl.constexpr
+    ABSMAX_TO_SCALE: tl.constexpr
 
 
 def launch_quantizer(
-    kernel: Any, x: Tensor, features: int, options: tuple[Any, ...], *args: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A program for each row of `x`: `kernel(outputs, smoothing, spec, *args, CHAINED)`."""
-    rounding = Rounding(*options)
-    outputs = empty_activation(x, features, rounding)
+    kernel: Any, x: Tensor, features: int, params: QuantParams, inputs: tuple[Any, ...]
+) -> PackedInput:
+    """Launch `kernel(outputs, smoothing, spec, *inputs, USE_PDL)`, one program per row of `x`."""
+    outputs = empty_input(x, features, params)
+    num_rows = outputs.row_scales.numel()
+    spec = constants(
+        Spec,
+        FEATURES=features, PADDED=padded(features), GROUP_SIZE=params.group_size or RUN,
+        FLOAT_GROUPS=params.float_groups(features), ROTATION=params.rotation,
+        STEPS=STEPS_IN_ABSMAX[params.bits], MAX_GROUP_SCALE=params.max_group_scale,
+        CODE_LIMIT=2 ** (params.bits - 1), ABSMAX_TO_SCALE=params.absmax_to_row_scale,
+    )
     launch(
-        kernel,
-        (outputs[1].numel(),),
-        outputs, rounding.smoothing, _spec(features, rounding._replace(smoothing=None)), *args,
-        num_warps=quantizer_warps(next_power_of_2(features)),
-        **chain_options(x, outputs[1].numel()),
+        kernel, (num_rows,), tuple(outputs), params.smoothing, spec, *inputs,
+        num_warps=quantizer_warps(next_power_of_2(features)), **pdl_options(x, num_rows),
         # A fused multiply-add would round ties unlike the reference.
         enable_fp_fusion=False,
     )
     return outputs
-
-
-@functools.cache
-def _spec(features: int, rounding: Rounding) -> Spec:
-    values = (
-        features, padded(features), rounding.group_size or RUN, rounding.float_groups(features),
-        rounding.rotation, STEPS_IN_PEAK[rounding.bits], rounding.largest_group_scale,
-        2 ** (rounding.bits - 1), rounding.peak_to_row_scale,
-    )
-    return constants(Spec, *values)
 
 
 @triton.jit
@@ -100,32 +94,32 @@ def row_features(spec: Spec) -> tl.tensor:
 
 @triton.jit
 def quantize_row(row: tl.tensor, outputs: tl.tuple, smoothing: tl.tensor, spec: Spec) -> None:
-    """Store this program's row, which is shaped like `row_features` and zero past its end."""
+    """Quantize and store a row, which is shaped like `row_features` and zero past its end."""
     values, row_scales, group_scales = outputs
     token, features = tl.program_id(0).to(tl.int64), row_features(spec)
-    groups = row.to(tl.float32)
+    groups = row.to(tl.float32)  # [groups, GROUP_SIZE]
     if smoothing is not None:
         groups *= tl.load(smoothing + features, features < spec.FEATURES, other=0.0)
     groups = hadamard(groups, spec.ROTATION)
 
     # Compared as bits, so that a NaN is the largest instead of being ignored.
-    peak_bits = tl.max(tl.abs(groups).to(tl.int32, bitcast=True), axis=1, keep_dims=True)
-    row_peak = tl.max(peak_bits).to(tl.float32, bitcast=True)
-    row_peak = tl.where(row_peak < _SMALLEST_PEAK, _SMALLEST_PEAK, row_peak)
-    inverse_unit = tl.div_rn(1.0, row_peak * (1.0 / spec.LARGEST))
-    scales = peak_bits.to(tl.float32, bitcast=True) * inverse_unit
+    absmax_bits = tl.max(tl.abs(groups).to(tl.int32, bitcast=True), axis=1, keep_dims=True)
+    row_absmax = tl.max(absmax_bits).to(tl.float32, bitcast=True)
+    row_absmax = tl.where(row_absmax < _MIN_ABSMAX, _MIN_ABSMAX, row_absmax)
+    inverse_unit = tl.div_rn(1.0, row_absmax * (1.0 / spec.MAX_GROUP_SCALE))
+    scales = absmax_bits.to(tl.float32, bitcast=True) * inverse_unit
     if spec.FLOAT_GROUPS > 0:
-        scales = tl.minimum(tl.maximum(scales, _SMALLEST_FLOAT_SCALE), spec.LARGEST)
-        places = tl.arange(0, groups.shape[0])[:, None]
-        targets = group_scales + token * spec.FLOAT_GROUPS + places
-        tl.store(targets, scales, places < spec.FLOAT_GROUPS)
+        scales = tl.minimum(tl.maximum(scales, _MIN_FLOAT_SCALE), spec.MAX_GROUP_SCALE)
+        group_ids = tl.arange(0, groups.shape[0])[:, None]
+        targets = group_scales + token * spec.FLOAT_GROUPS + group_ids
+        tl.store(targets, scales, group_ids < spec.FLOAT_GROUPS)
         factors = 1.0
     else:
-        scales = tl.minimum(tl.maximum(tl.ceil(scales), 1.0), spec.LARGEST)
+        scales = tl.minimum(tl.maximum(tl.ceil(scales), 1.0), spec.MAX_GROUP_SCALE)
         factors = scales
     scaled = groups * tl.div_rn(inverse_unit * spec.STEPS, scales)
-    rounded = tl.minimum(tl.maximum(scaled, -spec.TOP), spec.TOP - 1) + _ROUNDER
-    factors = tl.where(row_peak < float("inf"), factors, 0.0).to(tl.int32)
+    rounded = tl.minimum(tl.maximum(scaled, -spec.CODE_LIMIT), spec.CODE_LIMIT - 1) + _ROUNDER
+    factors = tl.where(row_absmax < float("inf"), factors, 0.0).to(tl.int32)
     result = (rounded.to(tl.int32, bitcast=True) * factors).to(tl.int8)
     tl.store(values + token * spec.PADDED + features, result, features < spec.PADDED)
-    tl.store(row_scales + token, row_peak * spec.PEAK_TO_SCALE)
+    tl.store(row_scales + token, row_absmax * spec.ABSMAX_TO_SCALE)

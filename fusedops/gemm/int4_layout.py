@@ -1,10 +1,10 @@
-"""The 4-bit format, and how a weight lies in memory.
+"""The int4 format's arithmetic, and how a weight lies in memory.
 
 A value is ``row scale * group scale * code``, with a code from -8 to 7. An *integer* group scale
-is from 1 to 16: times a code it fits int8, so a whole product accumulates in int32. A *float* one
-must be applied inside the product's main loop.
+is from 1 to 16: times a code it fits int8, so a whole GEMM accumulates in int32. A *float* one
+must be applied inside the GEMM's main loop.
 
-The memory layout serves the GEMM, and may change with it. What users store is in stored.py.
+The memory layout serves the GEMM, and may change with it. What users store is in int4_stored.py.
 
 - ``codes`` is int32 [..., N, padded K / 8]. Each run of 128 features takes 64 bytes. Byte j
   holds feature j in its low nibble and feature 64 + j in its high one, both as code + 8.
@@ -21,24 +21,26 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from fusedops.gemm.formats import PackedInput, PackedWeight
 from fusedops.runtime.sizes import ceil_div
 
 GROUP_SIZES = (32, 64, 128)
 MAX_GROUP_SCALE = 16
-SMALLEST_FLOAT_SCALE = 2.0**-10
+MIN_FLOAT_SCALE = 2.0**-10
 # A group's largest value over its step. 7 would never clip; clipping at 0.9 loses less overall.
-STEPS_IN_PEAK = {4: 7 / 0.9, 8: 127.0}
-SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a step finite
+STEPS_IN_ABSMAX = {4: 7 / 0.9, 8: 127.0}
+MIN_ABSMAX = 2.0**-100  # keeps the reciprocal of a step finite
 RUN = 128
 _BYTE_SPAN = 64
-# A row must fit in a program's registers, and its int32 sums must not overflow.
+# A row must fit in a program's registers, and its int32 accumulator must not overflow.
 MAX_FEATURES = 65536
 
-ROUNDING_SCHEMA = "Tensor? smoothing, int? group_size, int rotation, bool float_scales, int bits"
+# The two formats' names.
+INTEGER_SCALES, FLOAT_SCALES = "int4", "int4 with float scales"
 
 
-class Rounding(NamedTuple):
-    """How rows are brought into a weight's basis and rounded. Ops take it flat, in this order."""
+class QuantParams(NamedTuple):
+    """How activations are brought into a weight's basis and quantized."""
 
     smoothing: Tensor | None  # [K], multiplies activations and divides the weight
     group_size: int | None  # None: one scale for the whole row
@@ -51,12 +53,12 @@ class Rounding(NamedTuple):
         return self.bits == 4 and self.group_size is not None
 
     @property
-    def largest_group_scale(self) -> int:
+    def max_group_scale(self) -> int:
         return MAX_GROUP_SCALE if self.is_grouped else 1
 
     @property
-    def peak_to_row_scale(self) -> float:
-        return self.rotation**-0.5 / STEPS_IN_PEAK[self.bits] / self.largest_group_scale
+    def absmax_to_row_scale(self) -> float:
+        return self.rotation**-0.5 / STEPS_IN_ABSMAX[self.bits] / self.max_group_scale
 
     def float_groups(self, features: int) -> int:
         """How many group scales a row of activations keeps apart from its values."""
@@ -64,35 +66,39 @@ class Rounding(NamedTuple):
         return padded(features) // (self.group_size or RUN) if has_any else 0
 
 
+def quant_params(w: PackedWeight, bits: int) -> QuantParams:
+    return QuantParams(w.smoothing, w.group_size, w.rotation, w.format == FLOAT_SCALES, bits)
+
+
 def padded(features: int) -> int:
     return ceil_div(features, RUN) * RUN
 
 
-def empty_activation(x: Tensor, features: int, rounding: Rounding) -> tuple[Tensor, Tensor, Tensor]:
-    """int8 values, row scales and float group scales, for the rows of `x`."""
+def empty_input(x: Tensor, features: int, params: QuantParams) -> PackedInput:
+    """Allocate int8 values, row scales and float group scales for the rows of `x`."""
     rows = x.shape[:-1]
-    return (
+    return PackedInput(
         x.new_empty(*rows, padded(features), dtype=torch.int8),
         x.new_empty(rows, dtype=torch.float32),
-        x.new_empty(*rows, rounding.float_groups(features), dtype=torch.float32),
+        x.new_empty(*rows, params.float_groups(features), dtype=torch.float32),
     )
 
 
 def pack_codes(codes: Tensor) -> Tensor:
-    """From int8 [..., N, K]."""
+    """Pack int8 codes [..., N, K] into words."""
     biased = (F.pad(codes, (0, -codes.shape[-1] % RUN)) + 8).to(torch.uint8)
     low, high = rearrange(biased, "... (r h j) -> h ... (r j)", h=2, j=RUN // 2)
     return _as_words(low | (high << 4))
 
 
 def unpack_codes(words: Tensor) -> Tensor:
-    """int8 [..., N, padded K]."""
+    """Unpack words into int8 codes [..., N, padded K]."""
     pairs = _as_bytes(words).unflatten(-1, (-1, 1, RUN // 2))
     return torch.cat([pairs & 15, pairs >> 4], dim=-2).view(torch.int8).flatten(-3) - 8
 
 
 def pack_group_scales(scales: Tensor, group_size: int | None, features: int) -> Tensor:
-    """From uint8 or fp32 [..., N, groups]."""
+    """Pack uint8 or fp32 scales [..., N, groups]."""
     span = group_size or RUN
     scales = F.pad(scales, (0, padded(features) // span - scales.shape[-1]), value=1)
     if not scales.is_floating_point():
@@ -105,7 +111,7 @@ def pack_group_scales(scales: Tensor, group_size: int | None, features: int) -> 
 
 
 def unpack_group_scales(packed: Tensor, group_size: int | None, features: int) -> Tensor:
-    """uint8 or fp32 [..., N, padded K / group size], in runs if there are no groups."""
+    """Unpack into uint8 or fp32 [..., N, padded K / group size], or one per run without groups."""
     if packed.is_floating_point():
         return packed.mT
     scales, span = _as_bytes(packed.mT)[..., : padded(features) // _BYTE_SPAN], group_size or RUN

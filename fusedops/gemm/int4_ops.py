@@ -1,0 +1,114 @@
+"""The private ops behind the int4 format: its activation quantizers and its GEMM."""
+
+import torch
+from torch import Tensor
+
+from fusedops.gemm import reference
+from fusedops.gemm.configs import config_for
+from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.int4_layout import QuantParams, empty_input
+from fusedops.norm.ops import check_norm
+from fusedops.runtime.checks import FLOATS, check_dtype, check_shape
+from fusedops.runtime.devices import DeviceFacts
+from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.op import Implementation, Op
+from fusedops.runtime.registry import register
+
+
+def _fake_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, params: QuantParams
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    new_residual = x.new_empty(0) if residual is None else residual.new_empty(x.shape)
+    return *empty_input(x, x.shape[-1], params), new_residual
+
+
+quantize_activation = register(
+    Op(
+        "_quantize_activation",
+        reference.quantize_activation,
+        [Implementation("fusedops.gemm.kernels.quantize:quantize_activation")],
+        fake=lambda x, params: empty_input(x, x.shape[-1], params),
+    )
+)
+
+norm_quantize = register(
+    Op(
+        "_norm_quantize",
+        reference.norm_quantize,
+        [Implementation("fusedops.gemm.kernels.norm_quantize:norm_quantize")],
+        fake=_fake_norm,
+        check=lambda x, residual, weight, eps, params: check_norm(x, residual, weight, eps),
+    )
+)
+
+swiglu_quantize = register(
+    Op(
+        "_swiglu_quantize",
+        reference.swiglu_quantize,
+        [Implementation("fusedops.gemm.kernels.swiglu_quantize:swiglu_quantize")],
+        fake=lambda gate_up, params: empty_input(gate_up, gate_up.shape[-1] // 2, params),
+    )
+)
+
+
+def _check_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+) -> None:
+    if bias is not None:
+        check_shape("bias", bias, N=w.shape[0])
+        check_dtype("bias", bias, FLOATS)
+
+
+def _is_tuned_to_widen(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: object) -> bool:
+    return bool(config_for(x, w, facts).widen)
+
+
+def _save_gemm(
+    y: Tensor,
+    x: PackedInput,
+    w: PackedWeight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    source: Tensor | None,
+) -> tuple[PackedWeight, torch.dtype]:
+    return w, dtype if bias is None else bias.dtype
+
+
+def _backward_gemm(
+    w: PackedWeight, bias_dtype: torch.dtype, grad_y: Tensor, needed: set[str]
+) -> Grads:
+    grads = {}
+    if "bias" in needed:
+        grads["bias"] = grad_y.float().sum_to_size(grad_y.shape[-1:]).to(bias_dtype)
+    if "source" in needed:
+        grads["source"] = _input_grad(grad_y, w)
+    return grads
+
+
+int4_gemm = register(
+    Op(
+        "_int4_gemm",
+        reference.int4_gemm,
+        [
+            Implementation("fusedops.gemm.kernels.widened:widened_gemm", _is_tuned_to_widen),
+            Implementation("fusedops.gemm.kernels.gemm:int4_gemm"),
+        ],
+        fake=lambda x, w, bias, dtype, source: x.values.new_empty(
+            *x.row_scales.shape, w.shape[0], dtype=dtype
+        ),
+        check=_check_gemm,
+        flops=lambda x, w, bias, dtype, source: 2 * x.values.numel() * w.shape[0],  # K is padded
+        gradient=Gradient(_save_gemm, _backward_gemm),
+    )
+)
+
+_input_grad = register(
+    Op(
+        "_int4_input_grad",
+        reference.int4_input_grad,
+        [Implementation("fusedops.gemm.kernels.dequantize:int4_input_grad")],
+        fake=lambda grad_y, w: grad_y.new_empty(*grad_y.shape[:-1], w.in_features),
+        flops=lambda grad_y, w: 2 * grad_y.numel() * w.in_features,
+        is_backward=True,
+    )
+)

@@ -1,0 +1,135 @@
+"""The main loop of one tile of a grouped GEMM."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedops.gemm.kernels.mainloop import Quantized, quantized_mainloop
+from fusedops.moe.kernels.operands import UNQUANTIZED, Spec
+from fusedops.runtime.tiles import load_vector
+
+
+class Tile(NamedTuple):
+    """One tile. Pointers follow `rows` and `columns`, and TMA loads start at the first of each."""
+
+    expert: tl.tensor
+    first_row: tl.tensor
+    rows: tl.tensor  # [BLOCK_M], of x
+    row_mask: tl.tensor
+    first_column: tl.tensor  # within a half, if the columns are two halves
+    columns: tl.tensor  # [BLOCK_N]
+    column_mask: tl.tensor
+
+
+@triton.jit
+def weight_source(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tuple:
+    """`w`, or under TMA its descriptor. With two halves, a tile takes a block from each."""
+    source = w
+    if spec.TMA:
+        pointer, expert_stride = w
+        if spec.STRIDE_K == 1:
+            HALF_N: tl.constexpr = spec.N // HALVES
+            source = tl.make_tensor_descriptor(
+                pointer, [spec.EXPERTS, HALVES, HALF_N, spec.K],
+                [expert_stride, HALF_N * spec.STRIDE_N, spec.STRIDE_N, 1],
+                [1, HALVES, spec.BLOCK_N // HALVES, spec.BLOCK_K],
+            )
+        else:
+            source = tl.make_tensor_descriptor(
+                pointer, [spec.EXPERTS, spec.K, spec.N], [expert_stride, spec.STRIDE_K, 1],
+                [1, spec.BLOCK_K, spec.BLOCK_N],
+            )
+    return source
+
+
+@triton.jit
+def load_x(x: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec, X_BY_TMA: tl.constexpr) -> tl.tensor:
+    """Load [BLOCK_M, BLOCK_K] of x."""
+    if X_BY_TMA:
+        x_tile = x.load([tile.first_row, k])
+    else:
+        pointer, row_stride = x
+        offs_k, mask = k + tl.arange(0, spec.BLOCK_K)[None, :], True
+        if spec.K % spec.BLOCK_K != 0:
+            mask = offs_k < spec.K
+        # Spare rows repeat the first, so that they need no mask.
+        rows = tl.where(tile.row_mask, tile.rows, 0)[:, None].to(tl.int64)
+        x_tile = tl.load(pointer + rows * row_stride + offs_k, mask, other=0.0)
+    return x_tile
+
+
+@triton.jit
+def load_w(w: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec) -> tl.tensor:
+    """Load [BLOCK_N, BLOCK_K] of the expert's weight."""
+    if spec.TMA and spec.STRIDE_K == 1:
+        w_tile = w.load([tile.expert, 0, tile.first_column, k])
+        w_tile = tl.reshape(w_tile, (spec.BLOCK_N, spec.BLOCK_K))
+    elif spec.TMA:
+        w_tile = w.load([tile.expert, k, tile.first_column])
+        w_tile = tl.trans(tl.reshape(w_tile, (spec.BLOCK_K, spec.BLOCK_N)))
+    else:
+        pointer, expert_stride = w
+        offs_k, offs_n, mask = tl.arange(0, spec.BLOCK_K)[None, :], tile.columns[:, None], True
+        if spec.N % spec.BLOCK_N != 0:
+            mask = tile.column_mask[:, None]
+        if spec.K % spec.BLOCK_K != 0:
+            mask &= k + offs_k < spec.K
+        # 32-bit offsets inside one expert save a quarter of the loop.
+        if spec.N * spec.STRIDE_N + spec.K * spec.STRIDE_K >= 2**31:
+            offs_k, offs_n, k = offs_k.to(tl.int64), offs_n.to(tl.int64), k.to(tl.int64)
+        pointer = pointer + tile.expert.to(tl.int64) * expert_stride + k * spec.STRIDE_K
+        offsets = offs_n * spec.STRIDE_N + offs_k * spec.STRIDE_K
+        w_tile = tl.load(pointer + offsets, mask, other=0.0)
+    return w_tile
+
+
+@triton.jit
+def float_tile(
+    x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec, X_BY_TMA: tl.constexpr
+) -> tl.tensor:
+    # wgmma wants 64 rows on its left. With fewer tokens than that, the weights go there.
+    SWAP_AB: tl.constexpr = spec.BLOCK_M < 64
+    if SWAP_AB:
+        acc = tl.zeros((spec.BLOCK_N, spec.BLOCK_M), tl.float32)
+    else:
+        acc = tl.zeros((spec.BLOCK_M, spec.BLOCK_N), tl.float32)
+    # The bound is always K. Told so, LLVM would unroll a short loop whole, and spill.
+    for k in range(0, spec.K - tl.minimum(tile.first_row, 0), spec.BLOCK_K):
+        x_tile, w_tile = load_x(x, tile, k, spec, X_BY_TMA), load_w(w, tile, k, spec)
+        if SWAP_AB:
+            acc = tl.dot(w_tile, tl.trans(x_tile), acc, input_precision=spec.PRECISION)
+        else:
+            acc = tl.dot(x_tile, tl.trans(w_tile), acc, input_precision=spec.PRECISION)
+    if SWAP_AB:
+        acc = tl.trans(acc)
+    return acc
+
+
+@triton.jit
+def quantized_tile(x: Quantized, w: Quantized, tile: Tile, spec: Spec) -> tl.tensor:
+    # Spare rows and columns repeat the first, so that the loop needs no mask.
+    expert, rows, columns = tile.expert, tl.where(tile.row_mask, tile.rows, 0), tile.columns
+    if spec.N % spec.BLOCK_N != 0:
+        columns = tl.where(tile.column_mask, columns, 0)
+    acc = quantized_mainloop(  # [BLOCK_N, BLOCK_M]
+        x, rows, w, expert, columns, 0, spec.FORMAT, spec.N, spec.K, spec.GROUP_SIZE, SPLIT_K=1
+    )
+    w_scales = tl.load(w.row_scales + expert.to(tl.int64) * spec.N + columns)
+    return tl.trans(acc.to(tl.float32) * w_scales[:, None] * tl.load(x.row_scales + rows)[None, :])
+
+
+@triton.jit
+def gemm_tile(
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, tile: Tile, spec: Spec, X_BY_TMA: tl.constexpr
+) -> tl.tensor:
+    """x[rows] @ w[expert, columns].T + bias[expert, columns], as fp32 [BLOCK_M, BLOCK_N]."""
+    if spec.FORMAT == UNQUANTIZED:
+        acc = float_tile(x, w, tile, spec, X_BY_TMA)
+    else:
+        acc = quantized_tile(x, w, tile, spec)
+    if bias is not None:
+        pointer, expert_stride, stride = bias
+        vector = (pointer + tile.expert.to(tl.int64) * expert_stride, stride)
+        acc += load_vector(vector, tile.columns, tile.column_mask)[None, :]
+    return acc

@@ -1,0 +1,72 @@
+"""Autograd formulas that take and return their tensors by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime.schema import Signature, flatten, groups_of, unflatten
+
+# Gradients by the name of the op's argument.
+Grads = Mapping[str, Tensor | None]
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """An op's autograd formula.
+
+    `save(result, *arguments)` returns a tuple of what backward needs: tensors, plain values and
+    NamedTuples of both. `backward(*saved, *grad_outputs, needed)` returns `Grads`, where `needed`
+    is the set of the arguments that want one.
+    """
+
+    save: Callable[..., tuple[Any, ...]]
+    backward: Callable[..., Grads]
+    num_outputs: int | None = None  # how many of the first results are differentiable; all if None
+
+    def register(self, overload: Any, signature: Signature, library: torch.library.Library) -> None:
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if self.num_outputs is not None:
+                ctx.mark_non_differentiable(*output[self.num_outputs :])
+                # Otherwise autograd would fill a tensor of zeros for each of the others.
+                ctx.set_materialize_grads(False)
+            result = output if signature.result_type is None else signature.result_type(*output)
+            _save(ctx, self.save(result, *signature.unflatten(inputs)))
+
+        def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+            grad_outputs = grad_outputs[: self.num_outputs]
+            flags = zip(signature.types, ctx.needs_input_grad, strict=True)
+            needed = {name for name, is_needed in flags if is_needed}
+            if all(grad is None for grad in grad_outputs):
+                return (None,) * len(signature.types)
+            grads = self.backward(*_saved(ctx), *grad_outputs, needed)
+            return tuple(grads[name] if name in needed else None for name in signature.types)
+
+        torch.library.register_autograd(
+            overload, backward, setup_context=setup_context, lib=library
+        )
+
+
+def refuse_gradients(op_name: str, tensors: Mapping[str, Any]) -> None:
+    """Raise if any of these arguments, for which the op has no gradient, requires one."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            raise NotImplementedError(
+                f"{op_name.lstrip('_')} has no gradient for {name}, which requires one: "
+                "detach it, or call under torch.no_grad()"
+            )
+
+
+def _save(ctx: Any, values: tuple[Any, ...]) -> None:
+    """Tensors go through `save_for_backward`, where checkpointing and offloading find them."""
+    ctx.groups = groups_of(values)
+    flat = flatten(values, ctx.groups)
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in flat))
+    ctx.plain_values = [None if isinstance(value, Tensor) else value for value in flat]
+
+
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.plain_values, strict=True)
+    return unflatten([plain if tensor is None else tensor for tensor, plain in pairs], ctx.groups)
