@@ -1,6 +1,7 @@
-"""The host's share of an eager call, up to the Triton launch, beside an empty op with its schema.
+"""The host's whole time for an eager call, with Triton's own launcher.
 
-It needs no GPU. The tensors are CPU tensors that claim to be an H100's, and launches do nothing.
+Without a GPU, run it under `scripts/simulate --card b200`, whose driver accepts launches and
+executes nothing. A real driver adds its own few microseconds to each launch.
 """
 
 import time
@@ -10,32 +11,32 @@ from typing import Any
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime import JITFunction
 
 import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import TINY
-from fusedops.runtime import launch, registry
-from fusedops.runtime.devices import KNOWN_DEVICES
-from fusedops.runtime.registry import OPS
+from fusedops.runtime.launch_plans import PlanCache, forget_launch_plans
 
-_EMPTY = torch.library.Library("fusedops_empty", "DEF")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA driver")
+
+_CALLS = 5000
 
 
-def calls() -> dict[str, Callable[[], Any]]:
-    make = Inputs("cpu")
+def calls(device: str) -> dict[str, Callable[[], Any]]:
+    make = Inputs(device)
     x, batch = make.normal(2, 128), make.paged_batch(TINY, [1, 1], [20, 30], 16)
-    q, k, index, gain = batch.q, make.normal(2, 1, 32), make.indices([0, 1]), x[0]
+    q, k, index, norm_weight = batch.q, make.normal(2, 1, 32), make.indices([0, 1]), x[0]
     weight = fusedops.quantize_weight(make.weight(64, 128))
     experts = make.weight(4, 64, 128), make.weight(4, 128, 32)
     return {
-        "rms_norm": partial(fusedops.rms_norm, x, gain),
-        "add_rms_norm": partial(fusedops.add_rms_norm, x, x, gain),
+        "rms_norm": partial(fusedops.rms_norm, x, norm_weight),
+        "add_rms_norm": partial(fusedops.add_rms_norm, x, x, norm_weight),
         "swiglu": partial(fusedops.swiglu, x),
         "rope": partial(fusedops.rope, q, k, index, *make.rope_tables(4, 32)),
         "append_kv": partial(fusedops.append_kv, k, k, batch.k_cache, batch.v_cache, index),
-        "packed_attention": partial(fusedops.packed_attention, q, k, k, batch[4], causal=True),
+        "packed_attention": partial(
+            fusedops.packed_attention, q, k, k, batch.cu_seqlens_q, causal=True
+        ),
         "paged_attention": partial(fusedops.paged_attention, *batch, causal=True),
         "planned": partial(fusedops.paged_attention, *batch, causal=True, plan=make.plan(batch)),
         "route": partial(fusedops.route, x, 2),
@@ -44,62 +45,27 @@ def calls() -> dict[str, Callable[[], Any]]:
     }
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.twins: list[Callable[[], Any]] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "fusedops":
-            self.twins.append(partial(empty_twin(op._opname), *args))
-        return op(*args, **(kwargs or {}))
-
-
-def empty_twin(name: str) -> Any:
-    """It allocates what the op returns, as any op must, and does nothing else."""
-    if not hasattr(torch.ops.fusedops_empty, name):
-        _EMPTY.define(OPS[name].schema)
-        _EMPTY.impl(name, OPS[name].fake, "CompositeExplicitAutograd")
-    return getattr(torch.ops.fusedops_empty, name).default
-
-
-@pytest.fixture
-def pretend_gpu(monkeypatch: pytest.MonkeyPatch) -> Callable[[], None]:
-    def pretend() -> None:
-        monkeypatch.setattr(
-            torch.Tensor, "is_cuda", property(lambda x: not x.is_meta), raising=False
-        )
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
-        monkeypatch.setattr(launch, "query_gpu", lambda _: KNOWN_DEVICES["sm_90"])
-        monkeypatch.setattr(launch, "_is_gpu", lambda _: True)
-        monkeypatch.setattr(registry, "runs_kernels", lambda _: True)
-        monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
-
-    return pretend
-
-
-@pytest.mark.parametrize("name", list(calls()))
-def test_call(benchmark: Any, pretend_gpu: Callable[[], None], name: str) -> None:
-    call = calls()[name]
-    with Recorder() as recorder:
-        call()
-
-    def empty() -> None:
-        for twin in recorder.twins:
-            twin()
-
-    def seconds(function: Callable[[], Any]) -> float:
+def least_microseconds(call: Callable[[], Any], before: Callable[[], None], count: int) -> float:
+    times = []
+    for _ in range(count):
+        before()
         start = time.perf_counter()
-        function()
-        return time.perf_counter() - start
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times) * 1e6
 
-    pretend_gpu()
-    with torch.inference_mode():
-        benchmark(call)
-        # In turns, so that both meet the machine at its quietest.
-        ours, theirs = map(
-            min, zip(*((seconds(call), seconds(empty)) for _ in range(50_000)), strict=True)
-        )
-    benchmark.extra_info["beyond_empty_op"] = ours - theirs
-    print(f"\n{name}: {ours * 1e6:.1f} us, {(ours - theirs) * 1e6:.1f} more than an empty op")
+
+@pytest.mark.parametrize("name", list(calls("cpu")))
+@torch.inference_mode()
+def test_call(benchmark: Any, monkeypatch: pytest.MonkeyPatch, name: str) -> None:
+    call = calls("cuda")[name]
+    benchmark(call)
+    figures = {
+        "with a plan": least_microseconds(call, lambda: None, _CALLS),
+        "first call": least_microseconds(call, forget_launch_plans, _CALLS // 10),
+    }
+    forget_launch_plans()
+    monkeypatch.setattr(PlanCache, "add", lambda cache, key, args: cache.launcher)
+    figures["without plans"] = least_microseconds(call, lambda: None, _CALLS)
+    benchmark.extra_info.update(figures)
+    print(f"\n{name}:", ", ".join(f"{us:.1f} us {kind}" for kind, us in figures.items()))

@@ -33,18 +33,30 @@ def as_tuple(result):
 
 
 def assert_accurate(result, plain, exact, factor=2, label="result"):
-    """The largest error is at most `factor` times plain PyTorch's, plus one rounding step."""
+    """The largest error is at most `factor` times plain PyTorch's, plus one rounding step.
+
+    That must hold over the whole tensor, and again with each row's errors measured against that
+    row's own size, so that small rows can't hide behind large ones.
+    """
     assert (result.shape, result.dtype) == (plain.shape, plain.dtype), label
     finite = exact.isfinite()
     torch.testing.assert_close(result[~finite].double(), exact[~finite].double(), msg=label)
     if not finite.any():
         return
-    result, plain, exact = result[finite], plain[finite], exact[finite].double()
-    error, plain_error = ((x.double() - exact).abs().max().item() for x in (result, plain))
-    step = torch.finfo(result.dtype).eps * exact.abs().max().item()
-    assert error <= factor * plain_error + step, (
-        f"{label}: {error=:.3g} {plain_error=:.3g} {step=:.3g}"
-    )
+    eps, exact = torch.finfo(result.dtype).eps, exact.double()
+    errors = [(x.double() - exact).abs().where(finite, 0) for x in (result, plain)]
+    magnitudes = exact.abs().where(finite, 0)
+    for scope, size in (("tensor", 1.0), ("row", _row_sizes(magnitudes))):
+        error, plain_error, largest = ((x / size).max().item() for x in (*errors, magnitudes))
+        assert error <= factor * plain_error + eps * largest, (
+            f"{label}, by {scope}: {error=:.3g} {plain_error=:.3g} step={eps * largest:.3g}"
+        )
+
+
+def _row_sizes(magnitudes):
+    """Each row's largest value. A row that cancels to less than the median row counts as that."""
+    sizes = magnitudes.amax(-1, keepdim=True)
+    return sizes.clamp(min=sizes[sizes > 0].median()) if sizes.any() else 1.0
 
 
 def check_against_plain(op, plain, *inputs, gradients=False):

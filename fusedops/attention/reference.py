@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops.attention import cpu_flash
 from fusedops.attention.call import (
     AttentionCall,
     AttentionGrads,
@@ -32,18 +33,25 @@ class Run(NamedTuple):
     keys: range
     pages: Tensor | None  # that hold the keys; None if they are packed
     slots: slice  # the keys, among those pages' slots or the packed rows
+    uses_cpu_flash: bool
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    q = widen(call.q)
-    out = call.q.new_zeros(*q.shape[:2], call.v.shape[-1])
-    lse = q.new_full(q.shape[:2], -torch.inf)
-    for run in _runs(call):
+    q = call.q
+    out = q.new_zeros(*q.shape[:2], call.v.shape[-1])
+    lse = widen(q.new_full(q.shape[:2], -torch.inf))
+    for run in _runs(call, allows_cpu_flash=True):
         k, v = _read(call.k, run, call.k_scale), _read(call.v, run, call.v_scale)
-        qk = torch.bmm(_by_kv_head(q[run.rows], len(k)), k.mT)
-        p, run_lse = _softmax(call, run, _scaled_and_capped(call, qk))
-        out[run.rows] = _by_token(torch.bmm(p, v), len(run.positions))
-        lse[run.rows] = run_lse.T
+        if run.uses_cpu_flash:
+            result = cpu_flash.attend(call, q[run.rows], k, v, run.positions.start - run.keys.start)
+            if isinstance(result, MergeParts):
+                result = merge_attention(result)
+            out[run.rows], lse[run.rows] = result
+        else:
+            qk = torch.bmm(_by_kv_head(widen(q[run.rows]), len(k)), k.mT)
+            p, run_lse = _softmax(call, run, _scaled_and_capped(call, qk))
+            out[run.rows] = _by_token(torch.bmm(p, v), len(run.positions))
+            lse[run.rows] = run_lse.T
     return out, lse
 
 
@@ -92,14 +100,16 @@ def attention_backward(
     )
 
 
-def _runs(call: AttentionCall) -> Iterator[Run]:
+def _runs(call: AttentionCall, allows_cpu_flash: bool = False) -> Iterator[Run]:
     starts, lengths = call.cu_seqlens_q.tolist(), call.key_lengths.tolist()
     for sequence in range(call.batch):
         end, seqlen_k = starts[sequence + 1], lengths[sequence]
         if call.page_table is None:
             seqlen_k = lengths[sequence + 1] - lengths[sequence]
-        for row in range(starts[sequence], end, _QUERY_BLOCK):
-            rows = slice(row, min(row + _QUERY_BLOCK, end))
+        is_flash = allows_cpu_flash and cpu_flash.supports(call, end - starts[sequence], seqlen_k)
+        block = cpu_flash.QUERY_BLOCK if is_flash else _QUERY_BLOCK
+        for row in range(starts[sequence], end, block):
+            rows = slice(row, min(row + block, end))
             positions = range(rows.start - end + seqlen_k, rows.stop - end + seqlen_k)
             first_key = max(positions.start - call.window_left, 0) if call.window_left >= 0 else 0
             end_key = (
@@ -114,7 +124,7 @@ def _runs(call: AttentionCall) -> Iterator[Run]:
                 end_page = ceil_div(keys.stop, call.k.shape[1]) if keys else first_page
                 pages = call.page_table[sequence, first_page:end_page]
             slots = slice(first_slot, first_slot + len(keys))
-            yield Run(sequence, rows, positions, keys, pages, slots)
+            yield Run(sequence, rows, positions, keys, pages, slots, is_flash)
 
 
 def _scaled_and_capped(call: AttentionCall, qk: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ _TRITON_NAMES = {
     "ir": "triton._C.libtriton:ir",
     "mangle_type": "triton.runtime.jit:mangle_type",
     "TritonSemantic": "triton.language.semantic:TritonSemantic",
+    "InterpretedFunction": "triton.runtime.interpreter:InterpretedFunction",
     "InterpreterBuilder": "triton.runtime.interpreter:InterpreterBuilder",
     "TensorHandle": "triton.runtime.interpreter:TensorHandle",
     "numpy_dtype": "triton.runtime.interpreter:_get_np_dtype",
@@ -91,6 +92,14 @@ def rendezvous_symmetric(own: Tensor, group: Any) -> Any:
     from torch.distributed._symmetric_memory import rendezvous
 
     return rendezvous(own, group)
+
+
+def cpu_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`scaled_dot_product_attention` on CPU, and the log-sum-exp that it doesn't return."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return attend(q, k, v, attn_mask=mask, is_causal=causal, scale=scale)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:

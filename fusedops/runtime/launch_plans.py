@@ -54,7 +54,7 @@ class PlanCache:
     """Cache of one op's launch plans, keyed by argument metadata."""
 
     def __init__(self, launcher: Callable[..., Any], schema_types: Sequence[str]) -> None:
-        self._launcher = launcher
+        self.launcher = launcher
         self._is_tensor = [kind.startswith("Tensor") for kind in schema_types]
         self.functions: dict[Hashable, Callable[..., Any]] = {}
         self.get = self.functions.get
@@ -77,9 +77,9 @@ class PlanCache:
         if len(self.functions) >= _MAX_PLANS_PER_OP:
             self.functions.clear()
         try:
-            function = _Recorder(args[0].device).record(self._launcher, args).run
+            function = _Recorder(args[0].device).record(self.launcher, args).run
         except _Unplannable:
-            function = self._launcher
+            function = self.launcher
         self.functions[key] = function
         return function
 

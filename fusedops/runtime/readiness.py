@@ -53,6 +53,11 @@ def prepare_triton(index: int) -> None:
     """Check Triton and its C toolchain, before the first launch on GPU `index`."""
     import triton
 
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError(
+            "TRITON_INTERPRET is set, so Triton can't compile fusedops' kernels for the GPU: "
+            "unset it, use CPU tensors, or set FUSEDOPS_BACKEND=reference"
+        )
     facts = query_gpu(index)
     is_blackwell = facts.is_nvidia and facts.capability >= _BLACKWELL
     if is_blackwell and TorchVersion(triton.__version__) < "3.7.1":

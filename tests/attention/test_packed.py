@@ -3,10 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fusedops
 from fusedops import merge_attention, packed_attention
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import OPTIONS, packed_inputs, plain_packed
-from tests.support import DEVICE, check_against_plain, every_dtype, ints, randn
+from tests.support import DEVICE, as_tuple, check_against_plain, every_dtype, ints, randn
 
 
 def check(inputs, causal=True, sinks=None, **options):
@@ -44,6 +45,30 @@ def test_options(backend, dtype, option):
 
 def test_a_window_wide_enough_to_leave_unmasked_tiles(backend):
     check(packed_inputs([(450, 450)], (1, 1), (16, 16), torch.float16), window=(300, 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(True, None), (False, None), (True, (70, 0)), (False, (-1, 90))]
+)
+def test_the_reference_on_long_prompts(dtype, causal, window):
+    inputs = packed_inputs([(1100, 1130), (130, 130), (140, 20)], (2, 1), (16, 16), dtype)
+    with fusedops.backend("reference"):
+        check([tensor.cpu() for tensor in inputs], causal, window=window)
+
+
+def test_gradients_may_come_with_a_stride_of_one(backend):
+    *qkv, cu_seqlens, _ = packed_inputs([(4, 4)], (1, 1), (16, 16), torch.float32)
+    w = randn(1, 16, 8)
+
+    def projected(attention):
+        def run(q, k, v):
+            out = as_tuple(attention(q, k, v, cu_seqlens, cu_seqlens, causal=True))[0]
+            return torch.einsum("thd,hde->te", out, w.to(out.dtype))
+
+        return run
+
+    check_against_plain(projected(packed_attention), projected(plain_packed), *qkv, gradients=True)
 
 
 def test_every_option_at_once(backend):

@@ -1,3 +1,5 @@
+import contextlib
+import signal
 import subprocess
 import sys
 import threading
@@ -35,6 +37,54 @@ def test_the_choice_reaches_other_threads():
         thread.start()
         thread.join()
     assert seen == ["reference"]
+
+
+def test_blocks_on_two_threads_may_end_in_any_order():
+    first, second = fusedops.backend("triton"), fusedops.backend("triton")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert backends.current_backend() == "triton"
+    second.__exit__(None, None, None)
+    assert backends.current_backend() == "auto"
+
+
+@needs_triton
+def test_an_interrupt_at_any_moment_leaves_triton_as_it_was():
+    import triton.language as tl
+
+    before, x = dict(vars(tl)), torch.ones(2, 8)
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with fusedops.backend("triton"):
+            fusedops.rms_norm(x, x[0])
+            for _ in range(200):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                    for _ in range(100):
+                        fusedops.rms_norm(x, x[0])
+                assert vars(tl) == before
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+
+
+@needs_triton
+def test_the_kernels_run_under_tritons_own_interpreter_switch(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("FUSEDOPS_BACKEND", "triton")
+    program = """
+import torch, fusedops
+q = torch.randn(5, 2, 16, dtype=torch.bfloat16)
+run = lambda: fusedops.rms_norm(
+    fusedops.packed_attention(q, q, q, torch.tensor([0, 5]), causal=True), q[0, 0]
+)
+result = run()
+with fusedops.backend("reference"):
+    torch.testing.assert_close(result, run(), rtol=0.02, atol=0.02)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_unknown_backend_is_named(monkeypatch):

@@ -19,7 +19,7 @@ from fusedops.runtime.interpreter.language import (
     BUILDER,
     SEMANTIC,
     as_python,
-    interpreted_language,
+    run_interpreted,
 )
 from fusedops.runtime.interpreter.memory import ArgumentPointer
 
@@ -29,6 +29,8 @@ _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Do what `kernel[grid](*args, **options)` would, in place on CPU tensors."""
+    if not isinstance(kernel, JITFunction):  # TRITON_INTERPRET=1 is set
+        kernel = JITFunction(kernel.fn, **kernel.kwargs)
     grid = (*grid, 1, 1)[:3]
     if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
         raise ValueError(f"{kernel.__name__}: grid {grid} is past a GPU's limit of {GRID_LIMITS}")
@@ -38,13 +40,7 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options:
     program = as_python(kernel.fn)
     launch = Launch(kernel.__name__)
 
-    with (
-        _ONE_LAUNCH_AT_A_TIME,
-        interpreted_language(),
-        # A GPU makes infinities and NaNs without complaint.
-        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
-        np.errstate(all="ignore"),
-    ):
+    def run_programs() -> None:
         BUILDER.extents = []
         types = [type(value) for value in bound.args]
         arguments = [
@@ -62,6 +58,14 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options:
             except OutOfBoundsError as error:
                 error.args = (f"{kernel.__name__}: {error}",)
                 raise
+
+    with (
+        _ONE_LAUNCH_AT_A_TIME,
+        # A GPU makes infinities and NaNs without complaint.
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+        np.errstate(all="ignore"),
+    ):
+        run_interpreted(run_programs)
     record(launch)
 
 

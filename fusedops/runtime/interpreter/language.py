@@ -1,11 +1,12 @@
 """Turns `triton.language` and jitted functions into plain Python for the length of a launch."""
 
 import ast
-import contextlib
 import functools
 import inspect
+import operator
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,24 +20,28 @@ from fusedops.runtime.interpreter.numerics import is_raw_float
 BUILDER = CheckedBuilder()
 SEMANTIC = compat.TritonSemantic(BUILDER)
 
-_INHERITED = object()
+# What `triton.jit` makes. It is the second under TRITON_INTERPRET=1.
+_JITTED = (JITFunction, compat.InterpretedFunction)
 _OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or")]
 
 
-@contextlib.contextmanager
-def interpreted_language() -> Iterator[None]:
+def run_interpreted(function: Callable[[], None]) -> None:
+    """Call `function` with `triton.language` replaced, and restore it even after Ctrl-C."""
     replacements = _replacements()
-    originals = [(owner, name, vars(owner).get(name, _INHERITED)) for owner, name in replacements]
+    patch = [partial(setattr, owner, name, new) for (owner, name), new in replacements.items()]
+    restore = [
+        partial(setattr, owner, name, vars(owner)[name])
+        if name in vars(owner)
+        else partial(delattr, owner, name)
+        for owner, name in replacements
+    ]
+    # Each runs as one call into C, which Python doesn't interrupt to raise KeyboardInterrupt.
+    patch_all, restore_all = (partial(list, map(operator.call, each)) for each in (patch, restore))
     try:
-        for (owner, name), value in replacements.items():
-            setattr(owner, name, value)
-        yield
+        patch_all()
+        function()
     finally:
-        for owner, name, value in originals:
-            if value is not _INHERITED:
-                setattr(owner, name, value)
-            elif name in vars(owner):
-                delattr(owner, name)
+        restore_all()
 
 
 @functools.cache
@@ -79,7 +84,7 @@ def _replacements() -> _Replacements:
         for name, member in inspect.getmembers(owner):
             if tl.core.is_builtin(member):
                 new[owner, name] = _with_semantic(member)
-            elif owner is tl.tensor and isinstance(member, JITFunction):
+            elif owner is tl.tensor and isinstance(member, _JITTED):
                 new[owner, name] = functools.partialmethod(_as_method, member)
     compat.patch_language_tensor(tl.tensor, new)
     for module in (tl, tl.core):
@@ -91,7 +96,8 @@ def _replacements() -> _Replacements:
     new[tl.tensor, "__index__"] = lambda scalar: int(scalar.handle.data.item())
     for name in _OPERATORS:
         new[tl.constexpr, name] = _yielding_to_tensors(getattr(tl.constexpr, name))
-    new[JITFunction, "__call__"] = _call
+    for jitted in _JITTED:
+        new[jitted, "__call__"] = _call
     return new
 
 
@@ -102,9 +108,9 @@ def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _yielding_to_tensors(operator: Callable[..., Any]) -> Callable[..., Any]:
+def _yielding_to_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     """A constant on the left of a tensor would wrap the result as a constant."""
-    return lambda a, b: NotImplemented if isinstance(b, tl.tensor) else operator(a, b)
+    return lambda a, b: NotImplemented if isinstance(b, tl.tensor) else method(a, b)
 
 
 def _call(function: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
