@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.case import OURS
-from bench.cases.ceilings import COPY, INT8_PRODUCT, PRODUCT
+from bench.cases.ceilings import COPY, GEMM, INT8_GEMM
 from bench.store import Results
 
 Row = dict[str, Any]
@@ -36,8 +36,8 @@ class Comparison:
         """
         if not row["flops"] and not row["bytes"]:
             return "", None
-        product = INT8_PRODUCT if row["series"].startswith(("w4a", INT8_PRODUCT)) else PRODUCT
-        peak_flops, peak_bytes = self.ceilings.get(product), self.ceilings.get(COPY)
+        gemm = INT8_GEMM if row["series"].startswith(("w4a", INT8_GEMM)) else GEMM
+        peak_flops, peak_bytes = self.ceilings.get(gemm), self.ceilings.get(COPY)
         ridge = peak_flops / peak_bytes if peak_flops and peak_bytes else 256
         if row["flops"] > ridge * row["bytes"]:
             rate = row["flops"] / row["seconds"]

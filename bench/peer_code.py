@@ -26,7 +26,7 @@ from fusedops.runtime.devices import KNOWN_DEVICES
 
 _H100 = KNOWN_DEVICES["sm_90"]
 _OUR_WORKLOADS = ("packed_attention/llama-3-8b/train", "fused_moe/qwen3-30b-a3b/8192-tokens-train")
-# Ours, and Liger's for the same product.
+# Ours, and Liger's for the same GEMM.
 _LIGER_KERNELS = {
     "_fused_up_proj_swiglu_kernel": "gate_up",
     "_fused_down_proj_kernel": "grouped_gemm",
@@ -48,10 +48,10 @@ def peer_loops() -> list[dict[str, Any]]:
         {
             "kernel": kernel,
             "our_per_instruction": max(loop.per_tensor_instruction for loop in ours[kernel]),
-            "our_per_product": max(loop.per_product for loop in ours[kernel]),
+            "our_per_mma_tile": max(loop.per_mma_tile for loop in ours[kernel]),
             "peer": peer,
             "per_instruction": min(loop.per_tensor_instruction for loop in its_loops),
-            "per_product": min(loop.per_product for loop in its_loops),
+            "per_mma_tile": min(loop.per_mma_tile for loop in its_loops),
         }
         for (kernel, peer), its_loops in loops.items()
     ]
@@ -81,10 +81,10 @@ def _flex_loops() -> Iterator[tuple[str, Loop]]:
         if "backward" not in name:
             yield from (("attention", loop) for loop in loops)
             continue
-        # One kernel has both gradients: the queries' takes three products, and the keys' four.
-        fewest = min(loop.products for loop in loops)
+        # One kernel has both gradients: the queries' takes three GEMMs, and the keys' four.
+        fewest = min(loop.mma_tiles for loop in loops)
         for loop in loops:
-            yield f"attention_{'query' if loop.products == fewest else 'key'}_grad", loop
+            yield f"attention_{'query' if loop.mma_tiles == fewest else 'key'}_grad", loop
 
 
 def _flex_sources() -> list[tuple[str, str]]:
@@ -154,6 +154,6 @@ def _liger_loops() -> Iterator[tuple[str, Loop]]:
         for config in tuner.configs if tuner.fn.__name__ in _LIGER_KERNELS else ():
             if config.num_stages == min(3, max(each.num_stages for each in tuner.configs)):
                 compiler = Compiler(_H100)
-                compiler.compile(tuner.fn, (1,), *args, **options, **config.all_kwargs())
+                compiler.take(tuner.fn, (1,), tuple(args), options | config.all_kwargs())
                 for loop in compiler.binaries[0].tensor_loops:
                     yield _LIGER_KERNELS[tuner.fn.__name__], loop

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.cases.ceilings import COPY, INT8_PRODUCT, PRODUCT
+from bench.cases.ceilings import COPY, GEMM, INT8_GEMM
 from bench.figures import Comparison, ceilings, comparisons
 from bench.store import Results
 
@@ -26,11 +26,11 @@ def draw(results: Results, roofline_path: Path, ratios_path: Path) -> None:
 def _roofline(families: dict[str, list[Comparison]], peaks: dict[str, float]) -> Figure:
     figure = Figure((8, 5), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="FLOPs a byte", ylabel="TFLOP/s")
-    for product, style in ((PRODUCT, "k-"), (INT8_PRODUCT, "k:")):
-        if COPY in peaks and product in peaks:
+    for gemm, style in ((GEMM, "k-"), (INT8_GEMM, "k:")):
+        if COPY in peaks and gemm in peaks:
             intensities = [2 ** (step / 4) for step in range(-4, 56)]
-            roof = [min(x * peaks[COPY], peaks[product]) / 1e12 for x in intensities]
-            axes.plot(intensities, roof, style, label=product)
+            roof = [min(x * peaks[COPY], peaks[gemm]) / 1e12 for x in intensities]
+            axes.plot(intensities, roof, style, label=gemm)
     for family, cases in families.items():
         if rows := [case.ours for case in cases if case.ours["flops"] and case.ours["bytes"]]:
             speeds = [row["flops"] / row["seconds"] / 1e12 for row in rows]

@@ -19,8 +19,8 @@ RESULTS = ROOT / "bench" / "results"
 PAGE = ROOT / "docs" / "performance.md"
 _COUNTS = "counts.json"
 _PEER_COLUMNS = (
-    *("Kernel", "Instructions a tensor-core one", "A product"),
-    *("Peer", "Instructions a tensor-core one", "A product"),
+    *("Kernel", "Instructions per MMA instruction", "Per MMA tile"),
+    *("Peer", "Instructions per MMA instruction", "Per MMA tile"),
 )
 _COUNTED = {
     "op": "Op",
@@ -29,7 +29,7 @@ _COUNTED = {
     "registers": "Registers",
     "spill_bytes": "Spill",
     "shared_bytes": "Shared bytes",
-    "warps_per_sm": "Warps an SM",
+    "warps_per_sm": "Warps per SM",
     "uses_wgmma": "wgmma",
     "main_loop_instructions": "Main loop",
 }
@@ -96,14 +96,14 @@ def render_page(folder: Path) -> str:
     blocks += [
         "## Machine code for sm_90",
         f"From `fusedops inspect` under Triton {counts['triton']}, in bf16, at Llama-3-8B's shapes "
-        "and Qwen3-30B-A3B's for the experts. The main loop is in instructions a thread, and is "
+        "and Qwen3-30B-A3B's for the experts. The main loop is in instructions per thread, and is "
         "blank where there is none. These are counts, not times.",
         markdown_table(list(_COUNTED.values()), rows),
         "## Main loops beside the peers'",
         "From `python -m bench.publish --count-peers` under torch {torch} and Triton {triton}. "
         "Ours is the worst of a training call's loops. FlexAttention's is its unmasked causal loop "
-        "with inductor's H100 defaults, and Liger 0.8.7's the best over its autotuner's tiles. A "
-        "product is 64 x 128 x 16. Where Liger has fewer instructions for each tensor-core one, "
+        "with inductor's H100 defaults, and Liger 0.8.7's the best over its autotuner's tiles. An "
+        "MMA tile is 64 x 128 x 16. Where Liger has fewer instructions per MMA instruction, "
         "ours are wider and do more of the work.".format(**counts["peers"]["versions"]),
         markdown_table(_PEER_COLUMNS, ([*row.values()] for row in counts["peers"]["rows"])),
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from bench.cases import CASES
-from bench.cases.ceilings import FP32_PRODUCT, INT8_PRODUCT
+from bench.cases.ceilings import FP32_GEMM, INT8_GEMM
 from bench.figures import Comparison, Row, ceilings, comparisons
 from bench.store import Results
 
@@ -31,8 +31,8 @@ def render_run(results: Results, plots: Sequence[str]) -> str:
     if unfinished := unfinished_parts(results):
         blocks.append(f"Parts that did not finish: {', '.join(unfinished)}.")
     peaks = ceilings(results)
-    if {INT8_PRODUCT, FP32_PRODUCT} <= peaks.keys():
-        rho = peaks[INT8_PRODUCT] / peaks[FP32_PRODUCT]
+    if {INT8_GEMM, FP32_GEMM} <= peaks.keys():
+        rho = peaks[INT8_GEMM] / peaks[FP32_GEMM]
         blocks.append(f"rho, int8 tensor-core over fp32 CUDA-core throughput: {rho:.1f}.")
     blocks += [f"![{plot}]({plot})" for plot in plots]
     cases = comparisons(results)

@@ -19,7 +19,7 @@ class Example:
     function: object
     make_args: object  # from a number of tokens
     differentiable: tuple = ()  # the arguments that take gradients
-    is_product: bool = False
+    is_gemm: bool = False
     is_exportable: bool = True
     smooth_twin: object = None  # what a straight-through gradient is the gradient of
 
@@ -71,8 +71,8 @@ def int4_moe_args(t):
     return x, fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down), *routing
 
 
-def fused_quantizers(x, gain, weight):
-    both = fo.w4a4_linear(norm_quantize(x, x, gain, 1e-6, weight, 4)[0], weight)
+def fused_quantizers(x, norm_weight, weight):
+    both = fo.w4a4_linear(norm_quantize(x, x, norm_weight, 1e-6, weight, 4)[0], weight)
     return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
 
 
@@ -121,14 +121,14 @@ EXAMPLES = {
         ),
     ),
     "paged_attention": Example(
-        functools.partial(fo.paged_attention, causal=True), paged_args, (0, 1, 2), is_product=True
+        functools.partial(fo.paged_attention, causal=True), paged_args, (0, 1, 2), is_gemm=True
     ),
-    "planned_attention": Example(planned, planned_args, (0, 1, 2), is_product=True),
+    "planned_attention": Example(planned, planned_args, (0, 1, 2), is_gemm=True),
     "packed_attention": Example(
         functools.partial(fo.packed_attention, causal=True),
         lambda t: (randn(t, 4, 16), randn(t, 2, 16), randn(t, 2, 16), ints([0, 2, t])),
         (0, 1, 2),
-        is_product=True,
+        is_gemm=True,
     ),
     "merge_attention": Example(
         fo.merge_attention,
@@ -141,18 +141,16 @@ EXAMPLES = {
         fo.grouped_gemm,
         lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])),
         (0, 1),
-        is_product=True,
+        is_gemm=True,
     ),
-    "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_product=True),
-    "int4_moe": Example(
-        functools.partial(fo.fused_moe, act_bits=8), int4_moe_args, is_product=True
-    ),
+    "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_gemm=True),
+    "int4_moe": Example(functools.partial(fo.fused_moe, act_bits=8), int4_moe_args, is_gemm=True),
     "w4a4_linear": Example(
         fo.w4a4_linear,
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
         (0, 2),
         smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
-        is_product=True,
+        is_gemm=True,
     ),
     "fused_quantizers": Example(
         fused_quantizers, lambda t: (randn(t, 64), randn(64), fo.quantize_weight(randn(128, 64)))

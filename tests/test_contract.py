@@ -92,8 +92,8 @@ def flops_of(function, args):
 
 @every_example
 def test_products_alone_have_flops(example):
-    has_products = example.is_product or example.function is fused_quantizers
-    assert (flops_of(example.function, example.args(grad=True)) > 0) == has_products
+    has_gemms = example.is_gemm or example.function is fused_quantizers
+    assert (flops_of(example.function, example.args(grad=True)) > 0) == has_gemms
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_autocast_narrows_products_alone(example, backend):
     expected = as_tuple(example.function(*clone(args)))[0]
     with torch.autocast(DEVICE, torch.bfloat16):
         result = as_tuple(example.function(*args))[0]
-    if example.is_product:
+    if example.is_gemm:
         assert result.dtype == torch.bfloat16
         assert torch.cosine_similarity(result.flatten().float(), expected.flatten(), dim=0) > 0.99
     else:

@@ -67,7 +67,7 @@ def _packed(model: ModelShape, label: str, size: int, lengths: list[int], train:
         make_batch,
         on_tensors(partial(fusedops.packed_attention, causal=True), train),
         contiguous_peers(train),
-        # Backward counts as five products to forward's two, as in FlashAttention's papers.
+        # Backward counts as five GEMMs to forward's two, as in FlashAttention's papers.
         flops * 7 // 2 if train else flops,
         nbytes * 3 if train else nbytes,
     )

@@ -1,4 +1,4 @@
-"""What the card does at best: a large copy, and large products on the tensor and CUDA cores."""
+"""What the card does at best: a large copy, and large GEMMs on the tensor and CUDA cores."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +9,8 @@ from torch import Tensor
 from bench.case import Case, Settings
 from fusedops.devtools.inputs import Inputs
 
-COPY, PRODUCT, INT8_PRODUCT = "ceiling/copy", "ceiling/bf16-product", "ceiling/int8-product"
-FP32_PRODUCT = "ceiling/fp32-product"
+COPY, GEMM, INT8_GEMM = "ceiling/copy", "ceiling/bf16-gemm", "ceiling/int8-gemm"
+FP32_GEMM = "ceiling/fp32-gemm"
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -24,13 +24,11 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     yield Case(COPY, values, lambda make: make.normal(values), lambda x: x.clone, nbytes=4 * values)
     flops = 2 * side**3
-    yield Case(PRODUCT, side, matrices, lambda pair: partial(torch.mm, *pair), flops=flops)
-    yield Case(
-        INT8_PRODUCT, side, int8_matrices, lambda ab: partial(torch._int_mm, *ab), flops=flops
-    )
+    yield Case(GEMM, side, matrices, lambda pair: partial(torch.mm, *pair), flops=flops)
+    yield Case(INT8_GEMM, side, int8_matrices, lambda ab: partial(torch._int_mm, *ab), flops=flops)
     # True fp32 runs on the CUDA cores, whose rate beside int8's is APEX4's rho.
     yield Case(
-        FP32_PRODUCT,
+        FP32_GEMM,
         side,
         lambda make: [matrix.float() for matrix in matrices(make)],
         lambda pair: partial(torch.mm, *pair),

@@ -49,7 +49,7 @@ def _fused(algorithm: str, is_sharded: bool, inputs: list[Any]) -> Call:
         raise Unavailable(str(error)) from None
     if comm._link.resolve(algorithm, len(x)) == "collective":
         raise Unavailable(str(comm._link.obstacle))
-    # Where the preceding product would have left it. Only staging writes there.
+    # Where the preceding GEMM would have left it. Only staging writes there.
     x = comm.buffer(len(x)).copy_(x)
     options: dict[str, Any] = {"algorithm": algorithm, "sharded_residual": is_sharded}
     return lambda: fusedops.all_reduce_rms_norm(x, residual, weight, comm, **options)[0]

@@ -1,4 +1,4 @@
-"""W4A4 against cuBLAS and torch's narrow products. Quantizing the activations is timed too."""
+"""W4A4 against cuBLAS and torch's low-precision GEMMs. Quantizing the activations is timed too."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,7 +27,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             "down": (model.hidden, model.intermediate),
             "qkv": ((model.q_heads + 2 * model.kv_heads) * model.head_dim, model.hidden),
         }
-        for layer, (channels, depth) in layers.items():
+        for layer, (n, k) in layers.items():
             for tokens in settings.sizes(4096, 1, 16, 256):
                 peers: dict[str, Implementation] = {
                     "cublas-bf16": on_tensors(F.linear),
@@ -42,11 +42,11 @@ def cases(settings: Settings) -> Iterator[Case]:
                 yield Case(
                     f"w4a4_linear/{model.name}/{layer}",
                     tokens,
-                    partial(_inputs, tokens, channels, depth),
+                    partial(_inputs, tokens, n, k),
                     partial(_ours, {}),
                     peers,
-                    flops=2 * tokens * channels * depth,
-                    nbytes=channels * depth * 33 // 64 + 2 * tokens * (channels + depth),
+                    flops=2 * tokens * n * k,
+                    nbytes=n * k * 33 // 64 + 2 * tokens * (n + k),
                     peer_tolerance=QUANTIZATION_NOISE,
                 )
 
@@ -56,8 +56,8 @@ def _ours(options: dict[str, Any], inputs: tuple[Tensor, Tensor]) -> Call:
     return partial(fusedops.w4a4_linear, x, fusedops.quantize_weight(w, **options))
 
 
-def _inputs(tokens: int, channels: int, depth: int, make: Inputs) -> tuple[Tensor, Tensor]:
-    return make.normal(tokens, depth), make.weight(channels, depth)
+def _inputs(tokens: int, n: int, k: int, make: Inputs) -> tuple[Tensor, Tensor]:
+    return make.normal(tokens, k), make.weight(n, k)
 
 
 def _by_row(x: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:

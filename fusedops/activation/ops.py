@@ -1,8 +1,10 @@
 """The gated activation of a transformer's MLP."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from fusedops.activation import reference
+from fusedops.activation import reference, sharding
 from fusedops.runtime.checks import (
     FLOATS,
     check_choice,
@@ -74,12 +76,37 @@ _FORWARD = [Implementation("fusedops.activation.kernels.forward:swiglu")]
 _BACKWARD = [Implementation("fusedops.activation.kernels.backward:swiglu_backward")]
 _GRADIENT = Gradient(_save, _backward)
 
-_swiglu = register(Op("swiglu", reference.swiglu, _FORWARD, _fake, _check, gradient=_GRADIENT))
-_gated = register(
-    Op("_gated", reference.gated_activation, _FORWARD, _fake, _check, gradient=_GRADIENT)
+_swiglu: Callable[[Tensor, Tensor | None], Tensor] = register(
+    Op(
+        "swiglu",
+        reference.swiglu,
+        _FORWARD,
+        _fake,
+        _check,
+        gradient=_GRADIENT,
+        sharding=sharding.forward,
+    )
 )
-_swiglu_backward = register(
-    Op("_swiglu_backward", reference.swiglu_backward, _BACKWARD, _fake_backward, is_backward=True)
+_gated = register(
+    Op(
+        "_gated",
+        reference.gated_activation,
+        _FORWARD,
+        _fake,
+        _check,
+        gradient=_GRADIENT,
+        sharding=sharding.forward,
+    )
+)
+_swiglu_backward: Callable[[Tensor, Tensor, Tensor | None], Tensor] = register(
+    Op(
+        "_swiglu_backward",
+        reference.swiglu_backward,
+        _BACKWARD,
+        _fake_backward,
+        is_backward=True,
+        sharding=sharding.backward,
+    )
 )
 _gated_backward = register(
     Op(
@@ -88,5 +115,6 @@ _gated_backward = register(
         _BACKWARD,
         _fake_backward,
         is_backward=True,
+        sharding=sharding.backward,
     )
 )

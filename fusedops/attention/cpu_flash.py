@@ -32,7 +32,9 @@ def attend(
     q = q.transpose(0, 1).unflatten(0, (len(k), -1)).contiguous()
     k, v = (x.to(q.dtype).contiguous()[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
 
-    def over(keys: slice, mask: Tensor | None = None, causal: bool = False) -> tuple[Tensor, Tensor]:
+    def over(
+        keys: slice, mask: Tensor | None = None, causal: bool = False
+    ) -> tuple[Tensor, Tensor]:
         out, lse = compat.cpu_flash_attention(
             q, k[:, :, keys], v[:, :, keys], mask, causal, call.softmax_scale
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.attention import reference
+from fusedops.attention import reference, sharding
 from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8
@@ -83,6 +83,7 @@ attention = register(
         check_values=check_call_values,
         flops=_flops,
         gradient=Gradient(_save, _backward),
+        sharding=sharding.attention,
     )
 )
 
@@ -110,5 +111,6 @@ _attention_backward = register(
             call, 2 + needs_kv, 1 + needs_kv
         ),
         is_backward=True,
+        sharding=sharding.attention_backward,
     )
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.attention import reference
+from fusedops.attention import reference, sharding
 from fusedops.attention.call import MergeParts
 from fusedops.attention.checks import MAX_HEAD_DIM, check_heads
 from fusedops.runtime.checks import check_dtype, check_range, check_same_shape, check_shape
@@ -56,6 +56,7 @@ _merge_attention = register(
         fake=lambda parts: (_empty_like(parts.out_a), _empty_like(parts.lse_a)),
         check=_check,
         gradient=Gradient(lambda result, parts: (parts,), _backward),
+        sharding=sharding.merge,
     )
 )
 
@@ -66,5 +67,6 @@ _merge_attention_backward = register(
         [Implementation("fusedops.attention.kernels.merge_pair:merge_attention_backward")],
         fake=lambda parts, grad_out, grad_lse: MergeParts(*map(_empty_like, parts)),
         is_backward=True,
+        sharding=sharding.merge_backward,
     )
 )

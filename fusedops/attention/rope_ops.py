@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fusedops.attention import reference
+from fusedops.attention import reference, sharding
 from fusedops.attention.call import RopeTables
 from fusedops.attention.checks import check_heads, check_positions, check_rope_tables
 from fusedops.runtime.checks import check_dtype
@@ -73,5 +73,6 @@ _rope = register(
         check=_check,
         check_values=lambda q, k, tables, interleaved, inverse: check_positions(tables),
         gradient=Gradient(_save, _backward),
+        sharding=sharding.rope,
     )
 )

@@ -5,6 +5,7 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from itertools import product
 from typing import Annotated, Any
 
@@ -47,7 +48,8 @@ def check(
         machine = describe_machine(chosen) | {"backend": backends.describe_backend(chosen)}
     jobs = list(dict.fromkeys(product(families or FAMILIES, dtypes or _DTYPES[:1])))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
-        results = pool.map(lambda job: check_family(*job, device=chosen, timeout=timeout), jobs)
+        check_job = partial(check_family, device=chosen, timeout=timeout)
+        results = pool.map(check_job, *zip(*jobs, strict=True))
         findings = [each for job in with_progress(results, "Checking", len(jobs)) for each in job]
     has_passed = all(finding.has_passed for finding in findings)
     if as_json:

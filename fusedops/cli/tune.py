@@ -43,8 +43,8 @@ def tune(
         if outcome.best is None:
             unsolved.append(name)
         else:
-            gain = next(iter(outcome.seconds.values())) / outcome.seconds[outcome.best]
-            print(f"{name}: {outcome.best}, {gain:.2f}x the first that passed", file=sys.stderr)
+            speedup = next(iter(outcome.seconds.values())) / outcome.seconds[outcome.best]
+            print(f"{name}: {outcome.best}, {speedup:.2f}x the first that passed", file=sys.stderr)
     if unsolved:
         raise ValueError(f"no config gave the reference's result for {'; '.join(unsolved)}")
     print(path)

@@ -28,12 +28,12 @@ class Loop(Counter[str]):
     """The opcodes in a loop's body."""
 
     @property
-    def products(self) -> float:
-        """The tensor-core work of a warp group, in 16-bit products of 64 x 128 x 16."""
+    def mma_tiles(self) -> float:
+        """The tensor-core work of a warp group, in 16-bit MMA tiles of 64 x 128 x 16."""
         work = 0.0
         for opcode, count in self.items():
             if shape := re.match(r"([HIQ])GMMA\.64x(\d+)x(\d+)", opcode):
-                # An 8-bit product of twice the depth takes the same time.
+                # An 8-bit MMA with twice the K takes the same time.
                 work += count * int(shape[2]) * int(shape[3]) / (1 if shape[1] == "H" else 2)
             elif opcode.startswith("HMMA.16816"):
                 work += count * 8 * 16
@@ -44,9 +44,9 @@ class Loop(Counter[str]):
         return round(self.total() / _count(self, TENSOR_CORE), 1)
 
     @property
-    def per_product(self) -> float:
+    def per_mma_tile(self) -> float:
         """Unlike the figure for each instruction, it doesn't favour small instructions."""
-        return round(self.total() / self.products, 1)
+        return round(self.total() / self.mma_tiles, 1)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Binary:
 
     @property
     def spill_bytes(self) -> int:
-        """Bytes of local memory a thread."""
+        """Bytes of local memory per thread."""
         return self._resource(r"STACK:(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
 
     @functools.cached_property

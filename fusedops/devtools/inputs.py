@@ -40,7 +40,7 @@ class Inputs:
         return tensor if tensor.is_meta else tensor.normal_(std=std, generator=self._rng)
 
     def weight(self, *shape: int) -> Tensor:
-        """Scaled so that a product keeps the size of its input."""
+        """Scaled so that a GEMM keeps the size of its input."""
         return self.normal(*shape, std=shape[-1] ** -0.5)
 
     def indices(self, values: Sequence[int] | Tensor) -> Tensor:

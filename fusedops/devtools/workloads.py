@@ -232,7 +232,7 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         logits = make.normal(_scaled(model, 4096), count)
         return with_backward(partial(route, top_k=model.top_k), logits)
 
-    def product(make: Inputs) -> Call:
+    def gemm(make: Inputs) -> Call:
         rows = _scaled(model, 512)
         offsets = make.boundaries([rows] * count)[1:].clone()
         x, w = make.normal(rows * count, hidden), make.weight(count, width, hidden)
@@ -256,7 +256,7 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         return partial(fused_moe, x, *experts, weights, ids)
 
     yield Workload("route", model, "train", routing)
-    yield Workload("grouped_gemm", model, "train", product, 512)
+    yield Workload("grouped_gemm", model, "train", gemm, 512)
     forms = [(1, "forward"), (32, "forward"), (64, "forward"), (8192, "forward"), (8192, "train")]
     for tokens, form in (*forms, (8192, "gpt-oss"), (16, "w4a8"), (8192, "w4a8")):
         rows = max(1, tokens * model.top_k // count)
@@ -270,16 +270,16 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
     down = attention_out if model.num_experts else (model.hidden, model.intermediate)
 
     def quantizer(producer: str, make: Inputs) -> Call:
-        tokens, depth = _scaled(model, 4096), model.hidden if producer == "norm" else down[1]
-        weight = quantize_weight(make.weight(1, depth))
+        tokens, k = _scaled(model, 4096), model.hidden if producer == "norm" else down[1]
+        weight = quantize_weight(make.weight(1, k))
         # Dequantized, and in 8 bits after a producer, so that one tipped code is no disagreement.
         if producer == "norm":
-            args = make.normal(tokens, depth), make.normal(tokens, depth), make.normal(depth), 1e-6
+            args = make.normal(tokens, k), make.normal(tokens, k), make.normal(k), 1e-6
             return lambda: norm_quantize(*args, weight, 8)[0].dequantize()
         if producer == "swiglu":
-            both = make.normal(tokens, 2 * depth)
+            both = make.normal(tokens, 2 * k)
             return lambda: swiglu_quantize(both, weight, 8).dequantize()
-        return partial(quantize_activation, make.normal(tokens, depth), weight)
+        return partial(quantize_activation, make.normal(tokens, k), weight)
 
     def linear(tokens: int, scales: str, make: Inputs) -> Call:
         x = make.normal(_scaled(model, tokens), down[1])

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fusedops.moe import reference
+from fusedops.moe import reference, sharding
 from fusedops.moe.call import is_transposed
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
@@ -72,6 +72,7 @@ _grouped_gemm = register(
         check_values=_check_offsets,
         flops=lambda x, w, offsets: 2 * x.numel() * w.shape[1],
         gradient=Gradient(lambda y, x, w, offsets: (x, w, offsets), _backward),
+        sharding=sharding.grouped_gemm,
     )
 )
 
@@ -83,5 +84,6 @@ _grouped_weight_grad = register(
         fake=lambda grad_y, x, offsets: x.new_empty(offsets.shape[0], grad_y.shape[1], x.shape[1]),
         flops=lambda grad_y, x, offsets: 2 * x.numel() * grad_y.shape[1],
         is_backward=True,
+        sharding=sharding.grouped_weight_grad,
     )
 )

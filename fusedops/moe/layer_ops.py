@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedops.activation.reference import GATES
 from fusedops.gemm.formats import PackedWeight
 from fusedops.gemm.tensors import QuantizedWeight, format_of, unwrap_weight
-from fusedops.moe import reference
+from fusedops.moe import reference, sharding
 from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, SortedSlots, is_transposed
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
@@ -24,6 +24,7 @@ from fusedops.runtime.gradients import Gradient, Grads
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast
 from fusedops.runtime.registry import register
+from fusedops.runtime.sharding import always_whole
 
 
 def fused_moe(
@@ -197,6 +198,7 @@ _fused_moe = register(
         check=_check,
         flops=lambda x, w_gate_up, w_down, call, for_backward: 3 * _projection_flops(w_down, call),
         gradient=Gradient(_save, _backward, num_outputs=1),
+        sharding=sharding.fused_moe,
     )
 )
 
@@ -209,6 +211,7 @@ _fused_moe_backward = register(
         fake=_fake_backward,
         flops=_backward_flops,
         is_backward=True,
+        sharding=always_whole,
     )
 )
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.moe import reference
+from fusedops.moe import reference, sharding
 from fusedops.moe.call import Router
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
@@ -93,6 +93,7 @@ _route = register(
         fake=_fake,
         check=_check,
         gradient=Gradient(_save, _backward, num_outputs=1),
+        sharding=sharding.route,
     )
 )
 
@@ -105,5 +106,6 @@ _route_backward = register(
             logits.shape
         ),
         is_backward=True,
+        sharding=sharding.route_backward,
     )
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.norm import reference
+from fusedops.norm import reference, sharding
 from fusedops.runtime.checks import (
     FLOATS,
     check_dtype,
@@ -93,6 +93,7 @@ _rms_norm = register(
         fake=lambda x, weight, eps: x.new_empty(x.shape),
         check=lambda x, weight, eps: check_norm(x, None, weight, eps),
         gradient=Gradient(lambda y, x, weight, eps: (x, weight, eps), _backward),
+        sharding=sharding.rms_norm,
     )
 )
 
@@ -104,6 +105,7 @@ _add_rms_norm = register(
         fake=lambda x, residual, weight, eps: (x.new_empty(x.shape), residual.new_empty(x.shape)),
         check=check_norm,
         gradient=Gradient(_save_add, _backward_add),
+        sharding=sharding.add_rms_norm,
     )
 )
 
@@ -117,5 +119,6 @@ rms_norm_backward = register(
             weight.new_empty(weight.shape),
         ),
         is_backward=True,
+        sharding=sharding.rms_norm_backward,
     )
 )

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -15,11 +16,17 @@ from fusedops.runtime.readiness import gpu_supports_kernels, prepare_triton
 
 BACKENDS = ("auto", "triton", "reference")
 
+
+@dataclass(eq=False)
+class _Block:
+    backend: str
+    thread: int
+
+
 # The open `backend` blocks, the latest last. Not thread-local: autograd runs backward on threads
 # of its own. Blocks on two threads may end in any order, so each removes its own entry.
-_open_blocks: dict[object, str] = {}
+_open_blocks: tuple[_Block, ...] = ()
 _blocks_lock = threading.Lock()
-_chosen: str | None = None
 
 
 @contextlib.contextmanager
@@ -29,23 +36,24 @@ def backend(name: str) -> Iterator[None]:
     ``"auto"`` runs compiled Triton kernels on CUDA tensors and the reference on the others.
     ``"triton"`` also runs the kernels on CPU tensors, in a slow, bounds-checked interpreter.
     ``"reference"`` runs plain PyTorch everywhere. So does a GPU older than sm_80, with a warning.
+    A thread inside a block of its own keeps that block's choice.
     """
-    global _chosen
+    global _open_blocks
     check_choice("backend", name, BACKENDS)
-    block = object()
+    block = _Block(name, threading.get_ident())
     try:
         with _blocks_lock:
-            _chosen = _open_blocks[block] = name
+            _open_blocks += (block,)
         yield
     finally:
         with _blocks_lock:
-            _open_blocks.pop(block, None)
-            _chosen = next(reversed(_open_blocks.values()), None)
+            _open_blocks = tuple(other for other in _open_blocks if other is not block)
 
 
 def current_backend() -> str:
-    if _chosen is not None:
-        return _chosen
+    if blocks := _open_blocks:
+        own = [block for block in blocks if block.thread == threading.get_ident()]
+        return (own or blocks)[-1].backend
     name = os.environ.get("FUSEDOPS_BACKEND") or "auto"
     if name != "auto":
         check_choice("FUSEDOPS_BACKEND", name, BACKENDS)

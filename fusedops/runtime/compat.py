@@ -1,7 +1,7 @@
 """Every private name of torch and Triton that fusedops uses. An upgrade breaks here first."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +76,22 @@ def keep_calls_in_order(library: torch.library.Library, op_name: str) -> None:
 
 def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
+
+
+def runs_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, which would import all of dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def register_sharding(overload: Any, strategies: Callable[..., Any]) -> None:
+    from torch.distributed.tensor import DTensor, experimental
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    experimental.register_sharding(overload)(strategies)
+    # Otherwise DTensor's cache would take calls that differ in a flag or a None to be the same.
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.op_to_schema_info[overload] = RuntimeSchemaInfo(static_argnum=0)
 
 
 def empty_symmetric(nbytes: int, device: torch.device) -> Tensor:

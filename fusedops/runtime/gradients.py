@@ -28,10 +28,12 @@ class Gradient:
 
     def register(self, overload: Any, signature: Signature, library: torch.library.Library) -> None:
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            outputs = output if isinstance(output, tuple | list) else (output,)
             if self.num_outputs is not None:
-                ctx.mark_non_differentiable(*output[self.num_outputs :])
-                # Otherwise autograd would fill a tensor of zeros for each of the others.
-                ctx.set_materialize_grads(False)
+                ctx.mark_non_differentiable(*outputs[self.num_outputs :])
+            # Autograd's own zeros would never be DTensors, and would be made for those outputs too.
+            ctx.set_materialize_grads(False)
+            ctx.output_types = [(out.shape, out.dtype) for out in outputs[: self.num_outputs]]
             result = output if signature.result_type is None else signature.result_type(*output)
             _save(ctx, self.save(result, *signature.unflatten(inputs)))
 
@@ -39,9 +41,14 @@ class Gradient:
             grad_outputs = grad_outputs[: self.num_outputs]
             flags = zip(signature.types, ctx.needs_input_grad, strict=True)
             needed = {name for name, is_needed in flags if is_needed}
-            if all(grad is None for grad in grad_outputs):
+            given = next((grad for grad in grad_outputs if grad is not None), None)
+            if given is None:
                 return (None,) * len(signature.types)
-            grads = self.backward(*_saved(ctx), *grad_outputs, needed)
+            filled = (
+                given.new_zeros(shape, dtype=dtype) if grad is None else grad
+                for grad, (shape, dtype) in zip(grad_outputs, ctx.output_types, strict=True)
+            )
+            grads = self.backward(*_saved(ctx), *filled, needed)
             return tuple(grads[name] if name in needed else None for name in signature.types)
 
         torch.library.register_autograd(

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from fusedops.runtime.devices import INTERPRETER, DeviceFacts
 from fusedops.runtime.gradients import Gradient
 from fusedops.runtime.schema import Signature
+from fusedops.runtime.sharding import ShardingRule
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ class Op(Generic[Arguments, Result]):
     check_values: Callable[Arguments, None] | None = None
     flops: Callable[Arguments, int] | None = None  # of its GEMMs, as torch counts them
     gradient: Gradient | None = None  # without one, the op refuses inputs that need one
+    sharding: ShardingRule | None = None  # without one, the op refuses DTensors
     is_backward: bool = False  # it computes another op's gradients
     is_ordered: bool = False  # a compiler must keep all its calls, in their order
     is_stateless: bool = True  # its launchers depend on nothing but their arguments' metadata

@@ -19,10 +19,13 @@ from fusedops.runtime.launch import device_facts, launch_sink
 from fusedops.runtime.launch_plans import PlanCache
 from fusedops.runtime.op import Arguments, Op, Result
 from fusedops.runtime.precision import is_autocasting
+from fusedops.runtime.schema import Signature
+from fusedops.runtime.sharding import ShardingRule, register_sharding_rule
 
 OPS: dict[str, Op[..., Any]] = {}
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
+_pending_sharding_rules: list[tuple[Any, Signature, ShardingRule]] = []
 _is_trusted = ContextVar("fusedops_trusted_arguments", default=False)
 
 
@@ -40,12 +43,16 @@ def register(op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
         compat.keep_calls_in_order(_LIBRARY, op.name)
     if op.flops is not None:
         register_flop_formula(packet, get_raw=True)(dispatch.count_flops)
+    if op.sharding is not None:
+        _pending_sharding_rules.append((overload, signature, op.sharding))
     OPS[op.name] = op
 
     def call(*args: Any) -> Any:
         if compat.is_in_forward_ad():
             raise NotImplementedError(f"{op.name.lstrip('_')} has no forward-mode derivative")
         flat = signature.flatten(args)
+        if type(flat[0]).__name__ == "DTensor":
+            _register_sharding_rules()
         try:
             result = overload(*flat)
         except RuntimeError:
@@ -55,6 +62,14 @@ def register(op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
         return result if result_type is None else result_type(*result)
 
     return call  # type: ignore[return-value]
+
+
+@compat.runs_while_tracing
+def _register_sharding_rules() -> None:
+    """It waits for the first DTensor, since importing that class takes a third of a second."""
+    while _pending_sharding_rules:
+        overload, signature, rule = _pending_sharding_rules.pop()
+        register_sharding_rule(overload, signature, rule)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ OPTIONS = {
 def plain_attention(
     q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None
 ):
-    """One sequence, with products in the inputs' dtype and the softmax in fp32."""
+    """One sequence, with matmuls in the inputs' dtype and the softmax in fp32."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scale = q.shape[2] ** -0.5 if scale is None else scale

@@ -125,10 +125,10 @@ def test_two_shot_moves_what_a_ring_would():
         assert counts == pytest.approx([ideal, ideal], rel=0.05)
 
 
-def two_blocks(x, gains, ups, downs, norm, fork):
+def two_blocks(x, weights, ups, downs, norm, fork):
     y, residual = x, x
-    for gain, up, down in zip(gains, ups, downs, strict=True):
-        y, residual = norm(F.linear(F.silu(F.linear(fork(y), up)), down), residual, gain)
+    for weight, up, down in zip(weights, ups, downs, strict=True):
+        y, residual = norm(F.linear(F.silu(F.linear(fork(y), up)), down), residual, weight)
     return y
 
 
@@ -149,8 +149,8 @@ def training(rank, size, compiler):
             whole = [torch.randn(shape).requires_grad_() for shape in shapes]
             seed = torch.randn(tokens, HIDDEN)
 
-            def own(x, gains, ups, downs):
-                return x, gains, ups.chunk(size, 1)[rank], downs.chunk(size, 2)[rank]
+            def own(x, weights, ups, downs):
+                return x, weights, ups.chunk(size, 1)[rank], downs.chunk(size, 2)[rank]
 
             leaves = [tensor.detach().clone().requires_grad_() for tensor in own(*whole)]
             with torch.compiler.set_stance(stance):

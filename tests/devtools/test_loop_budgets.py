@@ -50,16 +50,16 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name):
         assert not [op for op in loop if op.startswith(("MUFU.RCP", "I2F", "CALL", "LDG.E.128"))]
         assert binary.compiled.metadata.num_stages >= 3
         if binary.uses_wgmma:
-            # No conversion of layouts through shared memory, and no wait after every product.
+            # No conversion of layouts through shared memory, and no wait after every wgmma.
             assert not [op for op in loop if op.startswith("STS")], kernel
-            products = sum(count for op, count in loop.items() if "GMMA" in op)
-            assert 2 * loop["WARPGROUP.DEPBAR.LE"] <= products, kernel
+            wgmmas = sum(count for op, count in loop.items() if "GMMA" in op)
+            assert 2 * loop["WARPGROUP.DEPBAR.LE"] <= wgmmas, kernel
 
 
 @pytest.mark.parametrize("name", [name for name in BUDGETS if name.endswith("train")])
 def test_a_product_takes_fewer_instructions_than_the_peers(name):
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}
     for _, binary in hot_binaries(name):
-        assert binary.main_loop.per_product <= peers[binary.name]["per_product"]
+        assert binary.main_loop.per_mma_tile <= peers[binary.name]["per_mma_tile"]
         if binary.name.startswith(("attention", "activation_grad")):
             assert binary.main_loop.per_tensor_instruction <= peers[binary.name]["per_instruction"]

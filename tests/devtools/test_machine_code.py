@@ -21,7 +21,14 @@ from fusedops.runtime.launch import launch
 from fusedops.runtime.tuning import forced, lookups_of
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
-PRODUCTS = ("attention", "gate_up", "grouped_gemm", "activation_grad", "weight_grad", "w4a4_gemm")
+GEMM_KERNELS = (
+    "attention",
+    "gate_up",
+    "grouped_gemm",
+    "activation_grad",
+    "weight_grad",
+    "w4a4_gemm",
+)
 MOSTLY_INDICES = ("sort_slots", "merge_planned", "routing_weight_grad")
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
@@ -42,7 +49,7 @@ def check_for_hopper(workload, needs_wgmma=True):
     for binary in compiled(workload):
         assert binary.spill_bytes == 0, binary.name
         # Attention's tiles for decode are 16 rows tall, and bound by memory.
-        if needs_wgmma and binary.name.startswith(PRODUCTS) and "decode" not in workload.case:
+        if needs_wgmma and binary.name.startswith(GEMM_KERNELS) and "decode" not in workload.case:
             assert binary.uses_wgmma, binary.name
         # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
         # The 32-bit loads that remain are of indices and scales.
@@ -100,11 +107,11 @@ def test_every_candidate_compiles_for_sm_90(workload):
 
 
 @triton.jit
-def plain_int8_kernel(x, w, y, depth):
+def plain_int8_kernel(x, w, y, K):
     rows = tl.arange(0, 128)
-    offsets = rows[:, None] * depth + rows[None, :]
+    offsets = rows[:, None] * K + rows[None, :]
     sums = tl.zeros((128, 128), tl.int32)
-    for start in range(0, depth, 128):
+    for start in range(0, K, 128):
         left, right = tl.load(w + offsets + start), tl.load(x + offsets + start)
         sums = tl.dot(left, tl.trans(right), sums, out_dtype=tl.int32)
     tl.store(y + rows[:, None] * 128 + rows[None, :], sums)

@@ -28,18 +28,18 @@ def copy(source, target, SIZE: tl.constexpr):
 
 
 @triton.jit
-def product(a, b, out, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def matmul(a, b, out, K, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     rows, columns, steps = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, 64)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, depth, 64):
-        left = tl.load(a + rows[:, None] * depth + start + steps[None, :])
-        right = tl.load(b + columns[None, :] * depth + start + steps[:, None])
+    for start in range(0, K, 64):
+        left = tl.load(a + rows[:, None] * K + start + steps[None, :])
+        right = tl.load(b + columns[None, :] * K + start + steps[:, None])
         sums = tl.dot(left, right, sums)
     tl.store(out + rows[:, None] * COLUMNS + columns[None, :], sums)
 
 
-def compiled_product(rows, columns, **options):
-    return compiled(product, meta(1), meta(1), meta(1), 1024, rows, columns, **options)
+def compiled_matmul(rows, columns, **options):
+    return compiled(matmul, meta(1), meta(1), meta(1), 1024, rows, columns, **options)
 
 
 def test_a_misaligned_view_shows_as_narrow_loads():
@@ -50,27 +50,25 @@ def test_a_misaligned_view_shows_as_narrow_loads():
 
 
 def test_too_large_a_tile_shows_as_a_spill():
-    assert compiled_product(64, 64).spill_bytes == 0
-    oversized = compiled_product(32, 256, num_warps=1, num_stages=1)
+    assert compiled_matmul(64, 64).spill_bytes == 0
+    oversized = compiled_matmul(32, 256, num_warps=1, num_stages=1)
     assert oversized.spill_bytes > 0
     assert oversized.registers == 255
 
 
 def test_too_short_a_tile_or_too_old_a_card_loses_wgmma():
-    assert compiled_product(64, 64).uses_wgmma
-    assert not compiled_product(16, 64).uses_wgmma
-    assert not compiled_product(64, 64, arch="sm_80").uses_wgmma
+    assert compiled_matmul(64, 64).uses_wgmma
+    assert not compiled_matmul(16, 64).uses_wgmma
+    assert not compiled_matmul(64, 64, arch="sm_80").uses_wgmma
 
 
 def test_too_deep_a_pipeline_is_refused():
-    with pytest.raises(
-        ValueError, match=r"product needs \d+ bytes of shared memory, and sm_89 has"
-    ):
-        compiled_product(64, 64, arch="sm_89", num_stages=9)
+    with pytest.raises(ValueError, match=r"matmul needs \d+ bytes of shared memory, and sm_89 has"):
+        compiled_matmul(64, 64, arch="sm_89", num_stages=9)
 
 
 def test_amd():
-    binary = compiled_product(64, 64, arch="gfx942")
+    binary = compiled_matmul(64, 64, arch="gfx942")
     assert any(opcode.startswith("v_mfma") for opcode in binary.instructions)
     assert binary.spill_bytes == 0 < binary.registers
 
@@ -99,4 +97,4 @@ def test_the_other_limits_of_a_launch_are_checked():
 
 def test_too_much_tensor_memory_is_refused():
     with pytest.raises(ValueError, match=r"needs \d+ columns of tensor memory, and sm_100 has 512"):
-        compiled_product(512, 256, arch="sm_100", num_warps=8, num_stages=1)
+        compiled_matmul(512, 256, arch="sm_100", num_warps=8, num_stages=1)

@@ -12,7 +12,7 @@ from tests.support import DEVICE, assert_accurate, counted, every_dtype, randn
 GROUP_SIZES = [32, 64, 128, None]
 
 
-def check_product(x, weight, bias=None, bits=4):
+def check_gemm(x, weight, bias=None, bits=4):
     result = w4a4_linear(x, weight, bias, act_bits=bits)
     operands = quantize_activation(x, weight, bits=bits).dequantize(), weight.dequantize(), bias
     plain, exact = (
@@ -31,11 +31,11 @@ def relative_error(approximation, exact):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("scales", ["integer", "float"])
-def test_equals_the_dequantized_product(backend, dtype, bits, group_size, scales):
+def test_equals_the_dequantized_gemm(backend, dtype, bits, group_size, scales):
     weight = quantize_weight(
         randn(70, 640) * randn(640).exp(), group_size=group_size, scales=scales
     )
-    check_product(randn(3, 640, dtype=dtype), weight, randn(70, dtype=dtype), bits)
+    check_gemm(randn(3, 640, dtype=dtype), weight, randn(70, dtype=dtype), bits)
 
 
 @pytest.mark.parametrize("tokens", [1, 17, 33, 130, 1030])
@@ -54,7 +54,7 @@ def test_ragged_depth(backend, features, group_size, scales):
     weight = quantize_weight(w, group_size=group_size, scales=scales)
     assert weight.shape == w.shape
     assert relative_error(weight.dequantize(), w) < 0.15
-    check_product(randn(2, 3, features), weight)
+    check_gemm(randn(2, 3, features), weight)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -93,7 +93,7 @@ def test_every_code_meets_every_multiplier(backend, group_size):
 @pytest.mark.parametrize("scales", ["integer", "float"])
 def test_few_rows_use_split_k(kernels, scales):
     x, weight = randn(2, 2048), quantize_weight(randn(70, 2048), scales=scales)
-    check_product(x, weight, randn(70))
+    check_gemm(x, weight, randn(70))
     with counted() as launches:
         w4a4_linear(x.cpu(), weight.to("cpu"))
     assert [len(launch.programs) for launch in launches] == [2, 2 * 4, 2]
@@ -104,13 +104,16 @@ def test_few_rows_use_split_k(kernels, scales):
 def test_the_fused_quantizers_equal_their_two_steps(backend, dtype, scales):
     weight = quantize_weight(randn(8, 192), scales=scales, inputs=randn(50, 192))
     x, residual, both = (randn(3, size, dtype=dtype) for size in (192, 192, 384))
-    gain = randn(192, dtype=dtype)
-    normed, total = fusedops.add_rms_norm(x, residual, gain)
-    fused, fused_total = norm_quantize(x, residual, gain, 1e-6, weight, 4)
+    norm_weight = randn(192, dtype=dtype)
+    normed, total = fusedops.add_rms_norm(x, residual, norm_weight)
+    fused, fused_total = norm_quantize(x, residual, norm_weight, 1e-6, weight, 4)
     assert torch.equal(fused_total, total)
     for result, floats in (
         (fused, normed),
-        (norm_quantize(x, None, gain, 1e-6, weight, 4)[0], fusedops.rms_norm(x, gain)),
+        (
+            norm_quantize(x, None, norm_weight, 1e-6, weight, 4)[0],
+            fusedops.rms_norm(x, norm_weight),
+        ),
         (swiglu_quantize(both, weight, 4), fusedops.swiglu(both)),
     ):
         expected = quantize_activation(floats, weight)
@@ -145,11 +148,11 @@ def test_samples_cut_the_error_on_other_inputs_of_their_kind():
     samples, x = (randn(n, 24) @ mixing + randn(n, 256, std=0.5) for n in (2000, 200))
     w = randn(64, 256)
     nearest, fitted = quantize_weight(w), quantize_weight(w, inputs=samples)
-    for bits, gain in ((4, 0.6), (8, 0.3)):
+    for bits, ratio in ((4, 0.6), (8, 0.3)):
         errors = [
             relative_error(w4a4_linear(x, q, act_bits=bits), x @ w.T) for q in (nearest, fitted)
         ]
-        assert errors[1] < gain * errors[0]
+        assert errors[1] < ratio * errors[0]
     with pytest.raises(ValueError, match="'smoothing': None"):
         w4a4_linear(quantize_activation(x, nearest), fitted)
 
@@ -183,14 +186,14 @@ def test_groups_whose_scales_differ_eightfold(backend):
     w = randn(16, 256) * sizes
     weight = quantize_weight(w, group_size=64)
     assert relative_error(weight.dequantize()[:, :64], w[:, :64]) < 0.15
-    check_product(randn(4, 256) * sizes, weight)
+    check_gemm(randn(4, 256) * sizes, weight)
 
 
 @pytest.mark.parametrize("scales", ["integer", "float"])
 def test_zero_rows_groups_and_channels(backend, scales):
     x, w, bias = randn(3, 128), randn(8, 128), randn(8)
     x[0] = x[1, :64] = w[2] = w[3, 64:] = 0
-    y = check_product(x, quantize_weight(w, scales=scales), bias)
+    y = check_gemm(x, quantize_weight(w, scales=scales), bias)
     assert torch.equal(y[0], bias)
     assert torch.equal(y[:, 2], bias[2].expand(3))
 

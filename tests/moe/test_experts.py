@@ -17,8 +17,8 @@ def check_grouped(x, w, sizes):
 
     def plain(x, w):
         *groups, tail = x.split([*sizes, len(x) - sum(sizes)])
-        products = [rows @ matrix.T for rows, matrix in zip(groups, w, strict=True)]
-        return torch.cat([*products, x.new_zeros(len(tail), w.shape[1])])
+        results = [rows @ matrix.T for rows, matrix in zip(groups, w, strict=True)]
+        return torch.cat([*results, x.new_zeros(len(tail), w.shape[1])])
 
     return check_against_plain(
         lambda x, w: grouped_gemm(x, w, offsets), plain, x, w, gradients=True
@@ -168,8 +168,8 @@ def test_a_transposed_weights_gradient_lies_as_it_does(backend):
     ids = random_ids(6, 3, 2)
     x, *matrices, weights = moe_inputs(ids, 3)
     views = [w.mT.contiguous().requires_grad_().mT for w in matrices]
-    layer, product = fused_moe(x, *views, weights, ids), grouped_gemm(x, views[0], ints([1, 2, 6]))
-    grads = *torch.autograd.grad(layer.sum(), views), *torch.autograd.grad(product.sum(), views[0])
+    layer, grouped = fused_moe(x, *views, weights, ids), grouped_gemm(x, views[0], ints([1, 2, 6]))
+    grads = *torch.autograd.grad(layer.sum(), views), *torch.autograd.grad(grouped.sum(), views[0])
     assert all(grad.mT.is_contiguous() for grad in grads)
 
 

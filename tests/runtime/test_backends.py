@@ -49,6 +49,23 @@ def test_blocks_on_two_threads_may_end_in_any_order():
     assert backends.current_backend() == "auto"
 
 
+def test_a_thread_in_a_block_of_its_own_keeps_its_choice():
+    both_inside, seen = threading.Barrier(2, timeout=60), {}
+
+    def work(name):
+        with fusedops.backend(name):
+            both_inside.wait()
+            seen[name] = backends.current_backend()
+            both_inside.wait()
+
+    thread = threading.Thread(target=work, args=["reference"])
+    thread.start()
+    work("triton")
+    thread.join()
+    assert seen == {"reference": "reference", "triton": "triton"}
+    assert backends.current_backend() == "auto"
+
+
 @needs_triton
 def test_an_interrupt_at_any_moment_leaves_triton_as_it_was():
     import triton.language as tl
@@ -59,7 +76,8 @@ def test_an_interrupt_at_any_moment_leaves_triton_as_it_was():
         with fusedops.backend("triton"):
             fusedops.rms_norm(x, x[0])
             for _ in range(200):
-                with contextlib.suppress(KeyboardInterrupt):
+                # NumPy reports an interrupt inside `__index__` as a TypeError.
+                with contextlib.suppress(KeyboardInterrupt, TypeError):
                     signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
                     for _ in range(100):
                         fusedops.rms_norm(x, x[0])

@@ -119,7 +119,7 @@ def test_a_grid_too_tall_for_a_gpu_is_refused():
 
 
 @triton.jit
-def product(a, b, out, rows):
+def matmul(a, b, out, rows):
     lanes = tl.arange(0, 16)
     square = lanes[:, None] * 16 + lanes[None, :]
     left = tl.load(a + square, lanes[:, None] < rows, other=0.0)
@@ -131,10 +131,10 @@ def test_bytes_and_flops_are_counted_by_program_and_argument():
     a, b = torch.ones(2, 16, 16, dtype=torch.bfloat16)
     with count_launches() as launches:
         interpret(
-            product, (2,), a, TensorDescriptor.from_tensor(b, [16, 16]), torch.zeros(16, 16), 3
+            matmul, (2,), a, TensorDescriptor.from_tensor(b, [16, 16]), torch.zeros(16, 16), 3
         )
     (launch,) = launches
-    assert launch.kernel == "product"
+    assert launch.kernel == "matmul"
     assert [work.flops for work in launch.programs.values()] == [2 * 16**3, 4 * 16**3]
     assert launch.total.loaded == {"a": 2 * 3 * 16 * 2, "b": 3 * 256 * 2}
     assert launch.total.stored == {"out": 3 * 256 * 4}

@@ -65,6 +65,19 @@ def accumulate_dq(
     return dq
 
 
+@triton.jit
+def row_dot(do: tl.tensor, o: tl.tensor, spec: Spec) -> tl.tensor:
+    """rowsum(dO * O) in fp32."""
+    if o.dtype == tl.float32:
+        # By the same GEMM as dP, so that their rounding cancels where one key has all the weight.
+        all_pairs = tl.dot(do, tl.trans(o), input_precision=spec.PRECISION)  # [BLOCK_M, BLOCK_M]
+        offs_m = tl.arange(0, spec.BLOCK_M)
+        terms = tl.where(offs_m[:, None] == offs_m[None, :], all_pairs, 0.0)
+    else:
+        terms = o.to(tl.float32) * do.to(tl.float32)
+    return tl.sum(terms, axis=1)
+
+
 @triton.jit(do_not_specialize=Sizes._fields)
 def attention_query_grad_kernel(
     grad_q: tl.tensor, saved_lse: tl.tensor, saved_delta: tl.tensor, sink_terms: tl.tensor,
@@ -86,7 +99,7 @@ def attention_query_grad_kernel(
     # An lse of +inf makes P zero in a row that sees no key.
     is_empty = row_lse == NEG_INF
     safe_lse = tl.where(is_empty, float("inf"), lse_for_backward(row_lse, o.dtype))
-    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), axis=1)
+    delta = row_dot(do, o, spec)
     delta = tl.where(is_empty, 0.0, delta - tl.load(grad_lse + offs_m, rows.mask, other=0))
     tl.store(saved_lse + offs_m, safe_lse, rows.mask)
     tl.store(saved_delta + offs_m, delta, rows.mask)

@@ -36,7 +36,8 @@ def run_interpreted(function: Callable[[], None]) -> None:
         for owner, name in replacements
     ]
     # Each runs as one call into C, which Python doesn't interrupt to raise KeyboardInterrupt.
-    patch_all, restore_all = (partial(list, map(operator.call, each)) for each in (patch, restore))
+    patch_all = partial(list[None], map(operator.call, patch))
+    restore_all = partial(list[None], map(operator.call, restore))
     try:
         patch_all()
         function()

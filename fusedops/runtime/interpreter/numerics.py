@@ -57,7 +57,7 @@ class GpuArithmetic(InterpreterBuilder):
         self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
 
     def create_inline_asm(self, text: str, *args: Any) -> Any:
-        """Launches run one after another here, so a chained one has nothing to wait for."""
+        """Launches run one after another here, so PDL has nothing to wait for."""
         if not text.startswith("griddepcontrol."):
             return super().create_inline_asm(text, *args)
         return SimpleNamespace(get_result=lambda _: TensorHandle(np.zeros(1, np.int32), tl.int32))
@@ -99,18 +99,18 @@ class GpuArithmetic(InterpreterBuilder):
         return encode(decode(a).astype(np.float64) * decode(b) + decode(c), c.dtype.scalar)
 
     def create_dot(
-        self, a: TensorHandle, b: TensorHandle, sums: TensorHandle, precision: Any, *_: Any
+        self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, precision: Any, *_: Any
     ) -> TensorHandle:
         left, right = decode(a), decode(b)
         if a.dtype.scalar.is_int():
-            # Exact, and unlike numpy's integer product it runs in BLAS.
+            # Exact, and unlike numpy's integer matmul it runs in BLAS.
             product = (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)
         else:
             if a.dtype.scalar.is_fp32() and precision == ir.INPUT_PRECISION.TF32:
                 left, right = _truncate_to_tf32(left), _truncate_to_tf32(right)
             wide = np.promote_types(left.dtype, np.float32)
             product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
-        return encode(product + decode(sums), sums.dtype.scalar)
+        return encode(product + decode(acc), acc.dtype.scalar)
 
 
 def _truncate_to_tf32(values: np.ndarray) -> np.ndarray:
