@@ -2,14 +2,18 @@
 
 import csv
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 MAX_BYTES = 256 * 2**20
 MAX_TOKENS = 2**20
+_ROWS_BEYOND_CHANCE = 8
 _PROMPT_COLUMNS = ("contexttokens", "prompt_tokens", "input_tokens")
 _OUTPUT_COLUMNS = ("generatedtokens", "output_tokens", "completion_tokens")
+# The first cell of a row that a spreadsheet adds under its data.
+_SUMMARY = re.compile(r"(grand |sub-?)?(totals?|sum|average|avg|mean|median|count|min|max):?", re.I)
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,11 @@ def read_trace(path: Path) -> Trace:
 def _requests(lines: list[str]) -> Iterator[tuple[int, int]]:
     start, delimiter, width, columns = _header(lines)
     rows = csv.reader(lines[start + 1 :], delimiter=delimiter)
+    count, sums, total_line = 0, (0, 0), None
     for cells in rows:
         line = start + 1 + rows.line_num
-        if not any(cell.strip() for cell in cells):
+        first = next((cell.strip() for cell in cells if cell.strip()), None)
+        if first is None or _SUMMARY.fullmatch(first):
             continue
         if any(cells[width:]):
             raise ValueError(f"line {line} has {len(cells)} cells, and the header {width}")
@@ -85,8 +91,17 @@ def _requests(lines: list[str]) -> Iterator[tuple[int, int]]:
                     f"line {line} has a length of {value!r}, "
                     f"expected plain digits up to {MAX_TOKENS}"
                 )
-        if int(values[0]):
-            yield int(values[0]), int(values[1])
+        prompt, output = map(int, values)
+        # A total without a known label. Among the first rows it counts only if it is the last.
+        if count >= 2 and prompt and (prompt, output) == sums:
+            total_line = total_line or line
+        elif count < _ROWS_BEYOND_CHANCE:
+            total_line = None
+        count, sums = count + 1, (sums[0] + prompt, sums[1] + output)
+        if prompt:
+            yield prompt, output
+    if total_line:
+        raise ValueError(f"line {total_line} is the total of the lines above it: delete it")
 
 
 def _header(lines: list[str]) -> tuple[int, str, int, list[int]]:

@@ -10,7 +10,7 @@ from fusedops.cli import options
 from fusedops.cli.figures import print_stream
 from fusedops.engine.llm import LLM, engine_of
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.requests.prompts import chat_prompt
+from fusedops.engine.requests.chat import chat_prompt
 from fusedops.runtime import backends
 
 
@@ -39,12 +39,13 @@ def chat(
             quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_num_seqs=1,
         )  # fmt: skip
         history = [] if system is None else [{"role": "system", "content": system}]
+        # A model without a template, or one that refuses a system message, fails before any input.
         chat_prompt(engine_of(llm).tokenizer, [*history, {"role": "user", "content": "Hi"}])
         for text in _turns():
             messages = [*history, {"role": "user", "content": text}]
             try:
                 answer = print_stream(llm, llm.stream(messages, params))
-            except (KeyboardInterrupt, ValueError) as error:
+            except (KeyboardInterrupt, ValueError, FloatingPointError) as error:
                 if not sys.stdin.isatty():
                     raise
                 print(f"\n{error}".rstrip(), "(the turn is dropped)", file=sys.stderr)

@@ -13,10 +13,14 @@ from fusedops.runtime import backends
 
 def print_stream(llm: LLM, pieces: Iterator[str]) -> str:
     times, text = [time.perf_counter()], ""
-    for piece in pieces:
-        times.append(time.perf_counter())
-        print(piece, end="", flush=True)
-        text += piece
+    try:
+        for piece in pieces:
+            times.append(time.perf_counter())
+            print(piece, end="", flush=True)
+            text += piece
+    except FloatingPointError:
+        print(end="\n" if text else "", flush=True)  # the error gets a line of its own
+        raise
     print(flush=True)
     first, *later = (end - start for start, end in pairwise(times))
     # The median, because the first steps on a GPU include compiling.

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +13,10 @@ from fusedops.cli import options
 from fusedops.cli.figures import print_figures, print_stream
 from fusedops.cli.prompt_file import Line, read_prompts, result_of
 from fusedops.cli.ranks import is_first_rank, run_on_ranks
-from fusedops.engine.generation import open_requests, results_in_order
+from fusedops.engine.generation import describe_failures, open_requests, results_in_order
 from fusedops.engine.llm import LLM, engine_of
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.requests.prompts import chat_prompt, is_conversation
+from fusedops.engine.requests.chat import chat_prompt
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
 
@@ -55,10 +56,11 @@ def generate(
         "max_num_seqs": 1 if prompts is None else 256,
         "seed": seed,
     }
-    if prompts is None:
+    if prompt is not None:
         params.seed = seed
         task = partial(_continue, prompt, params)
     else:
+        assert prompts is not None
         task = partial(_answer, read_prompts(prompts, params))
     if tensor_parallel_size > 1:
         _check_before_launch(model, tensor_parallel_size)
@@ -72,25 +74,33 @@ def _check_before_launch(model: str, world_size: int) -> None:
     OpenedModel(model).config.check_tensor_parallel_size(world_size)
 
 
-def _run(task: Any, model: str, backend: str, settings: dict[str, Any]) -> None:
+def _run(
+    task: Callable[[LLM, bool], None], model: str, backend: str, settings: dict[str, Any]
+) -> None:
     with backends.backend(backend), LLM(model, **settings) as llm:
         task(llm, settings["tensor_parallel_size"] == 1 or is_first_rank())
 
 
-def _continue(prompt: Any, params: SamplingParams, llm: LLM, prints: bool) -> None:
-    if prints and engine_of(llm).tokenizer is not None:
-        print_stream(llm, llm.stream(prompt, params))
+def _continue(prompt: str, params: SamplingParams, llm: LLM, prints: bool) -> None:
+    if engine_of(llm).tokenizer is None:
+        raise ValueError("the model has no tokenizer: give token ids with --prompts")
+    pieces = llm.stream(prompt, params)
+    if prints:
+        print_stream(llm, pieces)
     else:
-        llm.generate(prompt, params)
+        list(pieces)
 
 
 def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
     """Print each result as soon as those before it are done, so that Ctrl-C loses little."""
-    engine, start, tokens, prompts = engine_of(llm), time.perf_counter(), 0, []
+    engine, start, tokens = engine_of(llm), time.perf_counter(), 0
+    prompts, failed = [], []
     for line in lines:
         try:
-            is_chat = is_conversation(line.prompt)
-            prompts.append(chat_prompt(engine.tokenizer, line.prompt) if is_chat else line.prompt)
+            chat = line.chat_options
+            prompts.append(
+                chat_prompt(engine.tokenizer, line.prompt, chat) if chat else line.prompt
+            )
         except ValueError as error:
             raise ValueError(f"line {line.number}: {error}") from None
     names = [f"on line {line.number}" for line in lines]
@@ -98,8 +108,12 @@ def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
     results = results_in_order(engine, requests, shows_progress=True)
     for line, result in zip(lines, results, strict=True):
         tokens += sum(len(output.token_ids) for output in result.outputs)
+        if any(output.error for output in result.outputs):
+            failed.append(result)
         if prints:
             print(json.dumps(result_of(line, result)), flush=True)
     if prints:
         rate = tokens / (time.perf_counter() - start)
         print_figures(llm, f"{len(lines)} prompts, {tokens} tokens, {rate:.2f} tokens/s")
+    if failures := describe_failures(failed):
+        raise FloatingPointError(failures)

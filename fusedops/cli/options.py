@@ -35,7 +35,7 @@ CacheDtype = Annotated[str, typer.Option(help="auto, fp8 or fp8_e5m2.")]
 
 
 def default_dtype(device: str) -> str:
-    """In 16 bits the backends round near-ties apart. On CPU they should print the same text."""
+    """Choose fp32 on CPU, so that both backends print the same text: 16 bits split near-ties."""
     return "float32" if choose_device(device).type == "cpu" else "auto"
 
 

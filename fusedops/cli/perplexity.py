@@ -3,6 +3,8 @@
 import json
 import math
 import statistics
+import sys
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -37,11 +39,13 @@ def perplexity(
     with backends.backend(backend or backends.current_backend()):
         llm = LLM(model, dtype=dtype, device=device, quantization=quantization, num_pages=1)
         engine = engine_of(llm)
-        windows = windows_of(content, engine.tokenizer, context)[:max_windows]
+        windows = list(islice(windows_of(content, engine.tokenizer, context), max_windows))
         check_range(f"the number of tokens in {text}", len(windows[0]), 2)
         check_range("context", len(windows[0]), 2, engine.limits.max_model_len)
         losses = list(with_progress(window_losses(engine.model, windows), "Scoring", len(windows)))
-    value, scored = math.exp(statistics.fmean(losses)), len(windows) * (len(windows[0]) - 1)
+    if (loss := statistics.fmean(losses)) > math.log(sys.float_info.max):
+        raise FloatingPointError(f"the perplexity overflows: the mean loss is {loss:.4g} nats")
+    value, scored = math.exp(loss), len(windows) * (len(windows[0]) - 1)
     if as_json:
         print(json.dumps({"perplexity": value, "windows": len(windows), "tokens": scored}))
     else:

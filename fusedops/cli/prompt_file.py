@@ -1,4 +1,4 @@
-"""The JSON Lines that `fusedops generate --prompts` reads and writes."""
+"""Reads and writes the JSON Lines of `fusedops generate --prompts`."""
 
 import dataclasses
 import json
@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.requests.prompts import is_conversation
+from fusedops.engine.requests.chat import ChatOptions, is_conversation
 from fusedops.runtime.files import read_text
 
 _PARAMS = [field.name for field in dataclasses.fields(SamplingParams)]
+_CHAT_OPTIONS = [field.name for field in dataclasses.fields(ChatOptions)]
 _PROMPTS = {
     "prompt": ("text or a list of token ids", lambda v: isinstance(v, str) or _is_ids(v)),
     "prompt_token_ids": ("a list of token ids", lambda v: _is_ids(v)),
@@ -18,18 +19,28 @@ _PROMPTS = {
 }
 _RESULTS = ("text", "token_ids", "finish_reason", "outputs")
 
-# Any other key passes through. These would look as if they had been obeyed.
-_UNSUPPORTED = (
-    *("max_new_tokens", "max_completion_tokens", "min_tokens", "do_sample", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
+# Any other key passes through. These, from OpenAI's, vLLM's and transformers' requests, would look
+# as if they had been obeyed.
+_UNSUPPORTED = """
+    max_new_tokens max_completion_tokens max_output_tokens max_length min_new_tokens do_sample
+    repetition_penalty presence_penalty frequency_penalty length_penalty no_repeat_ngram_size
+    logit_bias bad_words bad_words_ids allowed_token_ids typical_p best_of num_beams use_beam_search
+    response_format structured_outputs guided_json guided_regex guided_choice guided_grammar
+    tool_choice functions function_call documents chat_template system system_prompt
+    reasoning_effort enable_thinking prompt_logprobs top_logprobs echo suffix
+    stop_strings stop_sequences eos_token_id include_stop_str_in_output add_special_tokens
+    truncate_prompt_tokens lora_request multi_modal_data prompt_embeds sampling_params extra_body
+""".split()  # noqa: SIM905
 
 
 class Line(NamedTuple):
+    """One request of the file."""
+
     number: int
     fields: dict[str, Any]
     prompt: Any
     params: SamplingParams
+    chat_options: ChatOptions | None  # None unless the prompt is a conversation
 
 
 def read_prompts(path: Path, defaults: SamplingParams) -> list[Line]:
@@ -50,7 +61,7 @@ def read_prompts(path: Path, defaults: SamplingParams) -> list[Line]:
 
 
 def result_of(line: Line, request: RequestOutput) -> dict[str, Any]:
-    """The line's own fields, the first completion's, and all of the completions in `outputs`."""
+    """Join the line's own fields, the first completion's, and all completions as `outputs`."""
     outputs = [dataclasses.asdict(output) for output in request.outputs]
     return line.fields | {key: outputs[0][key] for key in _RESULTS[:3]} | {"outputs": outputs}
 
@@ -67,14 +78,21 @@ def _parse(number: int, value: Any, defaults: SamplingParams) -> Line:
         raise ValueError(f"{keys[0]} is {json.dumps(given[keys[0]])[:40]}, expected {expected}")
     if taken := [key for key in _RESULTS if key in given]:
         raise ValueError(f"the result would overwrite its {taken[0]!r}: rename that key")
+    if given.get("tool_choice") == "auto":  # what `tools` alone means
+        del given["tool_choice"]
     if unsupported := [key for key in _UNSUPPORTED if key in given]:
-        raise ValueError(f"{unsupported[0]} is not supported; the options are {', '.join(_PARAMS)}")
+        options = ", ".join(_PARAMS + _CHAT_OPTIONS)
+        raise ValueError(f"{unsupported[0]} is not supported; the options are {options}")
     own = {key: _whole(given[key]) for key in _PARAMS if key in given}
-    return Line(number, fields, given[keys[0]], dataclasses.replace(defaults, **own))
+    chat = {key: given[key] for key in _CHAT_OPTIONS if key in given}
+    if chat and keys != ["messages"]:
+        raise ValueError(f"{next(iter(chat))} is for the chat template, and needs messages")
+    chat_options = ChatOptions(**chat) if keys == ["messages"] else None
+    return Line(number, fields, given[keys[0]], dataclasses.replace(defaults, **own), chat_options)
 
 
 def _whole(value: Any) -> Any:
-    """pandas writes a column of integers with gaps as floats."""
+    """Turn 2.0 into 2, since pandas writes a column of integers with gaps as floats."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -1,7 +1,11 @@
 """`fusedops quantize`."""
 
+import contextlib
+import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Annotated
 
 import typer
@@ -32,15 +36,41 @@ def quantize(
 
     if calibration is None and sys.stderr.isatty():
         print("Generating calibration text first.", file=sys.stderr)
-    quantize_model(
-        model,
-        out,
-        calibration=calibration,
-        act_bits=act_bits,
-        recipe=recipe,
-        count=samples,
-        seed=seed,
-        device=choose_device(device),
-        progress=lambda layers, total: with_progress(layers, "Quantizing layers", total),
-    )
+    with _unwinding_on_signals():
+        quantize_model(
+            model,
+            out,
+            calibration=calibration,
+            act_bits=act_bits,
+            recipe=recipe,
+            count=samples,
+            seed=seed,
+            device=choose_device(device),
+            progress=lambda layers, total: with_progress(layers, "Quantizing layers", total),
+        )
     print(out)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that the draft is removed."""
+
+    def stop(number: int, _: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_IGN)  # a second one would cut the cleanup short
+        with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
+            print(f"error: stopped by {signal.Signals(number).name}", file=sys.stderr)
+        sys.exit(128 + number)
+
+    # One that is ignored, as under nohup, stays so.
+    numbers = [
+        each
+        for each in signal.Signals
+        if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) == signal.SIG_DFL
+    ]
+    try:
+        for number in numbers:
+            signal.signal(number, stop)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

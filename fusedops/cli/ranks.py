@@ -53,7 +53,14 @@ def _rank(
     dist.init_process_group(backend, store, rank=rank, world_size=world_size)
     try:
         work()
-    except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
+    except (
+        ValueError,
+        OSError,
+        ImportError,
+        MemoryError,
+        FloatingPointError,
+        RuntimeError,
+    ) as error:
         errors.put(str(error)[:2000])
         sys.exit(1)
     dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -12,12 +12,19 @@ from fusedops.engine.core import Engine
 from fusedops.engine.model.decoder import Decoder
 from fusedops.engine.parallel.group import TpGroup, join_ranks
 from fusedops.engine.placement import choose_device, parse_dtype
-from fusedops.engine.running.kv_cache import CACHE_DTYPES, allocate_cache, default_num_pages
+from fusedops.engine.running.kv_cache import (
+    CACHE_DTYPES,
+    allocate_cache,
+    bytes_to_leave_free,
+    cache_budget,
+    pages_within,
+)
 from fusedops.engine.running.runner import ModelRunner
 from fusedops.engine.scheduling.pages import PagePool
 from fusedops.engine.scheduling.scheduler import Scheduler
-from fusedops.runtime.checks import check_choice, check_range
+from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import facts_of
+from fusedops.runtime.sizes import ceil_div
 
 _ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
 _GRAPH_PADDING = 32  # a step that is padded for a CUDA graph has up to this many more rows
@@ -41,11 +48,18 @@ class Options:
     enforce_eager: bool
     load_format: str
     seed: Any
+    revision: str | None
+    gpu_memory_utilization: float | None
 
     def __post_init__(self) -> None:
         check_choice("quantization", self.quantization, _ACT_BITS)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, CACHE_DTYPES)
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        if not isinstance(self.revision, str | None):
+            raise ValueError(f"revision is {self.revision!r}, expected a branch, tag or commit")
+        share = self.gpu_memory_utilization
+        if share is not None and not (isinstance(share, Real) and 0 < float(share) <= 1):
+            raise ValueError(f"gpu_memory_utilization is {share!r}, expected above 0 and at most 1")
         for field in fields(self):
             size = getattr(self, field.name)
             if field.type is int or (field.type == int | None and size is not None):
@@ -64,13 +78,14 @@ def build_engine(
     # Imported here, so that `import fusedops` needs and loads no model library.
     from fusedops.engine.loading.opened import OpenedModel
 
-    opened = OpenedModel(model, is_dummy=options.load_format == "dummy")
+    opened = OpenedModel(model, options.revision, is_dummy=options.load_format == "dummy")
     config, world_size = opened.config, options.tensor_parallel_size
-    max_model_len = options.max_model_len or config.max_positions
-    check_range("max_model_len", max_model_len, 1, config.max_positions)
+    max_model_len = opened.checked_max_model_len(options.max_model_len)
     if opened.reader is None:
         config.check_tensor_parallel_size(world_size)  # before any weight is downloaded
     shard, device = join_ranks(world_size, device)
+    share = None if options.num_pages else options.gpu_memory_utilization
+    left_free = bytes_to_leave_free(device, share)
     act_bits = _ACT_BITS[options.quantization]
     loader = opened.loader(
         dtype, device, act_bits=act_bits, max_model_len=max_model_len, shard=shard
@@ -79,14 +94,16 @@ def build_engine(
     if world_size > 1:
         tp_group = loader.tp_group = _connect(options, config.hidden_size, loader.dtype, device)
     decoder = Decoder(config, loader)
+    loader.checkpoint.warn_of_unused()
     if tp_group:
         tp_group.check_same("weights", decoder.norm.weight.tolist())
 
     cache_dtype, page_size = cache_dtype or decoder.dtype, options.page_size
     max_sequences, max_tokens = options.max_num_seqs, options.max_num_batched_tokens
-    num_pages = options.num_pages or default_num_pages(
-        decoder, cache_dtype, page_size, max_model_len, max_sequences, max_tokens
-    )
+    if (num_pages := options.num_pages) is None:
+        budget = cache_budget(decoder, max_sequences, max_tokens, left_free)
+        most_usable = max_sequences * ceil_div(max_model_len, page_size)
+        num_pages = min(pages_within(budget, decoder, page_size, cache_dtype), most_usable)
     num_pages = tp_group.minimum(num_pages) if tp_group else num_pages
     runner = ModelRunner(
         decoder,
@@ -97,9 +114,7 @@ def build_engine(
     )
     pool = PagePool(num_pages, page_size)
     scheduler = Scheduler(pool, max_sequences, max_tokens, options.enable_prefix_caching)
-    return Engine(
-        runner, scheduler, opened.tokenizer, opened.end_tokens, max_model_len, options.seed
-    )
+    return Engine(runner, scheduler, opened, max_model_len, options.seed)
 
 
 def _connect(options: Options, hidden: int, dtype: torch.dtype, device: torch.device) -> TpGroup:

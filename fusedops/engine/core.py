@@ -5,15 +5,19 @@ import random
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fusedops.engine.outputs import CompletionOutput, RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.requests.completion import Completion
+from fusedops.engine.requests.detokenizer import Vocabulary
 from fusedops.engine.requests.prompts import Limits
 from fusedops.engine.running.runner import LaunchedStep, ModelRunner
-from fusedops.engine.running.sampler import sampling_row
+from fusedops.engine.running.sampler import NON_FINITE, sampling_row
 from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
+
+if TYPE_CHECKING:
+    from fusedops.engine.loading.opened import OpenedModel
 
 
 class Engine:
@@ -23,15 +27,17 @@ class Engine:
         self,
         runner: ModelRunner,
         scheduler: Scheduler,
-        tokenizer: Any,
-        end_tokens: frozenset[int],
+        opened: "OpenedModel",
         max_model_len: int,
         seed: int,
     ) -> None:
         self.runner, self.model, self.scheduler = runner, runner.model, scheduler
-        self.tokenizer, self._end_tokens = tokenizer, end_tokens
+        self.tokenizer, self.generation_config = opened.tokenizer, opened.generation_config
+        vocab_size = self.model.config.vocab_size
+        self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer, vocab_size)
+        self._end_tokens = frozenset(t for t in opened.end_tokens if 0 <= t < vocab_size)
         cache_tokens = scheduler.pool.num_pages * scheduler.pool.page_size
-        self.limits = Limits(max_model_len, cache_tokens, self.model.config.vocab_size)
+        self.limits = Limits(max_model_len, cache_tokens, vocab_size)
         # With two, the host prepares a step while the device runs the one before.
         self.steps_in_flight = 2 if self.model.device.type == "cuda" else 1
         self.lock = threading.RLock()
@@ -41,7 +47,7 @@ class Engine:
         self._completion_of: dict[Sequence, Completion] = {}
         self._needs_rebuild = self._is_busy = self._is_closed = False
         self._aborts: deque[Completion] = deque()
-        # The completions that have gained a token since they were last reported.
+        # The completions that have gained a token or failed since they were last reported.
         self.advanced: dict[Completion, None] = {}
 
     def open(self, request: RequestOutput, params: SamplingParams) -> list[Completion]:
@@ -56,7 +62,7 @@ class Engine:
             row = sampling_row(params, seed, limits.vocab_size)
             completions.append(
                 Completion(
-                    request, output, params, row, max_length, self._end_tokens, self.tokenizer
+                    request, output, params, row, max_length, self._end_tokens, self.vocabulary
                 )
             )
         return completions
@@ -117,10 +123,32 @@ class Engine:
             if completion := self._completion_of.get(sequence):
                 if completion.output.index == 0:
                     completion.request.num_cached_tokens = sequence.num_cached or 0
+                if token == NON_FINITE:
+                    self._fail_or_retry(completion)
+                    continue
                 self.advanced[completion] = None
                 completion.append(token, logprobs.get(row))
                 if completion.output.finish_reason:
                     self._retire(completion)
+
+    def _fail_or_retry(self, completion: Completion) -> None:
+        """Handle non-finite logits, without letting one request spoil another.
+
+        Attention multiplies a masked NaN by zero, so a bad token can spoil the KV of the prefix
+        before it. A request that took pages from the prefix cache therefore tries again alone.
+        """
+        sequence = completion.sequence
+        self.scheduler.pool.unpublish(sequence.pages)
+        if sequence.has_shared_pages:
+            self.scheduler.remove(sequence)
+            del self._completion_of[sequence]
+            sequence.reads_prefix_cache = False
+            completion.restart()
+            self._enqueue(completion)
+        else:
+            self.advanced[completion] = None
+            completion.fail(self.model.describe_non_finite())
+            self._retire(completion)
 
     def _enqueue(self, completion: Completion) -> None:
         self._completion_of[completion.sequence] = completion

@@ -1,23 +1,34 @@
 """`LLM`, the engine's public interface."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from fusedops.engine.assembly import Options, build_engine
 from fusedops.engine.core import Engine
-from fusedops.engine.generation import Request, open_requests, results_in_order, text_pieces
+from fusedops.engine.generation import (
+    Request,
+    describe_failures,
+    open_requests,
+    results_in_order,
+    text_pieces,
+)
 from fusedops.engine.outputs import RequestOutput, snapshot
 from fusedops.engine.params import SamplingParams
-from fusedops.engine.requests.prompts import (
+from fusedops.engine.requests.chat import (
+    ChatOptions,
     Conversation,
-    Prompt,
     as_conversations,
     chat_prompt,
     is_conversation,
 )
+from fusedops.engine.requests.prompts import Prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
@@ -50,6 +61,10 @@ class LLM:
         enforce_eager: use no CUDA graphs.
         load_format: ``"dummy"`` makes random weights, and needs only config.json.
         seed: for requests that have none of their own.
+        revision: a Hub model's branch, tag or commit.
+        gpu_memory_utilization: the share of the GPU's total memory for the weights, activations
+            and KV cache together. By default the KV cache takes 90% of what the weights leave
+            free. It has no effect on CPU, or with `num_pages`.
     """
 
     def __init__(
@@ -71,6 +86,8 @@ class LLM:
         enforce_eager: bool = False,
         load_format: str = "auto",
         seed: int = 0,
+        revision: str | None = None,
+        gpu_memory_utilization: float | None = None,
     ) -> None:
         options = Options(
             dtype=dtype,
@@ -87,6 +104,8 @@ class LLM:
             enforce_eager=enforce_eager,
             load_format=load_format,
             seed=seed,
+            revision=revision,
+            gpu_memory_utilization=gpu_memory_utilization,
         )
         self._open_engine: Engine | None = build_engine(model, device, options)
         self._added: dict[str, Request] = {}  # until `step` has reported their end
@@ -114,25 +133,41 @@ class LLM:
             raise ValueError("the LLM is closed: make a new one")
         return self._open_engine
 
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Return the model's transformers tokenizer."""
+        if self._engine.tokenizer is None:
+            raise ValueError("the model has no tokenizer")
+        return self._engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return what a request without its own uses: those of generation_config.json."""
+        return self._engine.generation_config.sampling_params()
+
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue every prompt, batched, and return the results in order.
 
+        A completion whose logits become NaN or infinite finishes with ``"error"``, and a warning
+        gives the cause. The others go on.
+
         Args:
             prompts: one string, or a list whose items are strings or lists of token ids.
-            sampling_params: one for all, or one for each prompt.
+            sampling_params: one for all, or one for each prompt; by default the model's own.
             use_tqdm: show a progress bar, if stderr is a terminal.
         """
         each_prompt = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         params = sampling_params
         if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(each_prompt)
+            params = [params or self.get_default_sampling_params()] * len(each_prompt)
         if len(params) != len(each_prompt):
             raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
         request_ids = [str(index) for index in range(len(params))]
         requests = open_requests(self._engine, request_ids, each_prompt, params)
-        return list(results_in_order(self._engine, requests, use_tqdm))
+        results = list(results_in_order(self._engine, requests, use_tqdm))
+        if failures := describe_failures(results):
+            warnings.warn(failures, RuntimeWarning, stacklevel=2)
+        return results
 
     def chat(
         self,
@@ -140,9 +175,31 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the model's chat template."""
-        prompts = [chat_prompt(self._engine.tokenizer, each) for each in as_conversations(messages)]
+        """Answer one conversation, or a list of them, through the model's chat template.
+
+        Args:
+            messages: each has a ``role``, and ``content`` that is text or a list of text parts.
+            sampling_params: as in `generate`.
+            use_tqdm: as in `generate`.
+            tools: JSON schemas of functions, for the template. Calls come back as plain text.
+            chat_template_kwargs: more variables for the template, such as ``enable_thinking``.
+            add_generation_prompt: start the assistant's turn. It is on unless the last message
+                is continued.
+            continue_final_message: go on with the last message, rather than answer it.
+        """
+        options = ChatOptions(
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        tokenizer = self._engine.tokenizer
+        prompts = [chat_prompt(tokenizer, each, options) for each in as_conversations(messages)]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -151,9 +208,9 @@ class LLM:
         """Continue one prompt, or answer one conversation, a piece of text for each token.
 
         No piece splits a character or shows a part of a stop string, so some are empty. Closing
-        the iterator aborts the request.
+        the iterator aborts the request. Logits that are NaN or infinite raise `FloatingPointError`.
         """
-        params = sampling_params or SamplingParams()
+        params = sampling_params or self.get_default_sampling_params()
         if self._engine.tokenizer is None:
             raise ValueError("the model has no tokenizer, so it has no text to stream: use step")
         if getattr(params, "n", 1) != 1:
@@ -170,7 +227,7 @@ class LLM:
         with self._engine.lock:
             if request_id in self._added:
                 raise ValueError(f"request {request_id} is already running: choose another id")
-            params = params or SamplingParams()
+            params = params or self.get_default_sampling_params()
             (completions,) = open_requests(self._engine, [request_id], [prompt], [params])
             try:
                 self._added[request_id] = completions
@@ -180,7 +237,7 @@ class LLM:
                 raise
 
     def step(self) -> list[RequestOutput]:
-        """Run the model once. Returns all that each request has so far, if it has gained a token.
+        """Run the model once, and return all that each request has so far, if it has changed.
 
         After an error or Ctrl-C the requests are still there, and go on at the next call.
         """

@@ -1,4 +1,4 @@
-"""How a request is sampled, and when it stops."""
+"""`SamplingParams`: how a request is sampled, and when it stops."""
 
 import math
 import sys
@@ -18,12 +18,14 @@ class SamplingParams:
         top_p: keep the fewest likeliest tokens whose probabilities reach this.
         top_k: keep this many likeliest tokens; 0 or -1 keeps all.
         min_p: drop tokens less likely than this share of the likeliest.
-        seed: gives the same draws whatever else is in the batch.
+        seed: gives the same samples whatever else is in the batch.
         max_tokens: for each completion; None goes on to the model's length.
         stop: strings that end a completion. They are left out of its text.
         stop_token_ids: tokens that end a completion, besides the model's end tokens.
         ignore_eos: go on past the model's end tokens.
         logprobs: report this many likeliest tokens at each step, and the chosen one; -1 for all.
+        min_tokens: no end token, stop token or stop string ends a completion before this many.
+        skip_special_tokens: leave special tokens out of the text.
     """
 
     n: int = 1
@@ -37,6 +39,11 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        check_lengths(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _RULES:
@@ -44,6 +51,14 @@ class SamplingParams:
             if not accepts(value):
                 raise ValueError(f"{name} is {value!r}, expected {expected}")
         object.__setattr__(self, name, value)
+
+
+def check_lengths(params: SamplingParams) -> None:
+    """Check the one rule that involves two fields, which may be set in either order."""
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise ValueError(
+            f"min_tokens is {params.min_tokens}, expected at most max_tokens={params.max_tokens}"
+        )
 
 
 def stop_strings(params: SamplingParams) -> Sequence[str]:
@@ -77,5 +92,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "stop": ("non-empty strings", lambda v: v is None or _is_text(v) or _is_list_of(v, _is_text)),
     "stop_token_ids": ("a list of token ids", lambda v: v is None or _is_list_of(v, _is_int)),
     "ignore_eos": ("True or False", lambda v: v in (True, False, None)),
+    "min_tokens": ("an integer of at least 0", lambda v: _is_int(v, 0)),
+    "skip_special_tokens": ("True or False", lambda v: v in (True, False)),
     "logprobs": ("an integer of at least -1, or None", lambda v: v is None or _is_int(v, -1)),
 }

@@ -16,8 +16,9 @@ CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n18:15,374,44\n18:16,2000,0\n"
         CLEAN.replace(",", " \t").upper(),
         "Requests of May\n\n" + CLEAN + ",,\n\n",
         'GeneratedTokens,"ContextTokens"\n44,"374"\n9,0\n0,2000',
+        CLEAN + "Total,2374,44\nAverage:,1187.0,22\n",
     ],
-    ids=["clean", "windows", "semicolons", "tabs", "title-and-blanks", "reordered"],
+    ids=["clean", "windows", "semicolons", "tabs", "title-and-blanks", "reordered", "total"],
 )
 def test_a_trace_as_people_save_it(tmp_path, text):
     (tmp_path / "t.csv").write_bytes(text.encode())
@@ -30,6 +31,8 @@ def test_a_trace_as_people_save_it(tmp_path, text):
         (CLEAN.replace("2000", "2.000"), "line 3 has a length of '2.000'"),
         (CLEAN.replace("2000", "2,000"), "line 3 has 4 cells"),
         (CLEAN.replace(",44", ""), "line 2 has a length of ''"),
+        (CLEAN + ",2374,44\n", "line 4 is the total of the lines above it"),
+        (CLEAN + "Gesamt,2374,44\n", "line 4 is the total of the lines above it"),
         ("a,b\n1,2\n", "no header names the columns"),
         ("ContextTokens,GeneratedTokens\n", "holds no request"),
     ],
@@ -38,6 +41,11 @@ def test_an_ambiguous_trace_names_the_cause(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(ValueError, match=rf"t\.csv.* {message}"):
         read_trace(tmp_path / "t.csv")
+
+
+def test_a_request_that_happens_to_equal_the_first_two_is_kept(tmp_path):
+    (tmp_path / "t.csv").write_text("ContextTokens,GeneratedTokens\n1,1\n1,1\n2,2\n5,1\n")
+    assert len(read_trace(tmp_path / "t.csv").requests) == 4
 
 
 def test_the_built_in_trace_has_the_stated_shape():

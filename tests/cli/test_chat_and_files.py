@@ -1,17 +1,28 @@
 import io
 import json
+import shutil
 
 import pytest
+import torch
 
 from fusedops import LLM
+from tests.engine.test_chat import TEMPLATE, TOOLS
+from tests.engine.test_non_finite import spoil_token
 from tests.engine.tiny import add_byte_tokenizer, greedy, save_tiny
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny(folder, vocab_size=257, max_position_embeddings=256)
+    add_byte_tokenizer(folder)
+    return folder
+
+
 @pytest.fixture
-def model(tmp_path):
-    save_tiny(tmp_path, vocab_size=257, max_position_embeddings=256)
-    add_byte_tokenizer(tmp_path)
-    return tmp_path
+def model(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "model")
 
 
 def test_chat_keeps_the_conversation(model, run, monkeypatch):
@@ -59,6 +70,10 @@ def test_a_file_of_prompts(model, run, encoding, newline):
         ('{"prompt": "a", "text": "b"}', "would overwrite its 'text'"),
         ('{"prompt": "a", "max_new_tokens": 2}', "line 2: max_new_tokens is not supported"),
         ('{"prompt": "a", "ignore_eos": "false"}', "line 2: ignore_eos is 'false'"),
+        ('{"messages": [{"role": "user"}]}', "line 2: a user message has no content"),
+        ('{"prompt": "a", "response_format": {}}', "line 2: response_format is not supported"),
+        ('{"prompt": "a", "tools": [{}]}', "line 2: tools is for the chat template"),
+        ('{"prompt": "a", "min_tokens": 99}', "line 2: min_tokens is 99"),
         ('""', "request on line 2 has an empty prompt"),
         ("[999]", "request on line 2 has token id 999"),
     ],
@@ -77,3 +92,55 @@ def test_results_reach_stdout_while_a_terminal_shows_the_bar(model, run, monkeyp
         "generate", "--model", model, "--prompts", model / "in.jsonl", "--max-tokens=1"
     )
     assert (len(out.splitlines()), "Generating" in err) == (2, True)
+
+
+def test_a_line_passes_its_tools_and_variables_to_the_template(model, run):
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    messages = [{"role": "user", "content": "hi"}]
+    extras = [{}, {"tools": TOOLS}, {"chat_template_kwargs": {"mood": "calm"}}]
+    lines = [{"messages": messages, "logprobs": 0, **extra} for extra in extras]
+    (model / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    _, out, _ = run("generate", "--model", model, "--prompts", model / "in.jsonl", "--max-tokens=1")
+    scores = [json.loads(line)["outputs"][0]["cumulative_logprob"] for line in out.splitlines()]
+    llm = LLM(model)
+    expected = [llm.chat(messages, greedy(1, logprobs=0), **extra)[0] for extra in extras]
+    assert scores == pytest.approx([r.outputs[0].cumulative_logprob for r in expected], abs=1e-4)
+    assert len(set(scores)) == 3
+
+
+def test_non_finite_logits_fail_each_command_with_the_cause(model, run):
+    spoil_token(model, LLM(model).get_tokenizer().encode("x")[0])
+    (model / "in.jsonl").write_text('"a"\n"x"\n"b"\n')
+    code, out, err = run(
+        "generate", "--model", model, "--prompts", model / "in.jsonl", "--max-tokens=1"
+    )
+    reasons = [json.loads(line)["finish_reason"] for line in out.splitlines()]
+    assert (code, reasons) == (1, ["length", "error", "length"])
+    assert "error: request on line 2 failed: the model's logits are NaN or infinite" in err
+
+    (model / "text.txt").write_text("some text " * 20)
+    for arguments in (
+        ("generate", "x"),
+        ("perplexity", "--text", model / "text.txt", "--context=64", "--json"),
+    ):
+        code, out, err = run(*arguments, "--model", model)
+        assert (code, out, err.count("\n"), "NaN or infinite" in err) == (1, "", 1, True)
+
+    (model / "text.txt").write_text("other words " * 20)
+    code, _, err = run(
+        "quantize", "--model", model, "--calibration", model / "text.txt", "--out", model / "q"
+    )
+    assert code == 1
+    assert err == "error: tensor model.embed_tokens.weight holds an infinity or a NaN\n"
+
+
+def test_a_text_with_tokens_that_the_model_lacks_is_refused(tmp_path, run):
+    save_tiny(tmp_path, vocab_size=96)
+    add_byte_tokenizer(tmp_path)
+    (text := tmp_path / "text.txt").write_text("some text " * 10)
+    for arguments in (
+        ("perplexity", "--text", text),
+        ("quantize", "--calibration", text, "--out", tmp_path / "q"),
+    ):
+        code, _, err = run(*arguments, "--model", tmp_path)
+        assert (code, err.count("\n"), "token id 220" in err) == (1, 1, True)

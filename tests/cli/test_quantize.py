@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import fusedops
 from fusedops import LLM
 from fusedops.engine.quantizing import folder, pipeline
+from fusedops.engine.quantizing.output_folder import new_folder
 from tests.engine.tiny import (
     add_byte_tokenizer,
     edit_json,
@@ -21,6 +22,8 @@ from tests.engine.tiny import (
     tokens_of,
 )
 from tests.support import counted
+
+pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
 
 TEXT = "".join(f"Line {n}: the café's {n * n} cups, <|not a token|>.\n" for n in range(24))
 # Written by the first release of format version 1, from a tiny random model. Never regenerate it.
@@ -76,7 +79,7 @@ def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypat
 
 
 def test_without_text_it_calibrates_on_the_models_own(tmp_path, run):
-    save_tiny(tmp_path / "float")
+    save_tiny(tmp_path / "float", max_position_embeddings=32)
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
         assert (
@@ -112,7 +115,7 @@ def test_a_failure_leaves_nothing_and_a_full_folder_is_kept(tmp_path, run, text,
 
 def test_finished_work_is_kept_if_the_folder_fills_meanwhile(tmp_path):
     def fill(out):
-        with folder.new_folder(out) as draft:
+        with new_folder(out) as draft:
             (draft / "weights").write_text("done")
             out.mkdir()
             (out / "log").touch()

@@ -46,6 +46,7 @@ def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
     return {name.rpartition(".")[2]: weight for name, weight in expected.items()}
 
 
+@pytest.mark.filterwarnings("error:.*tensors unused")
 @pytest.mark.parametrize(
     ("weights", "act_bits"),
     [

@@ -124,7 +124,7 @@ def test_the_engine_survives_an_interrupt(folder, monkeypatch):
     llm, prompts = LLM(folder), random_prompts(20, 3)
     expected = tokens_of(llm.generate(prompts, greedy(4)))
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

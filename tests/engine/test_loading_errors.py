@@ -1,6 +1,7 @@
 """Each fault in a model's files gives one line that names it."""
 
 import re
+import shutil
 
 import huggingface_hub
 import pytest
@@ -32,6 +33,34 @@ FAULTS = {
         "quantization method 'gptq' is not supported",
     ),
     "bad field": (config(hidden_size="wide"), "config.json is not a valid llama config"),
+    "not causal": (config(is_causal=False), "is_causal False is not supported"),
+    "per layer": (config(per_layer_config={"1": {"head_dim": 8}}), "per_layer_config {'1'"),
+    "other weights": (config(transformers_weights="b.safetensors"), "transformers_weights 'b."),
+    "other config": (config(configuration_files=["config.4.0.0.json"]), "configuration_files"),
+    "partial rope": (
+        config(rope_scaling={"type": "linear", "factor": 2.0}, partial_rotary_factor=0.5),
+        "partial_rotary_factor is not supported for llama",
+    ),
+    "kv heads": (config(num_key_value_heads=3), "num_key_value_heads is 3, which doesn't divide"),
+    "no window": (config(model_type="mistral", sliding_window=0), "sliding_window is 0"),
+    "chunked layers": (
+        config(model_type="qwen3", layer_types=["full_attention", "chunked_attention"]),
+        "layer type 'chunked_attention' is not supported",
+    ),
+    "bidirectional": (
+        config(model_type="gemma3_text", rope_parameters=None, use_bidirectional_attention=True),
+        "use_bidirectional_attention True is not supported",
+    ),
+    "mxfp4": (config(quantization_config={"quant_method": "mxfp4"}), "method 'mxfp4' is not"),
+    "adapter": (
+        lambda f: (f / "adapter_config.json").write_text('{"peft_type": "LORA"}'),
+        "adapter_config.json: a PEFT or LoRA adapter is not supported",
+    ),
+    "float eos": (config(eos_token_id=1.0), "eos_token_id"),
+    "text eos": (
+        lambda f: edit_json(f / "generation_config.json", eos_token_id="</s>"),
+        "generation_config.json: eos_token_id is '</s>', expected token ids",
+    ),
     "no layers": (config(num_hidden_layers=0), "num_hidden_layers is 0"),
     "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),
     "cut config": (lambda f: truncate(f / "config.json", 40), "config.json is not valid JSON"),
@@ -67,9 +96,15 @@ def assert_refused(model, message, **options):
     assert "\n" not in str(caught.value)
 
 
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("sound"))
+    return folder
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_folder(tmp_path, fault):
-    save_tiny(tmp_path)
+def test_a_faulty_folder(tmp_path, sound, fault):
+    shutil.copytree(sound, tmp_path, dirs_exist_ok=True)
     damage, message = FAULTS[fault]
     damage(tmp_path)
     assert_refused(tmp_path, message)
@@ -103,10 +138,11 @@ def test_a_missing_model(tmp_path, monkeypatch):
         ({"device": "cuda:99"}, "device is 'cuda:99', and this machine has"),
         ({"quantization": "awq"}, "quantization is 'awq'"),
         ({"max_num_seqs": None}, "max_num_seqs is None"),
+        ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization is 1.5, expected above 0"),
+        ({"revision": 3}, "revision is 3"),
         ({"page_size": 0}, "page_size is 0"),
         ({"max_model_len": 129}, "max_model_len is 129, expected 1 to 128"),
     ],
 )
-def test_a_bad_option(tmp_path, options, message):
-    save_tiny(tmp_path)
-    assert_refused(tmp_path, message, **options)
+def test_a_bad_option(sound, options, message):
+    assert_refused(sound, message, **options)

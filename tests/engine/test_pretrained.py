@@ -7,6 +7,7 @@ import transformers
 
 import fusedops
 from fusedops import LLM
+from fusedops.engine.loading.opened import OpenedModel
 from tests.engine.tiny import greedy, tokens_of
 
 pytestmark = pytest.mark.hub
@@ -61,3 +62,11 @@ def test_a_downloaded_model_loads_offline(monkeypatch):
     LLM(SMOLLM)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert LLM(SMOLLM).generate(PROMPTS[0], greedy(1))[0].outputs[0].text == " Paris"
+
+
+def test_a_revision_picks_the_commit(monkeypatch):
+    folder = OpenedModel(SMOLLM, revision="main").source.folder
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert OpenedModel(SMOLLM, revision=folder.name).source.folder == folder
+    with pytest.raises(FileNotFoundError, match="revision 'absent'"):
+        LLM(SMOLLM, revision="absent")

@@ -151,3 +151,23 @@ def add_byte_tokenizer(folder):
     )
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def add_sentencepiece_tokenizer(folder):
+    """Llama 2's kind: a few pieces, a token for each other byte, and a BOS. It has 268 tokens."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", "a", "b", "E", "N", "D", "▁a", "▁b", "EN"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    merges = [("▁", "a"), ("▁", "b"), ("E", "N")]
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def make_model_say(monkeypatch, tokens):
+    """Make the sampler give these tokens, one for each step."""
+    script = iter(tokens)
+    monkeypatch.setattr(
+        "fusedops.engine.running.sampler.sample",
+        lambda logits, **_: logits.new_full((len(logits),), next(script, 0), dtype=torch.int32),
+    )

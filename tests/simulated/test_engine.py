@@ -9,6 +9,7 @@ import torch.distributed as dist
 import fusedops
 import gpusim
 from fusedops import LLM
+from tests.engine.test_non_finite import spoil_token
 from tests.engine.test_pretrained import PROMPTS, SMOLLM
 from tests.engine.tiny import greedy, random_prompts, save_tiny, tokens_of
 from tests.ranks import run_ranks
@@ -95,3 +96,28 @@ def test_values_are_checked_except_inside_a_capture(checked):
         result = fusedops.rope(q, q, positions, *tables)
     graph.replay()
     torch.testing.assert_close(result, expected)
+
+
+def test_min_tokens_and_a_failed_request_go_through_graphs(tmp_path, replays):
+    save_tiny(tmp_path)
+    prompts = [[1, 2], [3, 4]]
+    (first, second) = tokens_of(LLM(tmp_path, device="cpu").generate(prompts, greedy(4)))
+    spoil_token(tmp_path, second[1])
+    params = [greedy(5, min_tokens=4, stop_token_ids=[first[2], second[1]]), greedy(5)]
+    with pytest.warns(RuntimeWarning, match="request 1 failed"):
+        expected = LLM(tmp_path, device="cpu").generate(prompts, params)
+    with pytest.warns(RuntimeWarning, match="request 1 failed"), LLM(tmp_path) as llm:
+        assert llm.generate(prompts, params) == expected
+    assert replays
+
+
+def test_gpu_memory_utilization_bounds_the_engines_memory(tmp_path):
+    save_tiny(tmp_path, max_position_embeddings=2**16)
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    share = 2**28
+    with LLM(tmp_path, gpu_memory_utilization=share / total_bytes) as llm:
+        cache_bytes = sum(each.nbytes for layer in llm._engine.runner.cache for each in layer)
+        assert 0.7 * share < cache_bytes < share
+        assert free_bytes - torch.cuda.mem_get_info()[0] <= share
+    with pytest.raises(MemoryError, match="no room for the KV cache"):
+        LLM(tmp_path, gpu_memory_utilization=2**20 / total_bytes)

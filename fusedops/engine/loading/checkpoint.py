@@ -1,5 +1,6 @@
 """Named tensors from a folder of safetensors files."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from fusedops.engine.loading.errors import blame
 from fusedops.engine.loading.source import read_json
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# Old checkpoints store RoPE's tables, and compressed-tensors each weight's shape. Both follow from
+# config.json.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "weight_shape")
+_MAX_NAMED = 16
 
 
 class Checkpoint:
@@ -25,6 +30,7 @@ class Checkpoint:
                 file = safe_open(path, framework="pt")
             self._files.update(dict.fromkeys(file.keys(), (path, file)))
         self._modules = {name.rpartition(".")[0] for name in self._files}
+        self._unused = {name for name in self._files if not name.endswith(_DERIVED)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -59,9 +65,20 @@ class Checkpoint:
             )
         return file.get_tensor(name)
 
+    def warn_of_unused(self) -> None:
+        """Name the tensors that nothing has read, since config.json may describe another model."""
+        if names := sorted(self._unused):
+            more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+            warnings.warn(
+                f"{self.folder}: the model that config.json describes leaves these tensors unused: "
+                f"{', '.join(names[:_MAX_NAMED])}{more}",
+                stacklevel=4,
+            )
+
     def _entry(self, name: str) -> tuple[Path, safe_open]:
         if name not in self._files:
             raise ValueError(f"{self.folder}: tensor {name} is missing from the checkpoint")
+        self._unused.discard(name)
         return self._files[name]
 
 

@@ -9,15 +9,31 @@ from fusedops.engine.loading.families import FAMILIES
 from fusedops.engine.loading.source import read_json
 from fusedops.engine.model.config import ModelConfig
 
+# Settings that transformers honours in any family, each with the values that change nothing.
+_UNSUPPORTED: dict[str, list[object]] = {
+    "is_causal": [True],
+    "per_layer_config": [{}],
+    "configuration_files": [[]],
+    "transformers_weights": ["model.safetensors"],
+}
+
 
 def read_hf_config(folder: Path) -> PreTrainedConfig:
     """Parse config.json with transformers, which knows each field's default and old spellings."""
     path = folder / "config.json"
+    if (adapter := folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{adapter}: a PEFT or LoRA adapter is not supported; "
+            "merge it with PEFT's merge_and_unload, and save that model to a folder of its own"
+        )
     settings = read_json(path)
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         settings["model_type"] = "ministral"  # as AutoConfig does
     with blame(str(path)):
         require("model type", settings.get("model_type"), FAMILIES)
+        for name, neutral in _UNSUPPORTED.items():
+            if settings.get(name) not in (None, *neutral):
+                raise ValueError(f"{name} {settings[name]!r} is not supported")
     with blame(f"{path} is not a valid {settings['model_type']} config"):
         return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
 
@@ -30,12 +46,3 @@ def model_config(hf: PreTrainedConfig) -> ModelConfig:
         if not architecture.endswith("ForCausalLM"):
             raise ValueError(f"architecture {architecture!r} does not generate text")
     return FAMILIES[hf.model_type](hf)
-
-
-def read_end_tokens(hf: PreTrainedConfig, folder: Path) -> frozenset[int]:
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    tokens: set[int] = set()
-    for entry in (hf.eos_token_id, generation.get("eos_token_id")):
-        tokens.update([entry] if isinstance(entry, int) else entry or ())
-    return frozenset(tokens)

@@ -13,7 +13,7 @@ class RandomCheckpoint(Checkpoint):
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self._files, self._modules = {}, set()
+        self._files, self._modules, self._unused = {}, set(), set()
 
     def read(self, name: str, *shape: int, types: tuple[str, ...] = ()) -> Tensor:
         """Make a tensor that keeps activations near 1, seeded by its name so that ranks agree."""

@@ -65,7 +65,7 @@ class CheckpointLoader:
             return self._quantized_linear(weight, self._bias(modules, k) if has_bias else None)
         floats, bias = self._read_floats(modules, k), self._bias(modules, k) if has_bias else None
         if self._quantizes_floats or not self.repacks:
-            return self._float_linear(floats, bias)
+            return self._float_linear(" or ".join(modules), floats, bias)
         return fastest_dense_linear(floats, bias)
 
     def stacked_experts(
@@ -90,12 +90,12 @@ class CheckpointLoader:
         else:
             stored = self.checkpoint.read(name, num_experts, total_size(n), k.size)
         parts = take_spans(stored[..., k.as_slice()], n, 1)
-        return self._float_linear(self._concatenate(parts, dim=1), bias)
+        return self._float_linear(name, self._concatenate(parts, dim=1), bias)
 
     def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
         if not (quantized := self._quantized_modules(modules)):
             floats = self._read_floats(modules, k).unflatten(0, (num_experts, -1))
-            return self._float_linear(floats, None)
+            return self._float_linear(f"{next(iter(modules))} or another expert", floats, None)
         if (weight := self._read_quantized(modules, k, num_experts)) is None:
             raise ValueError(
                 f"{self.checkpoint.folder}: {quantized[0]} and the layer's other experts are "
@@ -127,10 +127,13 @@ class CheckpointLoader:
         assert self.act_bits is not None
         return QuantizedLinear(weight.to(self.device), bias, self.act_bits)
 
-    def _float_linear(self, weight: Tensor, bias: Tensor | None) -> ExpertLinear:
-        if self._quantizes_floats:
+    def _float_linear(self, name: str, weight: Tensor, bias: Tensor | None) -> ExpertLinear:
+        if not self._quantizes_floats:
+            return DenseLinear(weight, bias)
+        try:
             return self._quantized_linear(quantize_weight(weight), bias)
-        return DenseLinear(weight, bias)
+        except ValueError as error:
+            raise ValueError(f"{name} can't be quantized: {error}") from None
 
     def _read_floats(self, modules: Modules, k: Span) -> Tensor:
         parts = []

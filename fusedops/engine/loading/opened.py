@@ -5,9 +5,10 @@ import os
 import torch
 
 from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.config import model_config, read_end_tokens, read_hf_config
+from fusedops.engine.loading.config import model_config, read_hf_config
 from fusedops.engine.loading.dummy import RandomCheckpoint
 from fusedops.engine.loading.errors import blame
+from fusedops.engine.loading.generation_config import GenerationConfig
 from fusedops.engine.loading.loader import CheckpointLoader
 from fusedops.engine.loading.readers import reader_for
 from fusedops.engine.loading.source import ModelSource
@@ -19,9 +20,11 @@ from fusedops.engine.placement import auto_dtype
 class OpenedModel:
     """Everything about a model that is known before its weights are downloaded."""
 
-    def __init__(self, model: str | os.PathLike[str], is_dummy: bool = False) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, is_dummy: bool = False
+    ) -> None:
         self.is_dummy = is_dummy
-        self.source = ModelSource(model)
+        self.source = ModelSource(model, revision)
         folder = self.source.folder
         hf = read_hf_config(folder)
         with blame(str(folder / "config.json")):
@@ -29,7 +32,18 @@ class OpenedModel:
             self.reader = reader_for(getattr(hf, "quantization_config", None))
         self.stored_dtype = hf.dtype if isinstance(hf.dtype, torch.dtype) else None
         self.tokenizer = load_tokenizer(folder, hf)
-        self.end_tokens = read_end_tokens(hf, folder)
+        self.generation_config = GenerationConfig(folder)
+        tokenizer_eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        self.end_tokens = self.generation_config.end_tokens(hf.eos_token_id, tokenizer_eos)
+        self._is_length_capped = self.config.max_positions < hf.max_position_embeddings
+
+    def checked_max_model_len(self, requested: int | None) -> int:
+        """Return the requested length if the model can run it, or by default the longest."""
+        longest = self.config.max_positions
+        if requested is not None and requested > longest:
+            reason = ": longrope's long_factor is not supported" if self._is_length_capped else ""
+            raise ValueError(f"max_model_len is {requested}, expected 1 to {longest}{reason}")
+        return requested or longest
 
     def loader(
         self,

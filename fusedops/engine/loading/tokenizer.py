@@ -2,16 +2,20 @@
 
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from fusedops.engine.loading.errors import blame
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(folder: Path, hf_config: PreTrainedConfig) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(folder: Path, hf_config: PreTrainedConfig) -> TokenizersBackend | None:
     # Without a vocabulary transformers makes an empty tokenizer, rather than failing.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     with blame(f"the tokenizer in {folder} can't be read"):
-        return AutoTokenizer.from_pretrained(folder, config=hf_config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=hf_config, trust_remote_code=False)
+        # Incremental decoding needs the tokenizers library, which a few classes don't use.
+        if not isinstance(tokenizer, TokenizersBackend):
+            tokenizer = TokenizersBackend.from_pretrained(folder)
+    return tokenizer

@@ -16,6 +16,7 @@ from fusedops.engine.model.weights import Modules, WeightLoader
 from fusedops.engine.parallel.group import TpGroup
 from fusedops.engine.parallel.overlap import GemmShape
 from fusedops.engine.parallel.sharding import Shard, whole
+from fusedops.runtime.checks import check_range
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class AttentionSpec:
     o_bias: bool = False
     qk_norm: Literal["per_head", "across_heads"] | None = None
     sinks: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_kv_heads < 1 or self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"num_key_value_heads is {self.num_kv_heads}, "
+                f"which doesn't divide {self.num_heads} attention heads"
+            )
+        if self.sliding_window is not None:
+            check_range("sliding_window", self.sliding_window, 1)
 
     def tp_obstacle(self, world_size: int) -> str | None:
         """Name the size that `world_size` ranks can't divide, if there is one."""

@@ -102,6 +102,14 @@ class Decoder:
         softcap = self.config.logit_softcap
         return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
+    def describe_non_finite(self) -> str:
+        """Say what can have made this model's logits NaN or infinite, and what to do."""
+        if self.dtype == torch.float16:
+            cause = "float16 overflowed (use dtype bfloat16 or float32), or a weight is not finite"
+        else:
+            cause = "the checkpoint has a weight that is not finite, or far too large"
+        return f"the model's logits are NaN or infinite: {cause}"
+
     def _final_norm(self, stream: ResidualStream) -> Tensor:
         normed = stream.read(self.norm, self.lm_head)
         assert isinstance(normed, Tensor)  # the LM head is never quantized

@@ -20,6 +20,9 @@ from fusedops.gemm.ops import (
 from fusedops.moe.ops import fused_moe
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.compat import onednn_linear, onednn_pack, onednn_supports
+from fusedops.runtime.sizes import next_power_of_2
+
+_ONEDNN_MAX_ROWS = 512  # enough to be within 5% of one large GEMM's speed
 
 # The input of a linear layer. Only the layer that quantized it is given a quantized one.
 Activation = Tensor | QuantizedActivation
@@ -76,7 +79,8 @@ class DenseLinear(Linear):
 class OneDnnLinear(Linear):
     """A float weight packed once for oneDNN, as inductor packs frozen weights.
 
-    For a few tokens on CPU, `F.linear` leaves much of the memory bandwidth unused.
+    For a few tokens on CPU, `F.linear` leaves much of the memory bandwidth unused. oneDNN keeps
+    over half a MiB for every shape that it meets, so M is held to 32 sizes.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -84,6 +88,11 @@ class OneDnnLinear(Linear):
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)
+        if len(x) > _ONEDNN_MAX_ROWS:
+            return torch.cat([self(rows) for rows in x.split(_ONEDNN_MAX_ROWS)])
+        step = max(next_power_of_2(len(x)) // 8, 1)  # four sizes between powers of two
+        if padding := -len(x) % step:
+            return self(F.pad(x, (0, 0, 0, padding)))[: len(x)]
         return onednn_linear(x, self._packed, self._bias)
 
     @property

@@ -9,6 +9,7 @@ from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
 from fusedops.engine.parallel.sharding import Shard, whole
 from fusedops.moe.ops import route
+from fusedops.runtime.checks import check_range
 
 # transformers writes an MoE block in any of these ways, depending on the family and the version.
 _ROUTERS = ("gate", "router.layer", "router")
@@ -35,6 +36,9 @@ class MoeSpec:
     bias: bool = False  # on the router and on both projections
     interleaved: bool = False  # gate and up alternate along N
     transposed: bool = False  # float checkpoints hold [E, K, N]
+
+    def __post_init__(self) -> None:
+        check_range("num_experts_per_tok", self.top_k, 1, self.num_experts)
 
     def tp_obstacle(self, world_size: int) -> str | None:
         """Name the size that `world_size` ranks can't divide, if there is one."""
@@ -66,6 +70,9 @@ class MoeSpec:
             loader.tensor(f"{name}.weight", experts, whole(self.hidden_size)),
             loader.tensor(f"{name}.bias", experts) if self.bias else None,
         )
+        # Routing ranks a NaN last, so unlike any other it would never reach the logits.
+        if not all(tensor.isfinite().all() for tensor in gate.state_dict().values()):
+            raise ValueError(f"the router {name} holds an infinity or a NaN")
         return Moe(self, gate, *self._load_experts(loader, layer, block))
 
     def _load_experts(

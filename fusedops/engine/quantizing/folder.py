@@ -1,12 +1,10 @@
 """Writes a quantized folder. docs/w4a4.md describes the format."""
 
-import contextlib
-import os
 import shutil
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -24,32 +22,8 @@ _KEPT_FILES = (
 )
 
 
-@contextlib.contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """Yield a draft folder, which becomes `out` in one rename or vanishes on failure."""
-    out = out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(f"{out} exists and is not an empty folder: choose another --out")
-    if out.is_mount() or out == Path.cwd():
-        raise ValueError(f"{out} is in use and can't be replaced: set --out to a folder inside it")
-    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in filter(Path.is_file, draft.rglob("*")):
-            path.chmod(draft.stat().st_mode & 0o666)  # safetensors' own are for the owner alone
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    try:
-        draft.rename(out)  # refuses a folder that has been filled meanwhile
-    except OSError as error:
-        raise OSError(f"{out}: {error.strerror}. The finished model is in {draft}") from None
-
-
 def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> None:
+    """Copy the source's tokenizer, templates and licence, and write the new config.json."""
     for pattern in _KEPT_FILES:
         for path in filter(Path.is_file, source.glob(pattern)):
             copy = folder / path.relative_to(source)
@@ -69,15 +43,19 @@ def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
 
     def flush() -> None:
         drafts.append((folder / f"shard-{len(drafts)}", list(held)))
-        save_file(held, drafts[-1][0], {"format": "pt"})
+        try:
+            save_file(held, drafts[-1][0], {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"can't write the model to {folder.parent}: {error}") from None
         held.clear()
 
     for group in groups:
         if sum(tensor.nbytes for tensor in held.values()) >= _SHARD_BYTES:
             flush()
-        held.update(
-            {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in group.items()}
-        )
+        for name, tensor in group.items():
+            if not tensor.isfinite().all():
+                raise ValueError(f"tensor {name} holds an infinity or a NaN")
+            held[name] = tensor.to("cpu", copy=True).contiguous()
     flush()
     if len(drafts) == 1:
         drafts[0][0].rename(folder / "model.safetensors")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from fusedops.engine.corpus import windows_of
+from fusedops.engine.corpus import check_token_ids
 from fusedops.engine.llm import LLM
 from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.decoder import outer_tensor_names
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.quantizing import folder, samples
 from fusedops.engine.quantizing.calibration import quantized_layers
+from fusedops.engine.quantizing.output_folder import new_folder
 from fusedops.engine.quantizing.recipes import RECIPES
 from fusedops.runtime.checks import check_choice, check_range
 from fusedops.runtime.files import read_text
@@ -34,12 +35,13 @@ def quantize_model(
     device: torch.device,
     progress: Callable[[Iterable[DecoderLayer], int], Iterable[DecoderLayer]],
 ) -> None:
+    """Calibrate and quantize `model`, and write it to `out`. `count` is the number of windows."""
     check_choice("act_bits", act_bits, (4, 8))
     check_choice("recipe", recipe, RECIPES)
     if count is not None:
         check_range("samples", count, 1, _MOST_SAMPLES)
     text = None if calibration is None else read_text(calibration)
-    with folder.new_folder(out) as draft:
+    with new_folder(out) as draft:
         opened = OpenedModel(model)
         config = opened.config
         if opened.reader is not None:
@@ -53,11 +55,12 @@ def quantize_model(
             windows = samples.generated(llm, count, size, seed)
             del llm
         else:
-            windows = samples.spread(windows_of(text, opened.tokenizer, size), count)
+            windows = samples.from_text(text, opened.tokenizer, count, size)
             if len(windows[0]) < min(_FEWEST_TOKENS, size):
                 raise ValueError(
                     f"{calibration} has {len(windows[0])} tokens, and needs {_FEWEST_TOKENS}"
                 )
+            check_token_ids(windows, config.vocab_size)
 
         # On CPU, GEMMs of many tokens are fastest, and exact, in fp32.
         dtype = torch.float32 if device.type == "cpu" else None
@@ -70,4 +73,5 @@ def quantize_model(
         layers = quantized_layers(config, loader, windows, RECIPES[recipe], act_bits)
         tensors = map(folder.layer_tensors, progress(layers, len(config.layers)))
         folder.write_tensors(chain([outer], tensors), draft)
+        loader.checkpoint.warn_of_unused()
         folder.write_settings(opened.source.folder, draft, act_bits, recipe)

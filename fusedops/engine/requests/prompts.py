@@ -1,14 +1,17 @@
-"""Checks a prompt and turns it into a request, before any work is done."""
+"""Checks a request's prompt and sampling parameters, before any work is done."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusedops.engine.outputs import RequestOutput
-from fusedops.engine.params import SamplingParams
+from fusedops.engine.params import SamplingParams, check_lengths, stop_strings
+from fusedops.engine.requests.detokenizer import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
-Conversation = Sequence[Mapping[str, Any]]
 
 
 class Limits(NamedTuple):
@@ -19,38 +22,37 @@ class Limits(NamedTuple):
     vocab_size: int
 
 
-def as_conversations(messages: Any) -> Sequence[Conversation]:
-    if is_conversation(messages):
-        return [messages]
-    if isinstance(messages, list | tuple) and messages and all(map(is_conversation, messages)):
-        return messages
-    raise ValueError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
-
-
-def chat_prompt(tokenizer: Any, conversation: Conversation) -> list[int]:
-    if tokenizer is None or not tokenizer.chat_template:
-        raise ValueError("the model has no chat template: use generate")
-    from fusedops.engine.loading.errors import blame
-
-    with blame("the model's chat template refuses the messages"):
-        return tokenizer.apply_chat_template(
-            conversation, add_generation_prompt=True, return_dict=False
-        )
-
-
-def is_conversation(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple) and len(value) > 0
-    return is_list and all(isinstance(each, Mapping) and "role" in each for each in value)
-
-
-def make_request(
-    limits: Limits, tokenizer: Any, request_id: str, prompt: Prompt, params: SamplingParams
-) -> RequestOutput:
+def check_params(
+    request_id: str, params: SamplingParams, limits: Limits, vocabulary: Vocabulary | None
+) -> None:
+    """Refuse sampling parameters with a stop condition that this model could never meet."""
     name = f"request {request_id}"
     if not isinstance(params, SamplingParams):
         raise TypeError(f"{name} has {type(params).__name__} parameters, expected SamplingParams")
-    if params.stop and tokenizer is None:
+    check_lengths(params)
+    for token in params.stop_token_ids or ():
+        if not 0 <= token < limits.vocab_size:
+            raise ValueError(
+                f"{name} has stop token id {token}, expected 0 to {limits.vocab_size - 1}"
+            )
+    if not params.stop:
+        return
+    if vocabulary is None:
         raise ValueError(f"{name} has stop strings, and the model has no tokenizer")
+    skipped = set(vocabulary.special_tokens.values()) if params.skip_special_tokens else set()
+    for stop in set(stop_strings(params)) - skipped:
+        if hidden := next((token for token in skipped if token in stop), None):
+            raise ValueError(
+                f"{name} has the stop string {stop!r}, and {hidden} is left out of the text: "
+                "stop on that token alone, or set skip_special_tokens=False"
+            )
+
+
+def make_request(
+    request_id: str, prompt: Prompt, limits: Limits, tokenizer: "TokenizersBackend | None"
+) -> RequestOutput:
+    """Tokenize and check a prompt, and return its result with no completion yet."""
+    name = f"request {request_id}"
     if isinstance(prompt, Mapping):
         if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
             raise ValueError(f"{name} has keys {list(prompt)}, expected prompt or prompt_token_ids")
@@ -77,7 +79,7 @@ def make_request(
     return RequestOutput(request_id, prompt if isinstance(prompt, str) else None, tokens, [])
 
 
-def _encode(tokenizer: Any, name: str, text: str) -> list[int]:
+def _encode(tokenizer: "TokenizersBackend | None", name: str, text: str) -> list[int]:
     if tokenizer is None:
         raise ValueError(f"{name} is text, and the model has no tokenizer: pass token ids")
     try:

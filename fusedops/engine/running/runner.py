@@ -49,10 +49,11 @@ def prepare_step(
         build_host_batch(chunks, plan_keys, page_size, num_sms, padded_to)
         for chunks in micro_batches
     ]
-    table = sampler.sampling_table(list(chain(*micro_batches)), padded_to)
+    chunks = list(chain(*micro_batches))
+    table, masked = sampler.sampling_table(chunks, padded_to), sampler.masked_tokens(chunks)
     rows, counts = sampler.logprob_requests(table)
     contents = chain(
-        *(batch.contents() for batch in batches), ((a, a.shape) for a in (table, rows))
+        *(batch.contents() for batch in batches), ((a, a.shape) for a in (table, masked, rows))
     )
     logprob_counts = dict(zip(rows.tolist(), counts.tolist(), strict=True))
     return PreparedStep(batches, logprob_counts, pack(contents, device))
@@ -146,12 +147,16 @@ class ModelRunner:
     def _bind(self, step: PreparedStep, words: Tensor) -> Forward:
         tensors = step.staged.unpack(words)
         batches = [batch.on_device(tensors) for batch in step.micro_batches]
-        return partial(self._forward, batches, next(tensors))
+        return partial(self._forward, batches, sampling_table=next(tensors), masked=next(tensors))
 
-    def _forward(self, batches: list[Batch], sampling_table: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(
+        self, batches: list[Batch], sampling_table: Tensor, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
         logits = self.model([self._fill_placeholders(batch) for batch in batches], self.cache)
-        return logits, sampler.sample_tokens(logits, sampling_table)
+        return logits, sampler.sample_tokens(logits, sampling_table, masked)
 
     def _fill_placeholders(self, batch: Batch) -> Batch:
         ids = batch.token_ids
-        return batch._replace(token_ids=ids.where(ids >= 0, self._last_tokens[(~ids).clamp(min=0)]))
+        # A sequence that has failed still runs one more step, on token 0.
+        sampled = self._last_tokens[(~ids).clamp(min=0)].clamp(min=0)
+        return batch._replace(token_ids=ids.where(ids >= 0, sampled))

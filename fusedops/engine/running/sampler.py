@@ -9,7 +9,10 @@ from torch import Tensor
 
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.scheduling.scheduler import Chunk
+from fusedops.runtime.sizes import next_power_of_2
 from fusedops.sampling.ops import sample
+
+NON_FINITE = -1  # in the place of a token
 
 # Eight 32-bit words: temperature, min_p, top_k, top_p, the RNG key, logprobs or -1, and a spare.
 _ROW = struct.Struct("<ffif8sii")
@@ -41,10 +44,34 @@ def sampling_table(chunks: list[Chunk], padded_to: int = 0) -> np.ndarray:
     return table.view(np.int32)
 
 
-def sample_tokens(logits: Tensor, table: Tensor) -> Tensor:
+def masked_tokens(chunks: list[Chunk]) -> np.ndarray:
+    """List the [row, token id] pairs that `min_tokens` rules out in this step.
+
+    They repeat up to a power of two, so that CUDA graphs see few shapes.
+    """
+    sampled = [(sequence, end) for sequence, _, end, is_last in chunks if is_last]
+    pairs = [
+        (row, token)
+        for row, (sequence, end) in enumerate(sampled)
+        if end < sequence.min_length
+        for token in sequence.stop_tokens
+    ]
+    return np.resize(np.array(pairs, np.int32), (next_power_of_2(len(pairs)) if pairs else 0, 2))
+
+
+def sample_tokens(logits: Tensor, table: Tensor, masked: Tensor) -> Tensor:
+    """Sample a token from each row, or give `NON_FINITE` if any of its logits is."""
+    is_finite = logits.sum(1, dtype=torch.float32).isfinite()
+    if len(masked):
+        rows, tokens = masked.long().unbind(1)
+        flat = logits.flatten().index_fill(0, rows * logits.shape[1] + tokens, -torch.inf)
+        logits = flat.view(logits.shape)
     floats = table.view(torch.float32)
-    keys = table[:, _KEY : _KEY + 2]
-    return sample(logits, floats[:, 0], floats[:, 1], table[:, 2], floats[:, 3], keys)
+    sampled = sample(
+        logits, temperature=floats[:, 0], min_p=floats[:, 1], top_k=table[:, 2],
+        top_p=floats[:, 3], keys=table[:, _KEY : _KEY + 2],
+    )  # fmt: skip
+    return sampled.masked_fill(~is_finite, NON_FINITE)
 
 
 def logprob_requests(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,6 +83,6 @@ def logprob_requests(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
     """Return each sampled token's logprob and rank, and the top `count` logprobs and their ids."""
     logprobs = logits.float().log_softmax(-1)
-    own = logprobs.gather(1, tokens[:, None].long())
+    own = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
     values, ids = logprobs.topk(count)
     return [own[:, 0], (logprobs > own).sum(-1, dtype=torch.int32) + 1, values, ids.int()]

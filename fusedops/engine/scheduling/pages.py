@@ -64,6 +64,12 @@ class PagePool:
             self._index[key], self._key_of[page] = (page, self._last_prefix), key
         return self._index[key][1]
 
+    def unpublish(self, pages: Iterable[int]) -> None:
+        """Take pages that are in use out of the prefix cache."""
+        for page in pages:
+            if page in self._key_of:
+                del self._index[self._key_of.pop(page)]
+
     def find(self, tokens: Sequence[int]) -> tuple[list[int], int]:
         """Return the cached pages that hold the start of `tokens`, and that prefix's id.
 

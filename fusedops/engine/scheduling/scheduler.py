@@ -20,11 +20,22 @@ class Sequence:
     tokens: list[int]
     max_length: int  # it ends at this many tokens
     sampling_row: bytes = b""  # its packed sampling parameters
+    min_length: int = 0  # until it has this many tokens, `stop_tokens` are never sampled
+    stop_tokens: tuple[int, ...] = ()
+    reads_prefix_cache: bool = True
+    has_shared_pages: bool = False  # whether any of its KV came from the prefix cache
     num_computed: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     num_published: int = 0  # pages that are in the prefix cache
     prefix: int = EMPTY_PREFIX  # the id of the prefix that those pages hold
     num_cached: int | None = None  # tokens that the prefix cache supplied when it first started
+
+    def restarted(self, tokens: list[int]) -> "Sequence":
+        """Return a sequence with the same settings, these tokens, and no KV."""
+        return Sequence(
+            tokens, self.max_length, self.sampling_row, self.min_length, self.stop_tokens,
+            self.reads_prefix_cache, num_cached=self.num_cached,
+        )  # fmt: skip
 
 
 # A sequence, its tokens [start, end), and whether they are its last and so yield a token. It is a
@@ -106,12 +117,13 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_sequences:
             return False
         pool, sequence = self.pool, next(iter(self.waiting))
-        pages, prefix = pool.find(sequence.tokens)
+        pages, prefix = pool.find(sequence.tokens if sequence.reads_prefix_cache else ())
         num_evictable = sum(not pool.refcounts[page] for page in pages)
         if pool.shortfall(pages, len(sequence.tokens)) + num_evictable > pool.num_free:
             return False
         pool.share(pages)
         sequence.pages.extend(pages)
+        sequence.has_shared_pages = bool(pages)
         sequence.num_published, sequence.prefix = len(pages), prefix
         sequence.num_computed = len(pages) * pool.page_size
         if sequence.num_cached is None:

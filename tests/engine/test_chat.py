@@ -1,0 +1,79 @@
+"""Every part of a chat request reaches the template, or is refused or reported."""
+
+import pytest
+
+from fusedops import LLM
+from tests.engine.tiny import add_byte_tokenizer, greedy, save_tiny
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{{ mood }}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
+    ";{% endfor %}"
+    "{% if add_generation_prompt %}bot:{% endif %}"
+)
+TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
+HI = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("model"), vocab_size=257)
+    add_byte_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return LLM(folder, device="cpu")
+
+
+def rendered(llm, messages, **options):
+    return llm.get_tokenizer().decode(llm.chat(messages, greedy(1), **options)[0].prompt_token_ids)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [
+        ({"tools": TOOLS}, "[clock]user: hi;bot:"),
+        ({"chat_template_kwargs": {"mood": "calm "}}, "calm user: hi;bot:"),
+        ({"add_generation_prompt": False}, "user: hi;"),
+        ({"continue_final_message": True}, "user: hi"),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "user: hi"),
+    ],
+)
+def test_options_reach_the_template(llm, options, prompt):
+    assert rendered(llm, HI, **options) == prompt
+
+
+def test_text_parts_are_joined(llm):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert rendered(llm, [{"role": "user", "content": parts}]) == "user: a\nb;bot:"
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "clock", "arguments": arguments}}
+    return [{"role": "assistant", "content": None, "tool_calls": [call]}]
+
+
+@pytest.mark.parametrize("arguments", [{"zone": "UTC"}, '{"zone":"UTC"}'])
+def test_a_tool_calls_arguments_are_encoded_once(llm, arguments):
+    assert rendered(llm, calling(arguments)) == 'assistant: {"zone": "UTC"};bot:'
+
+
+def test_a_variable_that_the_template_never_reads_is_named(llm):
+    with pytest.warns(UserWarning, match="never reads enable_thinking"):
+        rendered(llm, HI, chat_template_kwargs={"enable_thinking": False})
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "message"),
+    [
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part of type 'image_url'"),
+        ([{"role": "user", "content": 7}], {}, "content is 7, expected text"),
+        (calling("{zone"), {}, "a tool call's arguments are not JSON"),
+        (HI, {"tools": TOOLS[0]}, "tools is .* expected a list"),
+        (HI, {"chat_template_kwargs": {"truncation": True}}, "has truncation, which can't"),
+        (HI, {"continue_final_message": True, "add_generation_prompt": True}, "can't both"),
+    ],
+)
+def test_what_cant_reach_the_template_is_refused(llm, messages, options, message):
+    with pytest.raises(ValueError, match=message):
+        llm.chat(messages, **options)
