@@ -25,7 +25,7 @@ from fusedops.gemm.ops import (
     quantize_weight,
     w4a4_linear,
 )
-from fusedops.integrations.transformers import patch
+from fusedops.integrations.transformers import patch, unpatch
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.backends import backend
@@ -62,5 +62,6 @@ __all__ = [
     "rope",
     "route",
     "swiglu",
+    "unpatch",
     "w4a4_linear",
 ]

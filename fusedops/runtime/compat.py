@@ -135,3 +135,21 @@ def onednn_pack(weight: Tensor) -> Tensor:
 
 def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Assert on the device, with no host sync and no graph break."""
+    torch._assert_async(condition, message)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Count the in-place writes to a tensor. Inference tensors keep no count, and give -1."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def data_dependent_size(minimum: int) -> torch.SymInt:
+    """Make a size that is known only at run time, inside a custom op's fake implementation."""
+    # The public `new_dynamic_size` breaks the graph, unless the user compiles with fullgraph=True.
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    torch._check(size >= minimum)
+    return size

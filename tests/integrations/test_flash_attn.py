@@ -17,7 +17,6 @@ from fusedops.integrations.flash_attn.bert_padding import (
     unpad_input,
     unpad_input_for_concatenated_sequences,
 )
-from fusedops.integrations.flash_attn.layers.rotary import apply_rotary_emb
 from tests.attention.plain import (
     packed_inputs,
     paged_inputs,
@@ -178,26 +177,6 @@ def test_unpadding_rows_of_several_sequences():
     torch.testing.assert_close(rows, tokens)
     (grad,) = torch.autograd.grad(rows.sum() + residual.sum(), x)
     assert grad[..., 0].tolist() == [[2, 2, 2, 1], [2, 2, 2, 2]]
-
-
-@pytest.mark.parametrize(("is_varlen", "inplace"), [(False, False), (True, True)])
-def test_rotary_embedding_at_each_sequences_offset(backend, is_varlen, inplace):
-    angles, positions = randn(12, 4), ints([5, 6, 7, 1, 2, 3])
-    tables = angles.cos(), angles.sin()
-
-    def ours(x):
-        x = x.clone() if is_varlen else x.view(2, 3, 2, 16)
-        offsets, cu_seqlens = ints([5, 1]), None
-        if is_varlen:
-            offsets, cu_seqlens = ints([5, 9, 1]), ints([0, 3, 3, 6])
-        out = apply_rotary_emb(x, *tables, True, inplace, offsets, cu_seqlens, 3)
-        assert (out is x) == inplace
-        return out.view(6, 2, 16)
-
-    def plain(x):
-        return plain_rope(x, positions, *tables, True)
-
-    check_against_plain(ours, plain, randn(6, 2, 16), gradients=True)
 
 
 def test_it_compiles_whole():

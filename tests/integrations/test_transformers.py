@@ -9,54 +9,9 @@ import torch
 import transformers
 
 import fusedops
+from tests.integrations.pairs import CLOSE, every_family, pair, tiny, tokens, with_gradients
+from tests.integrations.tiny_families import tiny_model
 from tests.support import DEVICE, counted, ints
-
-FAMILIES = {
-    "llama": {},
-    "qwen3": {},
-    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
-    "mixtral": {"num_local_experts": 3, "sliding_window": 5},
-    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "granitemoe": {"num_local_experts": 3, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
-    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 4},
-}
-every_family = pytest.mark.parametrize("family", FAMILIES)
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def tiny(family, **overrides):
-    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 24, "head_dim": 16}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-    sizes |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(
-        family, **sizes | FAMILIES.get(family, {}) | overrides
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    model.set_experts_implementation("eager")
-    for name, parameter in model.named_parameters():
-        parameter.detach().normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
-    return model.to(DEVICE).eval()
-
-
-def pair(family, **overrides):
-    plain = tiny(family, **overrides)
-    patched = copy.deepcopy(plain)
-    report = fusedops.patch(patched)
-    assert report.left == {}
-    return patched, plain
-
-
-def tokens(*shape):
-    return torch.randint(1, 128, shape).to(DEVICE)
-
-
-def with_gradients(model, logits):
-    seed = torch.linspace(-1, 1, logits.numel(), device=DEVICE).view_as(logits).sin()
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    model.zero_grad()
-    (logits * seed).mean(-1).sum().backward()
-    grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named.items()}
-    return logits, grads
 
 
 @every_family
@@ -220,6 +175,21 @@ def test_the_report_says_what_was_left_and_why():
         fusedops.patch(torch.nn.Linear(1, 1))
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "kind"),
+    [("phi3", {}, "MLP"), ("gemma4_text", {"num_hidden_layers": 2}, "RMSNorm")],
+)
+def test_phi3s_fused_mlp_and_gemma4s_norms(family, sizes, kind, backend):
+    plain = tiny_model(family, **{"num_hidden_layers": 1} | sizes).to(DEVICE)
+    patched, ids = copy.deepcopy(plain), tokens(1, 5)
+    report = fusedops.patch(patched, attention=False)
+    wanted = {name for name, each in plain.named_modules() if type(each).__name__.endswith(kind)}
+    assert wanted
+    assert wanted <= report.replaced.keys()
+    ours, theirs = (with_gradients(model, model(ids).logits) for model in (patched, plain))
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
 def test_a_gate_of_a_models_own_is_left_or_refused():
     model = tiny("gpt_oss")
     model.model.layers[1].mlp.experts.limit = 1.0
@@ -273,8 +243,9 @@ def test_compiled_inference_lays_out_its_batch_once():
     )
     with torch.no_grad():
         for ids in tokens(2, 2, 6):
-            torch.testing.assert_close(compiled(ids).logits, plain(ids).logits, **CLOSE)
-    assert graphs[0].code.count(".nonzero(") == 1
+            ours = compiled(ids, position_ids=torch.arange(6, device=DEVICE)[None]).logits
+            torch.testing.assert_close(ours, plain(ids).logits, **CLOSE)
+    assert graphs[0].code.count("fusedops_transformers.nonzero") == 1
 
 
 def test_a_first_token_at_position_0_still_sees_the_cache():

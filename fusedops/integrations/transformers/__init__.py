@@ -6,7 +6,7 @@ from torch import nn
 
 from fusedops.integrations.transformers.report import PatchReport
 
-__all__ = ["PatchReport", "patch", "register"]
+__all__ = ["PatchReport", "patch", "register", "unpatch"]
 
 
 def register() -> None:
@@ -29,7 +29,7 @@ def patch(
 
     It works in place, also under a PEFT wrapper, and leaves the state dict as it was. A part whose
     maths it doesn't recognise is left alone. An input that it can't honour, such as a custom 4-D
-    mask or attention dropout, raises when the model is called.
+    mask, or packed sequences in a model with Mamba layers, raises when the model is called.
 
     Returns:
         A printable report of the modules replaced, and of those left alone and why.
@@ -39,6 +39,17 @@ def patch(
 
     wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp}
     return patch_model(model, wanted)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch` in place: give the model back its own attention, experts, norms and MLPs.
+
+    The weights stay as they are now. A model that isn't patched is left unchanged.
+    """
+    _require_transformers()
+    from fusedops.integrations.transformers.patching import unpatch_model
+
+    unpatch_model(model)
 
 
 def _require_transformers() -> None:

@@ -1,95 +1,138 @@
 """Turns the key flags of a batch into the page table or `cu_seqlens` of the attention ops."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.integrations.transformers.masks import QUERY, REAL, START
+from fusedops.integrations.transformers.flags import (
+    QUERY,
+    REAL,
+    START,
+    flags_of,
+    may_be_packed,
+    real_queries,
+    true_first,
+)
+from fusedops.integrations.transformers.packing import Packing, mark_starts
+from fusedops.runtime.compat import data_dependent_size, tensor_version
+
+Layout = TypeVar("Layout")
 
 
-def cached_layout(layout_of: Any, mask: Tensor, *args: Any) -> Any:
+def cached_layout(make_layout: Callable[..., Layout], mask: Tensor, **inputs: object) -> Layout:
     """Compute a layout once per forward pass, by caching it on the mask that all layers share."""
     if torch.compiler.is_compiling():
         # A training graph merges the repeats itself, and checkpointing allows no side effect.
         if torch.is_grad_enabled():
-            return layout_of(mask[:, 0, 0], *args)
-        holder: Any = mask
-        sizes = [None if isinstance(x, Tensor) else x for x in args]
-        if not hasattr(mask, "_fusedops_traced") or holder._fusedops_traced[0] != sizes:
-            holder._fusedops_traced = sizes, layout_of(mask[:, 0, 0], *args)
-        return holder._fusedops_traced[1]
+            return make_layout(mask, **inputs)
+        traced_mask: Any = mask
+        constants = [None if isinstance(x, Tensor) else x for x in inputs.values()]
+        if not hasattr(mask, "_fusedops_layout") or traced_mask._fusedops_constants != constants:
+            traced_mask._fusedops_constants = constants
+            traced_mask._fusedops_layout = make_layout(mask, **inputs)
+        return traced_mask._fusedops_layout
     layouts = vars(mask).setdefault("_fusedops_layouts", {})
-    key = tuple(
-        (id(x), x.is_inference() or x._version) if isinstance(x, Tensor) else x for x in args
-    )
+    key = tuple((id(x), tensor_version(x)) if isinstance(x, Tensor) else x for x in inputs.values())
     if key not in layouts:
-        layouts[key] = layout_of(mask[:, 0, 0], *args), args  # which keeps their ids taken
-    return layouts[key][0]
+        # Holding the inputs keeps their ids from being reused.
+        layouts[key] = make_layout(mask, **inputs), inputs
+    layout, _ = layouts[key]
+    return layout
 
 
-def _real_first(is_real: Tensor) -> Tensor:
-    return (~is_real).to(torch.uint8).argsort(dim=-1, stable=True)
+class DecodeLayout(NamedTuple):
+    """The arguments of `paged_attention` for one new token per row, over `as_pages`."""
+
+    page_table: Tensor
+    cu_seqlens_q: Tensor
+    seqlens_k: Tensor
 
 
-def decode_layout(flags: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A page table of each row's real keys. It needs no sync, so a static cache can be graphed."""
+def decode_layout(mask: Tensor, kv_heads: int) -> DecodeLayout:
+    """Build a page table of each row's visible keys, with no host sync, so CUDA graphs work."""
+    flags = flags_of(mask)
     batch, num_keys = flags.shape
     sequences = (flags & START != 0).cumsum(1)
     current = (sequences * (flags & QUERY != 0)).amax(1, keepdim=True)
-    is_real = (flags & REAL != 0) & (sequences == current)
+    is_visible = (flags & REAL != 0) & (sequences == current)
     rows = torch.arange(batch + 1, device=flags.device)
-    return rows[:-1, None] * (kv_heads * num_keys) + _real_first(is_real), rows, is_real.sum(1)
+    page_table = rows[:-1, None] * (kv_heads * num_keys) + true_first(is_visible)
+    return DecodeLayout(page_table, rows, is_visible.sum(1))
 
 
 def as_pages(cache: Tensor) -> Tensor:
-    """[B, heads, keys, D] as pages of one key, with no copy. Key j of row b is page
-    b * heads * keys + j; the pages between are overlapping views that no table names.
+    """View transformers' KV cache [B, Hkv, keys, D] as a paged one of page size 1, with no copy.
+
+    Key j of row b is page b * Hkv * keys + j. The pages between rows overlap, and are never read.
     """
-    batch, heads, keys, size = cache.shape
+    batch, heads, keys, head_dim = cache.shape
     pages = (batch - 1) * heads * keys + keys
-    return cache.contiguous().as_strided((pages, 1, heads, size), (size, size, keys * size, 1))
+    strides = head_dim, head_dim, keys * head_dim, 1
+    return cache.contiguous().as_strided((pages, 1, heads, head_dim), strides)
 
 
-class Packed(NamedTuple):
-    """The orders put real tokens first, and are None if all are real."""
+class Unpadding(NamedTuple):
+    """Permutations of the flattened batch that move its padding to the end."""
+
+    query_order: Tensor
+    inverse_query_order: Tensor
+    key_order: Tensor
+
+
+class PackedLayout(NamedTuple):
+    """The arguments of `packed_attention`, and how to reorder the tokens if there is padding."""
 
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    query_order: Any = None
-    query_places: Any = None
-    key_order: Any = None
+    unpadding: Unpadding | None
 
 
 def packed_layout(
-    flags: Tensor, position_ids: Tensor | None, cu_seqlens: Tensor | None, num_queries: int
-) -> Packed:
-    """Without `cu_seqlens`, it reads the number of sequences on the host."""
-    is_real, is_query = flags & REAL != 0, flags & QUERY != 0
-    query_slots = _real_first(is_query)[:, :num_queries]
-    is_real_query = is_real.gather(1, query_slots)
-    if cu_seqlens is not None:
-        if flags.shape != (1, num_queries):
-            raise NotImplementedError(
-                "fusedops honours cu_seq_lens_q only for one row, with no past"
-            )
-        starts = cu_seqlens[:-1]
+    mask: Tensor,
+    num_queries: int,
+    position_ids: Tensor | None,
+    cu_seqlens: Tensor | None,
+    has_chunks: bool,
+    why_refused: str | None,
+) -> PackedLayout:
+    """Find the sequences of a batch, for prefill or training."""
+    flags = flags_of(mask)
+    batch, num_keys = flags.shape
+    if may_be_packed(mask) or cu_seqlens is not None:
+        # A model that was loaded with the implementation's name, and not patched, has no hooks.
+        flags = mark_starts(flags, num_queries, Packing(position_ids, cu_seqlens, why_refused))
+    # Only the last of these has to count the sequences, which takes a host sync.
+    if cu_seqlens is not None and not has_chunks:
+        starts = cu_seqlens[:-1].to(flags.device).clamp(0, batch * num_keys)
+    elif not may_be_packed(mask):
+        starts = torch.arange(batch, device=flags.device) * num_keys
     else:
-        is_start = flags & START != 0
-        if position_ids is not None and position_ids.ndim == 2:
-            # transformers finds packed sequences only without a cache, and not in every model.
-            # The first token goes on from whatever is cached, as it does there.
-            restarts = (position_ids == 0) & is_real_query & (is_real_query.cumsum(1) > 1)
-            is_start = is_start | torch.zeros_like(is_start).scatter(1, query_slots, restarts)
-        starts = F.pad(is_start[:, 1:], (1, 0), value=True).flatten().nonzero()[:, 0]
+        starts = _nonzero(F.pad(flags[:, 1:] & START != 0, (1, 0), value=True).flatten())
 
-    def boundaries(is_counted: Tensor) -> Tensor:
+    def cu_seqlens_of(is_counted: Tensor) -> Tensor:
         counts = F.pad(is_counted.flatten().cumsum(0), (1, 0))
         return torch.cat([counts[starts], counts[-1:]]).int()
 
-    layout = Packed(boundaries(is_real & is_query), boundaries(is_real))
-    if not torch.compiler.is_compiling() and is_real.all():
-        return layout
-    order = _real_first(is_real_query.flatten())
-    return Packed(*layout[:2], order, order.argsort(), _real_first(is_real.flatten()))
+    is_real = flags & REAL != 0
+    unpadding = None
+    if torch.compiler.is_compiling() or not is_real.all():
+        order = true_first(real_queries(flags, num_queries).flatten())
+        unpadding = Unpadding(order, order.argsort(), true_first(is_real.flatten()))
+    is_real_query = is_real & (flags & QUERY != 0)
+    return PackedLayout(cu_seqlens_of(is_real_query), cu_seqlens_of(is_real), unpadding)
+
+
+@torch.library.custom_op(
+    "fusedops_transformers::nonzero", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+)
+def _nonzero(is_start: Tensor) -> Tensor:
+    """`torch.nonzero` of a vector, as an op of our own, at which `torch.compile` doesn't break."""
+    return is_start.nonzero().flatten()
+
+
+@_nonzero.register_fake
+def _fake_nonzero(is_start: Tensor) -> Tensor:
+    return is_start.new_empty(data_dependent_size(minimum=1), dtype=torch.int64)

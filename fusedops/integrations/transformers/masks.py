@@ -1,18 +1,20 @@
-"""Implements transformers' mask interface with flags per key, not a [queries, keys] mask.
-
-The flags travel as a 4-D tensor, since that is what transformers passes through untouched. Its
-dtype tells it from a user's mask. It is [B, 1, 1, keys], or [B, 2, 1, keys] under a window.
-"""
+"""Implements transformers' mask interface with the flags per key of `flags.py`."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-FLAGS_DTYPE = torch.int16
-REAL, START, QUERY = 1, 2, 4  # no padding and within reach; hides all before it; is being computed
+from fusedops.integrations.transformers.flags import QUERY, REAL, START, flags_to_mask
+from fusedops.integrations.transformers.packing import (
+    mark_starts,
+    running,
+    why_config_refuses_packing,
+)
+from fusedops.integrations.transformers.refusals import refuse, refuse_unless
 
 
 def create_key_flags(
@@ -25,46 +27,67 @@ def create_key_flags(
     attention_mask: Tensor | None = None,
     local_size: int | None = None,
     use_vmap: bool = False,
-    config: Any = None,
-    device: Any = None,
-    **options: Any,
+    config: PreTrainedConfig | None = None,
+    device: torch.device | None = None,
+    **options: object,
 ) -> Tensor:
+    """Describe a causal mask, with its padding, window and packing, as flags per key."""
     if "allow_is_bidirectional_skip" in options:
-        raise NotImplementedError("fusedops runs transformers' causal attention only")
+        refuse("a mask that isn't causal")
     if use_vmap or mask_function.__name__ == "or_mask":
-        raise NotImplementedError("fusedops can't honour this model's custom mask function")
+        refuse("this model's custom mask function")
     has_window = local_size is not None and local_size == getattr(config, "sliding_window", None)
     slots = torch.arange(kv_length, device=device) + kv_offset
-    # A static cache has slots beyond the newest token.
+    # A static KV cache has slots beyond the newest token.
     is_real = (slots < q_offset + q_length).expand(batch_size, -1)
     is_query = is_real & (slots >= q_offset)
     if attention_mask is not None:
         if attention_mask.ndim != 2:
-            raise NotImplementedError(f"fusedops can't honour a {attention_mask.ndim}-D mask")
+            refuse(f"a {attention_mask.ndim}-D mask")
         padded = F.pad(attention_mask, (0, kv_offset + kv_length - attention_mask.shape[1]))
         is_real = is_real & padded[:, kv_offset:]
     if local_size is not None:
         is_real = is_real & (slots > q_offset - local_size)
         if attention_mask is not None and q_length > 1 and has_window:
-            _refuse_holes(is_real, slots, local_size)
+            _refuse_padding_inside_window(is_real, slots, local_size)
 
-    # Packed sequences and chunks begin where a token can't see the one before it.
+    # Attention chunks, and the packed sequences that transformers found, start at a token that
+    # can't see the one before it.
     rows = torch.arange(batch_size, device=device)[:, None]
-    is_start = ~mask_function(rows, rows * 0, slots[None], (slots[None] - 1).clamp(min=0))
+    # Padded and not clamped, since Inductor's CPU backend miscompiles a clamped index.
+    is_start = F.pad(~mask_function(rows, rows * 0, slots[None, 1:], slots[None, :-1]), (1, 0))
     flags = REAL * is_real + START * is_start + QUERY * is_query
-    return flags.to(FLAGS_DTYPE)[:, None, None].expand(-1, 1 + has_window, -1, -1)
+
+    may_be_packed = True
+    packing = running.packing if running.config is config else None
+    if packing is not None and q_length > 1:
+        if packing.position_ids is None and packing.cu_seqlens is None:
+            may_be_packed = local_size is not None and not has_window  # chunked attention
+        else:
+            reason = packing.why_refused or why_config_refuses_packing(
+                config, kv_offset + kv_length
+            )
+            flags = mark_starts(flags, q_length, replace(packing, why_refused=reason))
+    return flags_to_mask(flags, has_window=has_window, may_be_packed=may_be_packed)
 
 
-def _refuse_holes(is_real: Tensor, slots: Tensor, window: int) -> None:
-    """transformers' window counts the padding between two tokens, and ours would not."""
+def unpadded_key_flags(
+    batch_size: int, q_length: int, kv_length: int, device: torch.device
+) -> Tensor:
+    """Describe the plain causal mask that a model means when it passes attention no mask."""
+    is_query = torch.arange(kv_length, device=device) >= kv_length - q_length
+    flags = (REAL + QUERY * is_query).expand(batch_size, -1)
+    if running.packing is not None and q_length > 1:
+        # Without a mask to carry them, the starts would be lost under gradient checkpointing.
+        mark_starts(flags, q_length, replace(running.packing, why_refused="it builds no mask"))
+    return flags_to_mask(flags, has_window=False, may_be_packed=True)
+
+
+def _refuse_padding_inside_window(is_real: Tensor, slots: Tensor, window: int) -> None:
+    """transformers' window counts the padding between two tokens, and the kernel's would not."""
     first = torch.where(is_real, slots, slots[-1]).amin(1)
     span = torch.where(is_real, slots, first[:, None] - 1).amax(1) - first + 1
-    is_sound = ((span == is_real.sum(1)) | (span <= window)).all()
-    message = (
-        "fusedops can't honour padding between the tokens of a sliding window, as after a learned"
-        " prefix: use fusedops.patch(model, attention=False)"
+    refuse_unless(
+        ((span == is_real.sum(1)) | (span <= window)).all(),
+        "padding between the tokens of a sliding window, as after a learned prefix",
     )
-    if torch.compiler.is_compiling():
-        torch._assert_async(is_sound, message)
-    elif not is_sound:
-        raise NotImplementedError(message)

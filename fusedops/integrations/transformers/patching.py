@@ -1,48 +1,132 @@
-"""Walks a model, and patches the modules that fusedops has an equivalent for."""
+"""Walks a model, and patches or restores the modules that fusedops has an equivalent for."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from fusedops.integrations.transformers import attention, experts, modules
+from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
+from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
-from fusedops.integrations.transformers.report import PatchReport
+from fusedops.integrations.transformers.report import PatchReport, abbreviate
+
+# The kinds that a config chooses for all of its layers at once, and transformers' word for each.
+_CONFIG_SETTINGS = {"attention": "attn", "experts": "experts"}
+_CHANGES_ATTRIBUTE = "_fusedops_changes"
+
+
+@dataclass
+class _Changes:
+    """What `patch` did to one transformers model, kept on that model for `unpatch`."""
+
+    config_before: dict[str, str | None] = field(default_factory=dict)
+    hooks: PackingHooks | None = None
+
+
+class _Layer(NamedTuple):
+    name: str
+    module: Any
+    owners: tuple[PreTrainedModel, ...]  # the transformers models that contain it, innermost first
 
 
 def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
     """Patch each kind of module that `wanted` enables."""
-    children = model.modules() if isinstance(model, nn.Module) else ()
-    owners = [module for module in children if isinstance(module, PreTrainedModel)]
-    if not owners:
-        raise TypeError(f"model is of type {type(model).__name__}, expected a transformers model")
+    layers = _layers_of(model)
     register()
     report = PatchReport()
-    # Attention and experts are chosen by a config, so for all of its layers or for none.
-    configured: dict[tuple[str, int], dict[str, Any]] = {}
-    for name, module in model.named_modules():
-        if (kind := _kind_of(module)) is None:
+    recurrent = _recurrent_layers(layers)
+    by_config: dict[tuple[str, int], list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        name, module, _ = layer
+        if name in recurrent:
+            report.left[name] = "it carries state from token to token, also across packed sequences"
+        elif (kind := _kind_of(module)) is None:
             continue
-        if not wanted[kind]:
+        elif not wanted[kind]:
             report.left[name] = f"{kind}=False"
-        elif kind in ("attention", "experts"):
-            configured.setdefault((kind, id(getattr(module, "config", None))), {})[name] = module
+        elif kind in _CONFIG_SETTINGS:
+            by_config[kind, id(getattr(module, "config", None))].append(layer)
         elif reason := modules.replace_forward(module):
             report.left[name] = reason
         else:
             report.replaced[name] = kind
-    for (kind, _), layers in configured.items():
-        if reason := _configure(kind, list(layers.values()), owners):
-            report.left |= dict.fromkeys(layers, reason)
-        else:
-            report.replaced |= dict.fromkeys(layers, kind)
+    is_text_attention_left = False
+    # The text model goes first: if its attention is left, the report must not claim any other's.
+    for (kind, _), group in sorted(by_config.items(), key=lambda item: not _is_text(item[1][0])):
+        names = [layer.name for layer in group]
+        reasons = (_why_not_switchable(kind, layer, recurrent) for layer in group)
+        reason = next(filter(None, reasons), None)
+        if kind == "attention" and is_text_attention_left:
+            reason = reason or "the text model's attention is left alone"
+        if reason:
+            report.left |= dict.fromkeys(names, reason)
+            is_text_attention_left |= kind == "attention" and _is_text(group[0])
+            continue
+        for layer in group:
+            owners = _config_owners(layer)
+            _switch(kind, owners[0])
+            if kind == "attention":
+                _add_hooks(owners, recurrent)
+        report.replaced |= dict.fromkeys(names, kind)
+    if wanted["attention"] and report.replaced:
+        for layer in recurrent.values():
+            decoder = layer.owners[0]
+            _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
     return report
+
+
+def unpatch_model(model: nn.Module) -> None:
+    """Undo `patch_model`."""
+    for _, module, _ in _layers_of(model):
+        modules.restore_forward(module)
+        changes: _Changes = vars(module).pop(_CHANGES_ATTRIBUTE, _Changes())
+        if changes.hooks is not None:
+            changes.hooks.remove()
+        for attribute, before in changes.config_before.items():
+            if getattr(module.config, attribute) == IMPLEMENTATION:  # else the user chose since
+                setattr(module.config, attribute, before)
+
+
+def _layers_of(model: nn.Module) -> list[_Layer]:
+    by_name = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    if not any(isinstance(module, PreTrainedModel) for module in by_name.values()):
+        raise TypeError(f"model is of type {type(model).__name__}, expected a transformers model")
+
+    def owners_of(name: str) -> Iterator[PreTrainedModel]:
+        while name:
+            name, _, _ = name.rpartition(".")
+            if isinstance(by_name[name], PreTrainedModel):
+                yield by_name[name]
+
+    return [_Layer(name, module, tuple(owners_of(name))) for name, module in by_name.items()]
+
+
+def _recurrent_layers(layers: list[_Layer]) -> dict[str, _Layer]:
+    """Find the language model's recurrent layers, and not an audio encoder's convolutions."""
+    found: dict[str, _Layer] = {}
+    for layer in layers:
+        if not carries_state(layer.module) or not _is_text(layer):
+            continue
+        if not any(layer.name.startswith(f"{name}.") for name in found):
+            found[layer.name] = layer
+    return found
+
+
+def _is_text(layer: _Layer) -> bool:
+    """Whether a layer is in the language model, as opposed to an image or audio encoder."""
+    if not layer.owners:
+        return False
+    innermost, outermost = layer.owners[0].config, layer.owners[-1].config
+    return type(innermost) is type(outermost.get_text_config(decoder=True))
 
 
 def _kind_of(module: nn.Module) -> str | None:
     name = type(module).__name__
-    if name.endswith("Attention"):
+    if attention.is_attention(module):
         return "attention"
     if name.endswith("Experts") or hasattr(module, "is_concatenated"):
         return "experts"
@@ -51,17 +135,53 @@ def _kind_of(module: nn.Module) -> str | None:
     return "mlp" if name.endswith("MLP") and not hasattr(module, "experts") else None
 
 
-def _configure(kind: str, layers: list[Any], owners: list[Any]) -> str | None:
-    config = getattr(layers[0], "config", None)
-    why_unsupported = (attention if kind == "attention" else experts).why_unsupported
-    if reason := next(filter(None, map(why_unsupported, layers)), None):
+def _config_owners(layer: _Layer) -> list[PreTrainedModel]:
+    """Return the models that share a layer's config, innermost first."""
+    return [
+        owner for owner in layer.owners if owner.config is getattr(layer.module, "config", None)
+    ]
+
+
+def _why_not_switchable(kind: str, layer: _Layer, recurrent: dict[str, _Layer]) -> str | None:
+    can_set = f"_can_set_{_CONFIG_SETTINGS[kind]}_implementation"
+    no_registry = f"the model doesn't choose its {kind} through transformers' registry"
+    if kind == "attention" and layer.owners and not getattr(layer.owners[0], can_set)():
+        return no_registry  # such models don't say whether their attention is causal, either
+    if reason := (attention if kind == "attention" else experts).why_unsupported(layer.module):
         return reason
-    if kind == "attention" and any(hasattr(each, "create_masks_for_generate") for each in owners):
-        return "the model makes masks of its own, such as for images"
-    owner = next((each for each in owners if each.config is config), None)
-    setting = "attn" if kind == "attention" else "experts"
-    if owner is None or not getattr(owner, f"_can_set_{setting}_implementation")():
-        return f"the model doesn't choose its {kind} through transformers' registry"
-    # As transformers' own setter does, which would also reach a vision tower's config.
-    setattr(config, f"_{setting}_implementation_internal", IMPLEMENTATION)
-    return None
+    owners = _config_owners(layer)
+    if not owners or not getattr(owners[0], can_set)():
+        return no_registry
+    if kind != "attention":
+        return None
+    if any(hasattr(owner, "create_masks_for_generate") for owner in layer.owners):
+        return "the model makes masks of its own"
+    if not attention.builds_masks(owners[-1]):
+        return "its mask is made outside the model that it belongs to"
+    # Our attention gives padding other values than the model's does, and these would spread them.
+    leaky = [name for name, each in recurrent.items() if ignores_padding(each.module)]
+    return f"padding enters the state of {abbreviate(leaky)}" if leaky else None
+
+
+def _changes_of(model: PreTrainedModel) -> _Changes:
+    return vars(model).setdefault(_CHANGES_ATTRIBUTE, _Changes())
+
+
+def _switch(kind: str, owner: PreTrainedModel) -> None:
+    # transformers' own setter would also reach a vision tower's config.
+    attribute = f"_{_CONFIG_SETTINGS[kind]}_implementation_internal"
+    if (before := getattr(owner.config, attribute, None)) != IMPLEMENTATION:
+        _changes_of(owner).config_before[attribute] = before
+        setattr(owner.config, attribute, IMPLEMENTATION)
+
+
+def _add_hooks(owners: list[PreTrainedModel], recurrent: dict[str, _Layer]) -> None:
+    """Hook a decoder, which is the first of `owners`, and each head that hides inputs from it."""
+    decoder, *heads = owners
+    if _changes_of(decoder).hooks is not None:
+        return
+    inside = [name for name, layer in recurrent.items() if decoder in layer.owners]
+    # Hooks on the outermost module cost `torch.compile` a graph each, so other heads get none.
+    for owner in decoder, *(head for head in heads if not passes_keywords_on(head, decoder)):
+        if (changes := _changes_of(owner)).hooks is None:
+            changes.hooks = PackingHooks(owner, inside)

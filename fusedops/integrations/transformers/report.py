@@ -16,7 +16,11 @@ class PatchReport:
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.left.items():
             by_reason.setdefault(reason, []).append(name)
-        lines = [f"replaced: {counts or 'nothing'}"]
-        for reason, (first, *others) in by_reason.items():
-            lines.append(f"left {first}{f' and {len(others)} more' * bool(others)}: {reason}")
-        return "\n".join(lines)
+        left = [f"left {abbreviate(names)}: {reason}" for reason, names in by_reason.items()]
+        return "\n".join([f"replaced: {counts or 'nothing'}", *left])
+
+
+def abbreviate(names: list[str], shown: int = 1) -> str:
+    """List the first names, and count the rest."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest

@@ -1,0 +1,142 @@
+"""Hugging Face's Trainer and TRL's SFTTrainer give a patched model the stock one's losses."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch._dynamo.utils import counters
+
+from tests.engine.tiny import add_byte_tokenizer
+from tests.integrations.pairs import pair
+from tests.support import DEVICE
+
+TEXTS = [
+    "Pages hold keys.",
+    "Fuse it.",
+    "Experts are sorted.",
+    "Read once.",
+    "Mask",
+    "Rows are packed.",
+    "A tile.",
+    "Sum in fp32.",
+]
+BATCHINGS = {
+    "padded": {},
+    "packed": {"packing": True, "max_length": 32},
+    "padding-free": {"padding_free": True, "max_length": None},
+}
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    tokenizer = add_byte_tokenizer(tmp_path / "tokenizer")
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """Trainers set environment variables and singletons that would reach the next test."""
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with mock.patch.dict(os.environ):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def settings(tmp_path, **others):
+    return {
+        "output_dir": tmp_path,
+        "max_steps": 3,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "optim": "sgd",
+        "learning_rate": 0.5,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "bf16": False,
+        "use_cpu": DEVICE == "cpu",
+        "dataloader_pin_memory": False,
+    } | others
+
+
+def train_and_evaluate(trainer):
+    """Return the losses, the final weights, and the graphs and graph breaks that were compiled."""
+    torch.compiler.reset()
+    counters.clear()
+    trainer.train()
+    losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    losses.append(trainer.evaluate()["eval_loss"])
+    graphs = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    return torch.tensor(losses), trainer.model.state_dict(), graphs
+
+
+def assert_trains_alike(make_trainer, family, is_compiled):
+    ours, theirs = (
+        train_and_evaluate(make_trainer(model))
+        for model in pair(family, vocab_size=257, num_hidden_layers=1, use_cache=False)
+    )
+    torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-4, atol=1e-4)
+    (graphs, breaks), (stock_graphs, stock_breaks) = ours[2], theirs[2]
+    assert is_compiled <= graphs <= stock_graphs
+    assert breaks <= stock_breaks
+
+
+@pytest.mark.parametrize(
+    ("batching", "compiler"),
+    [
+        ("padded", None),
+        ("padded", "eager"),
+        ("padding-free", None),
+        pytest.param("padded", "inductor", marks=pytest.mark.slow),
+        pytest.param("padding-free", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_trainer(batching, compiler, tokenizer, tmp_path):
+    examples = [{"input_ids": tokenizer(text)["input_ids"]} for text in TEXTS]
+    collator = transformers.DataCollatorWithFlattening()
+    if batching == "padded":
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+    def make_trainer(model):
+        args = transformers.TrainingArguments(**settings(tmp_path, torch_compile_backend=compiler))
+        return transformers.Trainer(model, args, collator, examples, examples[:4])
+
+    assert_trains_alike(make_trainer, "llama", is_compiled=compiler is not None)
+
+
+def sft_trainer_maker(tokenizer, tmp_path, **options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    texts = datasets.Dataset.from_dict({"text": TEXTS})
+
+    def make_trainer(model):
+        args = trl.SFTConfig(**settings(tmp_path, pad_to_multiple_of=None, **options))
+        return trl.SFTTrainer(
+            model,
+            args,
+            train_dataset=texts,
+            eval_dataset=texts.select(range(4)),
+            processing_class=tokenizer,
+        )
+
+    return make_trainer
+
+
+@pytest.mark.parametrize("batching", BATCHINGS)
+@pytest.mark.parametrize("compiler", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_sft_trainer(batching, compiler, tokenizer, tmp_path):
+    options = BATCHINGS[batching] | {"torch_compile_backend": compiler}
+    maker = sft_trainer_maker(tokenizer, tmp_path, **options)
+    assert_trains_alike(maker, "llama", is_compiled=compiler is not None)
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_sft_trainer_packs_rows_for_the_kernels(family, kernels, tokenizer, tmp_path):
+    maker = sft_trainer_maker(tokenizer, tmp_path, max_steps=1, **BATCHINGS["packed"])
+    assert_trains_alike(maker, family, is_compiled=False)
