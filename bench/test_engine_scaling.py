@@ -43,7 +43,7 @@ def save_model(folder: Path, family: str = "llama", **sizes: Any) -> Any:
     return model
 
 
-def record_peak_memory(benchmark: Any, job: Callable[..., None], *arguments: Any) -> None:
+def record_peak_memory(benchmark: Any, job: Callable[..., object], *arguments: Any) -> None:
     """Run `job` in a new process, whose peak memory no earlier row has raised."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(_peak_mib_of, int).result()  # so that the imports are not timed
@@ -52,7 +52,7 @@ def record_peak_memory(benchmark: Any, job: Callable[..., None], *arguments: Any
     print(f"\n{benchmark.name}: peak memory {peak} MiB")
 
 
-def _peak_mib_of(job: Callable[..., None], *arguments: Any) -> int:
+def _peak_mib_of(job: Callable[..., object], *arguments: Any) -> int:
     job(*arguments)
     # getrusage would report the parent's peak, which a child inherits.
     (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

@@ -29,9 +29,10 @@ def _round_m(m: int) -> int:
 
 def _fitted(tile: tuple[int, int, int, int], facts: DeviceFacts, split_k: int = 1) -> GemmConfig:
     m, n, warps, stages = tile
-    # BLOCK_K is 256. The weights go on to registers, and need one buffer fewer.
+    # BLOCK_K is 256. The weights go on to registers, and need one buffer fewer on every card.
     weight_bytes = n * (128 + 4)
-    stages = facts.stages_that_fit(256 * m + weight_bytes, stages, -weight_bytes)
+    spare_bytes = 0 if facts.uses_mma_sync else weight_bytes
+    stages = facts.stages_that_fit(256 * m + weight_bytes, stages, -spare_bytes)
     return GemmConfig(m, n, warps, stages, split_k)
 
 

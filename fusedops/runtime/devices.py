@@ -34,6 +34,11 @@ class DeviceFacts(NamedTuple):
         """Whether tensor cores keep accumulators in tensor memory, as on data-centre Blackwell."""
         return self.is_nvidia and self.capability // 10 in (10, 11)
 
+    @property
+    def uses_mma_sync(self) -> bool:
+        """Whether tensor cores read tiles from registers, as on Ampere, Ada and the RTX 50s."""
+        return self.is_nvidia and not (self.has_wgmma or self.has_tensor_memory)
+
     def check_supports(self, name: str, dtype: torch.dtype) -> None:
         if dtype == torch.float8_e4m3fn and self.is_nvidia and self.capability < 89:
             raise TypeError(
@@ -44,7 +49,9 @@ class DeviceFacts(NamedTuple):
         """The deepest pipeline, up to `wanted`, whose buffers fit in shared memory."""
         if not self.is_nvidia:
             wanted = min(wanted, 2)  # AMD's pipeliner stages through registers
-        return max(1, min(wanted, (self.shared_bytes - reserved_bytes) // stage_bytes))
+        buffers = (self.shared_bytes - reserved_bytes) // stage_bytes
+        # mma.sync reads its operands from registers, so Triton gives the last stage no buffer.
+        return max(1, min(wanted, buffers + self.uses_mma_sync))
 
 
 # One card to stand for each architecture when compiling without it.

@@ -1,6 +1,7 @@
 """Config lookup: the user's table, then the shipped one, then the rule. Nothing is timed here."""
 
 import contextlib
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -68,16 +69,30 @@ class Tunable(Generic[Config]):
         self.fallbacks += 1
         return self.rule(*key)
 
+    def match(self, lookup: Lookup, fields: dict[str, Any]) -> Config | None:
+        """The config that a table's entry names, if it is known to be right and to fit the card.
+
+        Those are the candidates, and any of them with a shallower pipeline.
+        """
+        candidates = lookup.candidates()
+        shallower = [
+            dataclasses.replace(config, num_stages=stages)
+            for config in candidates
+            for stages in range(1, getattr(config, "num_stages", 1))
+        ]
+        for config in candidates + shallower:
+            stored = self.stored_fields(config)
+            if stored == stored | fields:
+                return config
+        return None
+
     def _choose(self, lookup: Lookup) -> Config:
         for table in tables_for(lookup.key[-1].name):
             fields = table.entries.get(self.name, {}).get(lookup.shape_class)
             if fields is None:
                 continue
-            # Only a candidate is known to be correct, and to fit the card.
-            for config in lookup.candidates():
-                stored = self.stored_fields(config)
-                if isinstance(fields, dict) and fields and stored == stored | fields:
-                    return config
+            if isinstance(fields, dict) and fields and (config := self.match(lookup, fields)):
+                return config
             warnings.warn(
                 f"{table.path} has an invalid entry for {self.name} {lookup.shape_class}; "
                 "ignoring that entry",

@@ -1,6 +1,8 @@
 import importlib
+import itertools
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ from fusedops.runtime.tuning import TUNABLES, Lookup, forget_choices
 
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
+RELEASED = json.loads(Path(__file__).with_name("released_candidates.json").read_bytes())
 # Users keep files like this one. Every later release must open it whole.
 VERSION_1 = {
     "format": "fusedops tuned table",
@@ -56,6 +59,12 @@ VERSION_1 = {
 }
 
 
+@pytest.fixture(autouse=True)
+def every_tunable():
+    for module in (*(f"{family}.configs" for family in FAMILIES), "runtime.pdl"):
+        importlib.import_module(f"fusedops.{module}")
+
+
 @pytest.fixture
 def path():
     return tables.user_table_path(H100.name)
@@ -68,8 +77,6 @@ def with_norm_entry(entry):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_table_opens_whole(path, encoding):
-    for family in FAMILIES:
-        importlib.import_module(f"fusedops.{family}.configs")
     path.write_text(json.dumps(VERSION_1), encoding=encoding)
     for kernel, entries in VERSION_1["entries"].items():
         for shape_class, fields in entries.items():
@@ -79,6 +86,17 @@ def test_a_version_1_table_opens_whole(path, encoding):
                 TUNABLES[kernel].stored_fields(TUNABLES[kernel](*key, H100)).items()
                 >= fields.items()
             )
+
+
+@pytest.mark.parametrize("kernel", RELEASED)
+def test_every_config_that_a_released_tuner_could_store_is_still_accepted(kernel):
+    tunable, refused = TUNABLES[kernel], []
+    for key, cards, configs in RELEASED[kernel]["key, cards, configs"]:
+        for arch, values in itertools.product(cards.split(), configs):
+            fields = dict(zip(RELEASED[kernel]["fields"], values, strict=True))
+            if tunable.match(Lookup(kernel, (*key, KNOWN_DEVICES[arch])), fields) is None:
+                refused.append((key, arch, values))
+    assert refused == []
 
 
 def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monkeypatch):
