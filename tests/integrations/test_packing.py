@@ -60,6 +60,38 @@ def test_positions_that_count_from_2():
     torch.testing.assert_close(ours, each_alone(plain, ids), **CLOSE)
 
 
+def test_a_text_may_start_at_any_earlier_position():
+    (patched, plain), ids = pair("llama"), tokens(1, 12)
+    cut = torch.cat([positions(5), positions(7, first=2)], 1)
+    ours = patched(ids, position_ids=cut).logits
+    torch.testing.assert_close(ours, each_alone(plain, ids), **CLOSE)
+    with pytest.raises(NotImplementedError, match="state carries over"):
+        family_pair("lfm2")[0](ids, position_ids=cut)
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+def test_packing_by_seq_idx_alone_raises(family):
+    with pytest.raises(NotImplementedError, match="seq_idx alone"):
+        family_pair(family)[0](tokens(1, 12), seq_idx=ints([[0] * 5 + [1] * 7]))
+
+
+def test_attention_is_claimed_only_where_it_reads_the_text():
+    # BLT's entropy model has plain causal attention, and its text is mixed by other layers.
+    models = torch.nn.ModuleDict({name: tiny_model(name) for name in ("blt", "gptj", "llama")})
+    replaced = fusedops.patch(models).replaced
+    assert {name.split(".")[0] for name in replaced if replaced[name] == "attention"} == {"llama"}
+
+
+def test_gemma_3s_language_model_can_be_patched_for_text():
+    plain, ids = tiny_model("gemma3").to(DEVICE), tokens(1, 12)
+    patched = copy.deepcopy(plain)
+    fusedops.patch(patched.model.language_model)
+    ours = patched(ids, position_ids=positions(*LENGTHS)).logits
+    torch.testing.assert_close(ours, each_alone(plain, ids), **CLOSE)
+    with pytest.raises(NotImplementedError, match="custom mask function"):
+        patched(ids, token_type_ids=ints([[0] * 4 + [1] * 4 + [0] * 4]))
+
+
 def test_an_images_positions_start_no_sequence():
     patched, plain = family_pair("qwen2_5_vl", text_config={"num_hidden_layers": 1})
     # Time, height and width of a 2 x 2 image, and then of two text tokens.

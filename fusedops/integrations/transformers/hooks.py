@@ -14,6 +14,7 @@ from fusedops.integrations.transformers.packing import (
     positions_from_cu_seqlens,
     running,
 )
+from fusedops.integrations.transformers.refusals import refuse_unless
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
 from fusedops.integrations.transformers.report import abbreviate
 
@@ -52,7 +53,10 @@ class PackingHooks:
         tokens = inputs.get("input_ids")
         tokens = inputs.get("inputs_embeds") if tokens is None else tokens
         packing = Packing(position_ids, cu_seqlens, self.why_refused)
-        if decoder.config._attn_implementation != IMPLEMENTATION:
+        is_switched = decoder.config._attn_implementation == IMPLEMENTATION
+        if (is_switched or self.is_recurrent) and position_ids is None and cu_seqlens is None:
+            _refuse_several_sequences(inputs.get("seq_idx"))
+        if not is_switched:
             if self.is_recurrent and tokens is not None:
                 _refuse_packing(packing, tokens, inputs.get("attention_mask"))
             return args, kwargs
@@ -78,6 +82,12 @@ def _refuse_packing(packing: Packing, tokens: Tensor, mask: object) -> None:
     # `generate` passes ready-made masks, in which padding can't be told from a new sequence.
     if isinstance(mask, Tensor) and mask.ndim == 2 and tokens.shape[1] > 1:
         find_starts(mask[:, -tokens.shape[1] :] != 0, packing)
+
+
+def _refuse_several_sequences(seq_idx: Tensor | None) -> None:
+    if seq_idx is not None:
+        what = "sequences that are packed by seq_idx alone: pass position_ids too"
+        refuse_unless((seq_idx == seq_idx[..., :1]).all(), what)
 
 
 def passes_keywords_on(head: PreTrainedModel, decoder: PreTrainedModel) -> bool:

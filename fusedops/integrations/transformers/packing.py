@@ -9,6 +9,7 @@ import threading
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -78,7 +79,9 @@ def _starts_from_positions(position_ids: Tensor, is_real: Tensor) -> Tensor:
         return (position_ids == 0).all(0)
     # Some families count from 1 or 2, so a sequence starts at the row's lowest position.
     lowest = torch.where(is_real, position_ids, position_ids.max()).amin(1, keepdim=True)
-    return position_ids == lowest
+    # The rest of a text that was cut at the end of a row may start at any earlier position.
+    falls = (position_ids[:, 1:] < position_ids[:, :-1]) & is_real[:, :-1]
+    return (position_ids == lowest) | F.pad(falls, (1, 0))
 
 
 def _starts_from_cu_seqlens(cu_seqlens: Tensor, is_real: Tensor) -> Tensor:

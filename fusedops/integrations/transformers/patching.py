@@ -17,6 +17,7 @@ from fusedops.integrations.transformers.report import PatchReport, abbreviate
 # The kinds that a config chooses for all of its layers at once, and transformers' word for each.
 _CONFIG_SETTINGS = {"attention": "attn", "experts": "experts"}
 _CHANGES_ATTRIBUTE = "_fusedops_changes"
+_MASK_FROM_OUTSIDE = "its mask is made outside the model that it belongs to"
 
 
 @dataclass
@@ -54,17 +55,10 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
             report.left[name] = reason
         else:
             report.replaced[name] = kind
-    is_text_attention_left = False
-    # The text model goes first: if its attention is left, the report must not claim any other's.
-    for (kind, _), group in sorted(by_config.items(), key=lambda item: not _is_text(item[1][0])):
+    for kind, group, reason in _decide_groups(by_config, recurrent):
         names = [layer.name for layer in group]
-        reasons = (_why_not_switchable(kind, layer, recurrent) for layer in group)
-        reason = next(filter(None, reasons), None)
-        if kind == "attention" and is_text_attention_left:
-            reason = reason or "the text model's attention is left alone"
         if reason:
             report.left |= dict.fromkeys(names, reason)
-            is_text_attention_left |= kind == "attention" and _is_text(group[0])
             continue
         for layer in group:
             owners = _config_owners(layer)
@@ -142,6 +136,28 @@ def _config_owners(layer: _Layer) -> list[PreTrainedModel]:
     ]
 
 
+def _decide_groups(
+    by_config: Mapping[tuple[str, int], list[_Layer]], recurrent: dict[str, _Layer]
+) -> Iterator[tuple[str, list[_Layer], str | None]]:
+    """Yield the kind and the layers of each config, and the reason to leave them if there is one.
+
+    If the attention over a model's text is left, all of that model's attention is. Otherwise the
+    report would claim attention for a model that still mixes packed sequences.
+    """
+    decided, with_text_left = [], set()
+    for (kind, _), group in by_config.items():
+        reasons = (_why_not_switchable(kind, layer, recurrent) for layer in group)
+        reason, outermost = next(filter(None, reasons), None), group[0].owners[-1:]
+        decided.append((kind, group, reason, outermost))
+        # A decoder that is handed its mask is a part of the text model, whatever its config is.
+        if kind == "attention" and reason and (_is_text(group[0]) or reason == _MASK_FROM_OUTSIDE):
+            with_text_left.add(outermost)
+    for kind, group, reason, outermost in decided:
+        if kind == "attention" and outermost in with_text_left:
+            reason = reason or "the text model's attention is left alone"
+        yield kind, group, reason
+
+
 def _why_not_switchable(kind: str, layer: _Layer, recurrent: dict[str, _Layer]) -> str | None:
     can_set = f"_can_set_{_CONFIG_SETTINGS[kind]}_implementation"
     no_registry = f"the model doesn't choose its {kind} through transformers' registry"
@@ -157,7 +173,7 @@ def _why_not_switchable(kind: str, layer: _Layer, recurrent: dict[str, _Layer]) 
     if any(hasattr(owner, "create_masks_for_generate") for owner in layer.owners):
         return "the model makes masks of its own"
     if not attention.builds_masks(owners[-1]):
-        return "its mask is made outside the model that it belongs to"
+        return _MASK_FROM_OUTSIDE
     # Our attention gives padding other values than the model's does, and these would spread them.
     leaky = [name for name, each in recurrent.items() if ignores_padding(each.module)]
     return f"padding enters the state of {abbreviate(leaky)}" if leaky else None
