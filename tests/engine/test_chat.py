@@ -63,9 +63,16 @@ def test_a_variable_that_the_template_never_reads_is_named(llm):
         rendered(llm, HI, chat_template_kwargs={"enable_thinking": False})
 
 
+@pytest.mark.parametrize("key", ["images", "reasoning_content"])
+def test_a_message_field_that_the_template_never_reads_is_named(llm, key):
+    with pytest.warns(UserWarning, match=f"never reads {key}"):
+        rendered(llm, [HI[0] | {key: "x"}])
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "message"),
     [
+        ([{"role": None, "content": "hi"}], {}, "role is None, expected text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part of type 'image_url'"),
         ([{"role": "user", "content": 7}], {}, "content is 7, expected text"),
         (calling("{zone"), {}, "a tool call's arguments are not JSON"),

@@ -23,6 +23,9 @@ _UNSUPPORTED = {
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), ()),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), None),
+    **dict.fromkeys(("encoder_repetition_penalty", "num_return_sequences"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "token_healing"), 0),
+    **dict.fromkeys(("force_words_ids", "constraints", "dola_layers", "max_time"), None),
 }
 
 

@@ -18,6 +18,11 @@ _RESERVED = {
     *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     "tokenizer_kwargs",
 }
+# A template may spell these otherwise or have no use for them, and the prompt loses nothing.
+_NEED_NOT_BE_READ = {
+    *("add_generation_prompt", "continue_final_message"),
+    *("role", "content", "tool_call_id"),
+}
 _READS_TEXT_PARTS = re.compile(r"""\.text\b|['"]text['"]""")
 
 
@@ -75,7 +80,8 @@ def chat_prompt(
     variables |= options.chat_template_kwargs or {}
     with blame("the model has no usable chat template"):
         template = tokenizer.get_chat_template(tools=variables.get("tools"))
-    for name in variables.keys() - {"add_generation_prompt", "continue_final_message"}:
+    message_keys = {key for message in conversation for key, value in message.items() if value}
+    for name in (variables.keys() | message_keys) - _NEED_NOT_BE_READ:
         if not re.search(rf"\b{re.escape(str(name))}\b", template):
             warnings.warn(f"the model's chat template never reads {name}", stacklevel=3)
     takes_parts = bool(_READS_TEXT_PARTS.search(template))
@@ -95,6 +101,8 @@ def chat_prompt(
 
 def _with_text_content(message: Mapping[str, Any], takes_parts: bool) -> dict[str, Any]:
     """Join OpenAI-style text parts as vLLM does, or a template would print the list itself."""
+    if not isinstance(message["role"], str):
+        raise ValueError(f"a message's role is {message['role']!r}, expected text")
     content = message.get("content")
     if content is None and not message.keys() - {"role", "content"}:
         raise ValueError(f"a {message['role']} message has no content")
