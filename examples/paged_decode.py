@@ -19,7 +19,7 @@ plan = fusedops.plan_attention(
 for _ in range(4):
     slots = page_table[[0, 1], seqlens_k // PAGE_SIZE] * PAGE_SIZE + seqlens_k % PAGE_SIZE
     seqlens_k += 1
-    plan.update(page_table, cu_seqlens_q, seqlens_k)  # once a step, for all the layers
+    plan.update(page_table, cu_seqlens_q, seqlens_k)  # once per step, for all the layers
     indices = [tensor.to(device) for tensor in (page_table, cu_seqlens_q, seqlens_k)]
 
     # A model would compute these, in each layer.

@@ -91,7 +91,7 @@ def flops_of(function, args):
 
 
 @every_example
-def test_products_alone_have_flops(example):
+def test_only_gemms_have_flops(example):
     has_gemms = example.is_gemm or example.function is fused_quantizers
     assert (flops_of(example.function, example.args(grad=True)) > 0) == has_gemms
 
@@ -105,7 +105,7 @@ def test_products_alone_have_flops(example):
         ("fused_moe", 6 * 10 * 32 * 16, 3),
     ],
 )
-def test_flops_are_those_of_the_plain_products(name, forward, factor):
+def test_flops_are_those_of_the_plain_gemms(name, forward, factor):
     example = EXAMPLES[name]
     assert flops_of(example.function, example.args()) == forward
     assert flops_of(example.function, example.args(grad=True)) == factor * forward
@@ -145,7 +145,7 @@ def test_meta_tensors_give_shapes(example):
 
 
 @every_example
-def test_autocast_narrows_products_alone(example, backend):
+def test_autocast_narrows_only_gemms(example, backend):
     args = example.args()
     expected = as_tuple(example.function(*clone(args)))[0]
     with torch.autocast(DEVICE, torch.bfloat16):

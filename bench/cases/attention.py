@@ -82,7 +82,7 @@ def _paged(
     planned: bool = False,
     shared_keys: int = 0,
 ) -> Case:
-    """A plan is made once a step for all layers, so it is timed apart."""
+    """A plan is made once per step for all layers, so it is timed apart."""
     q_lengths, k_lengths = zip(*lengths, strict=True)
 
     def make_batch(make: Inputs) -> tuple[PagedBatch, AttentionPlan | None]:

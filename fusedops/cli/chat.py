@@ -29,7 +29,7 @@ def chat(
     kv_cache_dtype: options.CacheDtype = "auto",
     device: options.Device = "auto",
 ) -> None:
-    """Talk to a model, a line of stdin a turn. Ctrl-C takes back a turn, and Ctrl-D ends."""
+    """Talk to a model, a line of stdin per turn. Ctrl-C takes back a turn, and Ctrl-D ends."""
     params = SamplingParams(
         temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, max_tokens=max_tokens
     )

@@ -53,7 +53,7 @@ def read_prompts(path: Path, defaults: SamplingParams) -> list[Line]:
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{path}, line {number}: not JSON ({error.msg} at column {error.colno}); "
-                'expected one value a line, such as {"prompt": "Hi"}'
+                'expected one value per line, such as {"prompt": "Hi"}'
             ) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {number}: {error}") from None

@@ -103,7 +103,7 @@ def emulated_ranks_kernel(
     x, total, errors, rounds, failures, flags, inputs, scratch, slot_size, spec, num_rounds,
     max_polls, ONE_SHOT: tl.constexpr, NUM_ROWS: tl.constexpr, VARIANT: tl.constexpr,
 ):  # fmt: skip
-    """One program a rank and flag, with no kernel boundary to line them up between rounds."""
+    """One program per rank and flag, with no kernel boundary to line them up between rounds."""
     WORLD: tl.constexpr = len(flags)
     rank, program = tl.program_id(1), tl.program_id(0)
     own_flags, own_input, own_scratch = flags[0], inputs[0], scratch[0]

@@ -57,7 +57,7 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name):
 
 
 @pytest.mark.parametrize("name", [name for name in BUDGETS if name.endswith("train")])
-def test_a_product_takes_fewer_instructions_than_the_peers(name):
+def test_a_gemm_takes_fewer_instructions_than_the_peers(name):
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}
     for _, binary in hot_binaries(name):
         assert binary.main_loop.per_mma_tile <= peers[binary.name]["per_mma_tile"]

@@ -138,7 +138,7 @@ def edit_tensors(folder, changes):
 
 
 def add_byte_tokenizer(folder):
-    """One token a byte, and token 256 to end the text."""
+    """One token per byte, and token 256 to end the text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     vocab = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}

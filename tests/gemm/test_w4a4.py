@@ -49,7 +49,7 @@ def test_every_tile_class(backend, tokens):
 
 @pytest.mark.parametrize(("features", "group_size"), [(48, 32), (576, "auto"), (1, 64), (77, None)])
 @pytest.mark.parametrize("scales", ["integer", "float"])
-def test_ragged_depth(backend, features, group_size, scales):
+def test_ragged_k(backend, features, group_size, scales):
     w = randn(20, features)
     weight = quantize_weight(w, group_size=group_size, scales=scales)
     assert weight.shape == w.shape
@@ -190,7 +190,7 @@ def test_groups_whose_scales_differ_eightfold(backend):
 
 
 @pytest.mark.parametrize("scales", ["integer", "float"])
-def test_zero_rows_groups_and_channels(backend, scales):
+def test_zero_rows_groups_and_columns(backend, scales):
     x, w, bias = randn(3, 128), randn(8, 128), randn(8)
     x[0] = x[1, :64] = w[2] = w[3, 64:] = 0
     y = check_gemm(x, quantize_weight(w, scales=scales), bias)
@@ -231,10 +231,10 @@ def test_size_and_moving():
     assert weight.nbytes * 8 / weight.shape.numel() < 4.14
 
 
-@pytest.mark.parametrize(("tokens", "channels"), [(0, 8), (2, 0)])
-def test_empty(backend, tokens, channels):
-    y = w4a4_linear(randn(tokens, 64), quantize_weight(randn(channels, 64)))
-    assert y.shape == (tokens, channels)
+@pytest.mark.parametrize(("m", "n"), [(0, 8), (2, 0)])
+def test_empty(backend, m, n):
+    y = w4a4_linear(randn(m, 64), quantize_weight(randn(n, 64)))
+    assert y.shape == (m, n)
 
 
 def test_decode_reads_the_packed_weight_once(kernels):

@@ -122,7 +122,7 @@ def test_a_gpu_call_never_falls_back(monkeypatch):
         backends.runs_kernels(torch.device("cuda"))
 
 
-def test_fp32_products_follow_torchs_tf32_switch():
+def test_fp32_gemms_follow_torchs_tf32_switch():
     assert dot_precision(torch.float32) == "ieee"
     torch.set_float32_matmul_precision("high")
     try:
