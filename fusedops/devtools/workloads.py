@@ -119,6 +119,10 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         x, residual = make.normal(tokens, hidden), make.normal(tokens, hidden)
         return with_backward(add_rms_norm, x, residual, make.normal(hidden))
 
+    def wide_norm(make: Inputs) -> Call:
+        x, residual = (make.normal(_scaled(model, 4096) // 8, 20480) for _ in range(2))
+        return with_backward(add_rms_norm, x, residual, make.normal(20480))
+
     def activation(make: Inputs) -> Call:
         return with_backward(swiglu, make.normal(tokens, 2 * model.intermediate))
 
@@ -156,6 +160,7 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
     yield Workload("sample", model, "top-k-and-top-p", sampling)
     yield Workload("rms_norm", model, "train", norm)
     yield Workload("add_rms_norm", model, "train", add_norm)
+    yield Workload("add_rms_norm", model, "train-wide-rows", wide_norm)
     yield Workload("swiglu", model, "train", activation)
     yield Workload("rope", model, "train", rotation)
     yield Workload("append_kv", model, "prefill", append)

@@ -14,6 +14,14 @@ class NormConfig:
     num_warps: int
 
 
+def choose_block_hidden(hidden: int, is_backward: bool) -> int:
+    """BLOCK_HIDDEN: the whole row if registers hold it, and otherwise a chunk of it."""
+    # Triton vectorises only where 16 divides the row. Elsewhere each value has its own address.
+    chunk = 8192 if hidden % 16 == 0 else 4096
+    widest = chunk if is_backward else 2 * chunk
+    return next_power_of_2(hidden) if hidden <= widest else chunk
+
+
 def _whole_rows(hidden: int, tile: int, values_per_thread: int) -> NormConfig:
     """A tile of about `tile` values that holds whole rows, so short rows are stacked."""
     block_hidden = next_power_of_2(hidden)

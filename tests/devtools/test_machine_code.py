@@ -15,7 +15,7 @@ import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN3_30B_A3B
-from fusedops.devtools.workloads import select_workloads, workloads
+from fusedops.devtools.workloads import select_workloads, with_backward, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch import launch
 from fusedops.runtime.tuning import forced, lookups_of
@@ -104,6 +104,31 @@ def test_every_candidate_compiles_for_sm_90(workload):
                 with forced(lookup, config):
                     call()
     assert binaries
+
+
+def norm_spills(arch, hidden, dtype, wide_dtype):
+    make = Inputs("meta", dtype)
+    residual, weight = (make.normal(*rows, hidden, dtype=wide_dtype) for rows in ([64], []))
+    with compile_for(arch) as binaries:
+        with_backward(fusedops.add_rms_norm, make.normal(64, hidden), residual, weight)()
+    return [binary.name for binary in binaries if binary.spill_bytes]
+
+
+# The widest rows that each kernel takes, with and without vector loads.
+NORM_WIDTHS = [4095, 8191, 8192, 16384, 65535, 65536]
+
+
+@pytest.mark.parametrize("hidden", NORM_WIDTHS)
+def test_norms_spill_at_no_width(hidden):
+    assert norm_spills("sm_90", hidden, torch.bfloat16, torch.bfloat16) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("hidden", [100, 8176, 16368, *NORM_WIDTHS])
+def test_nor_do_they_on_other_cards_or_with_fp32(arch, hidden):
+    for dtype in (torch.bfloat16, torch.float32):
+        assert norm_spills(arch, hidden, dtype, torch.float32) == []
 
 
 @triton.jit

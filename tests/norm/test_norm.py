@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fusedops import add_rms_norm, rms_norm
+from fusedops.runtime import launch
 from tests.support import check_against_plain, counted, every_dtype, randn
 
 
@@ -21,6 +22,17 @@ def plain_add_norm(x, residual, weight):
 def test_outputs_and_gradients(backend, dtype, shape):
     x, residual = randn(*shape, dtype=dtype), randn(*shape, dtype=dtype)
     weight = randn(shape[-1], dtype=dtype)
+    check_against_plain(rms_norm, plain_norm, x, weight, gradients=True)
+    check_against_plain(add_rms_norm, plain_add_norm, x, residual, weight, gradients=True)
+
+
+@every_dtype
+@pytest.mark.parametrize("hidden", [4099, 16400])
+def test_rows_too_wide_for_registers(backend, monkeypatch, dtype, hidden):
+    # So few SMs that a program of backward takes several rows.
+    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(num_sms=2))
+    x, residual = (randn(5, hidden + 16, dtype=dtype)[:, :hidden] for _ in range(2))
+    weight = randn(hidden, dtype=dtype)
     check_against_plain(rms_norm, plain_norm, x, weight, gradients=True)
     check_against_plain(add_rms_norm, plain_add_norm, x, residual, weight, gradients=True)
 
@@ -81,13 +93,14 @@ def test_no_tokens(backend):
     assert torch.equal(weight.grad, torch.zeros_like(weight))
 
 
-def test_each_value_moves_once(kernels):
-    x = torch.ones(6, 4096, dtype=torch.bfloat16)
+@pytest.mark.parametrize(("hidden", "reads"), [(4096, 1), (16384, 1), (16400, 2)])
+def test_each_value_is_written_once_and_read_once_if_its_row_fits(kernels, hidden, reads):
+    x = torch.ones(6, hidden, dtype=torch.bfloat16)
     with counted() as launches:
         add_rms_norm(x, x.clone(), x[0].clone())
-    (launch,) = launches
-    assert launch.total.loaded["x"] == launch.total.loaded["residual"] == x.nbytes
-    assert launch.total.stored == {"y": x.nbytes, "new_residual": x.nbytes}
+    (total,) = (each.total for each in launches)
+    assert total.loaded["x"] == total.loaded["residual"] == reads * x.nbytes
+    assert total.stored == {"y": x.nbytes, "new_residual": x.nbytes}
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.norm.configs import norm_config
+from fusedops.norm.configs import choose_block_hidden, norm_config
+from fusedops.norm.kernels.chunked import rms_norm_chunked_backward_kernel
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.norm.kernels.statistics import rstd
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import device_facts, launch
-from fusedops.runtime.sizes import ceil_div, next_power_of_2
+from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows, load_vector
 
 # Enough loads in flight to fill the memory bus, and few enough partial sums to stay in L2.
@@ -71,8 +72,9 @@ def rms_norm_backward(
     resident = device_facts(x).num_sms * (_WARPS_PER_SM // config.num_warps)
     num_programs = min(ceil_div(num_rows, config.block_rows), resident)
     partials = x.new_empty(num_programs, hidden, dtype=torch.float32)
+    block_hidden = choose_block_hidden(hidden, is_backward=True)
     launch(
-        rms_norm_backward_kernel,
+        rms_norm_backward_kernel if hidden <= block_hidden else rms_norm_chunked_backward_kernel,
         (num_programs,),
         as_matrix(grad_y),
         None if grad_residual is None else as_matrix(grad_residual),
@@ -84,7 +86,7 @@ def rms_norm_backward(
         eps,
         HIDDEN=hidden,
         BLOCK_ROWS=config.block_rows,
-        BLOCK_HIDDEN=next_power_of_2(hidden),
+        BLOCK_HIDDEN=block_hidden,
         num_warps=config.num_warps,
     )
     return grad_x, column_sum(partials, weight.dtype)

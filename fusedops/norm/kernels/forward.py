@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.norm.configs import norm_config
+from fusedops.norm.configs import choose_block_hidden, norm_config
+from fusedops.norm.kernels.chunked import rms_norm_chunked_kernel
 from fusedops.norm.kernels.statistics import rstd
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.pdl import pdl_options
-from fusedops.runtime.sizes import ceil_div, next_power_of_2
+from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_rows, load_vector, pdl_wait
 
 
@@ -63,8 +64,9 @@ def _normalise(
     hidden = x.shape[-1]
     num_rows = x.numel() // hidden
     config = norm_config(hidden, device_facts(x))
+    block_hidden = choose_block_hidden(hidden, is_backward=False)
     launch(
-        rms_norm_kernel,
+        rms_norm_kernel if hidden <= block_hidden else rms_norm_chunked_kernel,
         (ceil_div(num_rows, config.block_rows),),
         as_matrix(x),
         None if residual is None else as_matrix(residual),
@@ -75,7 +77,7 @@ def _normalise(
         eps,
         HIDDEN=hidden,
         BLOCK_ROWS=config.block_rows,
-        BLOCK_HIDDEN=next_power_of_2(hidden),
+        BLOCK_HIDDEN=block_hidden,
         num_warps=config.num_warps,
         **pdl_options(y, num_rows),
     )
