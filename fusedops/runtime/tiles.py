@@ -6,12 +6,41 @@ import triton.language as tl
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Under PDL, wait for the previous kernel and let the next one launch. Call it first."""
+    """Under PDL, wait for the previous kernel and let the next one launch.
+
+    Call it before any load or store. Only `prefetch_rows` may come first.
+    """
     if USE_PDL:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32,
             is_pure=False, pack=1,
         )  # fmt: skip
+
+
+@triton.jit
+def prefetch_rows(rows: tl.tensor, LINES: tl.constexpr) -> None:
+    """Start moving `LINES` cache lines from each of the pointers `rows` into L2. NVIDIA only.
+
+    Unlike a load it is safe before `pdl_wait`, even if the previous kernel writes that memory.
+    """
+    if LINES > 0:
+        LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l",
+            [rows[:, None] + LINE * tl.arange(0, LINES)[None, :]], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether this is the last of `count` programs to get here. No program waits.
+
+    The last one sees all that the others stored before, and leaves the counter zero again.
+    """
+    tl.debug_barrier()  # one thread arrives for all
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @triton.jit

@@ -185,9 +185,11 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
             fusedops.fused_moe(x, *experts, *fusedops.route(make.normal(len(x), 128), 8))
     variants = {}
     for binary in binaries:
-        variants.setdefault(binary.name.removesuffix("_kernel"), set()).add(binary.compiled.hash)
+        # Steps of up to 256 tokens have their own set, with PDL.
+        key = binary.name.removesuffix("_kernel"), binary.compiled.metadata.launch_pdl
+        variants.setdefault(key, set()).add(binary.compiled.hash)
     most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_slots": 2}
-    assert {name: len(v) for name, v in variants.items() if len(v) > most.get(name, 1)} == {}
+    assert {key: len(v) for key, v in variants.items() if len(v) > most.get(key[0], 1)} == {}
 
 
 def test_attention_compiles_with_every_option():

@@ -12,6 +12,7 @@ class Work:
 
     loaded: Counter[str] = field(default_factory=Counter)
     stored: Counter[str] = field(default_factory=Counter)
+    prefetched: Counter[str] = field(default_factory=Counter)
     flops: int = 0  # of `tl.dot` alone, padding included
 
 
@@ -26,6 +27,7 @@ class Launch:
         for work in self.programs.values():
             total.loaded.update(work.loaded)
             total.stored.update(work.stored)
+            total.prefetched.update(work.prefetched)
             total.flops += work.flops
         return total
 

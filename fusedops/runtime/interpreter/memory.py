@@ -1,6 +1,7 @@
 """A builder whose every memory access is checked and counted."""
 
 import time
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from fusedops.runtime.compat import TensorHandle, ir, numpy_dtype
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
 from fusedops.runtime.interpreter.counts import Work
 from fusedops.runtime.interpreter.numerics import GpuArithmetic
+
+_CACHE_LINE = 128
 
 
 class ArgumentPointer(tl.pointer_type):
@@ -58,6 +61,16 @@ class CheckedBuilder(GpuArithmetic):
         self._access("atomic", pointers, np.ones(pointers.data.shape, bool))
         return super().create_atomic_cas(pointers, *args)
 
+    def create_inline_asm(self, text: str, constraints: str, operands: Any, *args: Any) -> Any:
+        """PDL has nothing to wait for here, and a prefetch is only checked and counted."""
+        if not text.startswith(("griddepcontrol.", "prefetch.")):
+            return super().create_inline_asm(text, constraints, operands, *args)
+        shape = operands[0].data.shape if operands else 1
+        if operands:
+            self._access("prefetch", operands[0], np.ones(shape, bool))
+        result = TensorHandle(np.zeros(shape, np.int32), tl.int32)
+        return SimpleNamespace(get_result=lambda _: result)
+
     def create_dot(self, a: TensorHandle, b: TensorHandle, *args: Any) -> TensorHandle:
         self.work.flops += 2 * a.data.size * b.data.shape[-1]
         return super().create_dot(a, b, *args)
@@ -87,9 +100,11 @@ class CheckedBuilder(GpuArithmetic):
         for extent in [pointers.dtype.extent] if known else self.extents:
             outside = unclaimed[~extent.holds(unclaimed, width)]
             if touched := (unclaimed.size - outside.size) * width:
-                if kind != "store":
+                if kind == "prefetch":
+                    self.work.prefetched[extent.name] += touched // width * _CACHE_LINE
+                if kind in ("load", "atomic"):
                     self.work.loaded[extent.name] += touched
-                if kind != "load":
+                if kind in ("store", "atomic"):
                     self.work.stored[extent.name] += touched
             unclaimed = outside
         if unclaimed.size:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -55,12 +54,6 @@ class GpuArithmetic(InterpreterBuilder):
         super().__init__()
         # The overflow arithmetic doubles the work, and its verdict is thrown away.
         self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
-
-    def create_inline_asm(self, text: str, *args: Any) -> Any:
-        """Launches run one after another here, so PDL has nothing to wait for."""
-        if not text.startswith("griddepcontrol."):
-            return super().create_inline_asm(text, *args)
-        return SimpleNamespace(get_result=lambda _: TensorHandle(np.zeros(1, np.int32), tl.int32))
 
     def get_bf16(self, value: float) -> TensorHandle:
         return encode(np.array([value]), tl.bfloat16)
