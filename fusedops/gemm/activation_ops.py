@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedInput
 from fusedops.gemm.tensors import (
     QuantizedActivation,
     QuantizedWeight,
@@ -27,19 +26,12 @@ def quantize_activation(
         x: [..., K]. An infinity or a NaN spoils its own row only.
         bits: 4, in the weight's groups; or 8, with one scale per token.
     """
-    packed, dtype, source = quantize_input(x, weight, bits)
-    return wrap_input(packed, weight, dtype, source)
-
-
-def quantize_input(
-    x: Tensor, weight: QuantizedWeight, bits: int
-) -> tuple[PackedInput, torch.dtype, Tensor | None]:
-    """The quantized values, the dtype of the GEMM's result, and `x` if it needs a gradient."""
-    _check_fit(x, weight, bits)
+    check_fit(x, weight, bits)
     x, source = autocast(x), None
     if x.requires_grad:
         x, source = x.detach(), x if torch.is_grad_enabled() else None
-    return format_of(weight).quantize_input(x, unwrap_weight(weight), bits), x.dtype, source
+    packed = format_of(weight).quantize_input(x, unwrap_weight(weight), bits)
+    return wrap_input(packed, weight, x.dtype, source)
 
 
 def norm_quantize(
@@ -54,7 +46,7 @@ def norm_quantize(
 
     With no residual nothing is added, and `x` comes back as the new residual.
     """
-    _check_fit(x, weight, bits)
+    check_fit(x, weight, bits)
     packed, new_residual = format_of(weight).norm_quantize(
         x, residual, norm_weight, eps, unwrap_weight(weight), bits
     )
@@ -63,7 +55,7 @@ def norm_quantize(
 
 def swiglu_quantize(gate_up: Tensor, weight: QuantizedWeight, bits: int) -> QuantizedActivation:
     """Run `swiglu` and `quantize_activation` in one launch, for the engine."""
-    _check_fit(gate_up, weight, bits, copies=2)
+    check_fit(gate_up, weight, bits, copies=2)
     packed = format_of(weight).swiglu_quantize(gate_up, unwrap_weight(weight), bits)
     return wrap_input(packed, weight, gate_up.dtype)
 
@@ -73,7 +65,7 @@ def check_is_quantized(weight: QuantizedWeight) -> None:
         raise TypeError(f"weight is a {type(weight).__name__}, expected an Int4Weight")
 
 
-def _check_fit(x: Tensor, weight: QuantizedWeight, bits: int, copies: int = 1) -> None:
+def check_fit(x: Tensor, weight: QuantizedWeight, bits: int, copies: int = 1) -> None:
     check_is_quantized(weight)
     check_choice("bits", bits, format_of(weight).act_bits)
     if not isinstance(x, Tensor):

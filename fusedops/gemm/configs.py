@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES
+from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.int4_layout import FLOAT_SCALES, padded
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
@@ -20,6 +20,7 @@ class GemmConfig:
     group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
     tma: bool = False  # for widened weights
+    separate_quantizer: bool = False  # give it its own launch even where M is small
 
 
 def _round_m(m: int) -> int:
@@ -73,6 +74,7 @@ def _alternatives(
             yield _fitted(tile, facts, split_k)
         for split_k in (1, _even_splits(k)[-1]):
             yield _fitted((m, 64, 4, 4), facts, split_k)
+        yield replace(_rule(m, n, k, float_scales, facts), separate_quantizer=True)
     else:
         tiles = [(128, 256, 8, 3), (128, 128, 8, 2), (128, 128, 4, 2), (128, 64, 4, 3)]
         yield from (
@@ -103,9 +105,14 @@ _STORED_AS = {
 gemm_config = Tunable("w4a4_gemm", _rule, _alternatives, _STORED_AS)
 
 
-def config_for(x: PackedInput, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
-    m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
+def config_for(m: int, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
+    n, k = w.shape[0], padded(w.in_features)
     return gemm_config(_round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
+
+
+def fuses_quantizer(m: int, w: PackedWeight, facts: DeviceFacts) -> bool:
+    """Whether the GEMM's own programs quantize its activations."""
+    return _round_m(m) < 128 and not config_for(m, w, facts).separate_quantizer
 
 
 def quantizer_warps(block_features: int) -> int:

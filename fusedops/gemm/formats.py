@@ -83,6 +83,12 @@ class WeightFormat(ABC):
         """x @ w.T + bias in `dtype`. The gradient goes straight through to `source`."""
 
     @abstractmethod
+    def quantize_linear(
+        self, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
+    ) -> Tensor:
+        """`quantize_input` and `linear`, fused if the format can. The gradient goes to `x`."""
+
+    @abstractmethod
     def grouped(self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
         """Quantize `x` for a grouped GEMM whose tiles have up to `max_rows` rows.
 

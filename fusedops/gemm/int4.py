@@ -98,6 +98,11 @@ class Int4Format(WeightFormat):
     ) -> Tensor:
         return int4_ops.int4_gemm(x, w, bias, dtype, source)
 
+    def quantize_linear(
+        self, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
+    ) -> Tensor:
+        return int4_ops.int4_linear(x, w, bias, act_bits)
+
     def grouped(self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
         from fusedops.gemm.kernels.gemm import grouped_operands  # needs Triton
 

@@ -1,12 +1,12 @@
-"""The private ops behind the int4 format: its activation quantizers and its GEMM."""
+"""The private ops behind the int4 format: its activation quantizers and its GEMMs."""
 
 import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.configs import config_for
+from fusedops.gemm.configs import config_for, fuses_quantizer
 from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import QuantParams, empty_input
+from fusedops.gemm.int4_layout import QuantParams, empty_input, padded
 from fusedops.norm.ops import check_norm
 from fusedops.runtime.checks import FLOATS, check_dtype, check_shape
 from fusedops.runtime.devices import DeviceFacts
@@ -51,16 +51,14 @@ swiglu_quantize = register(
 )
 
 
-def _check_gemm(
-    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
-) -> None:
+def _check_bias(x: object, w: PackedWeight, bias: Tensor | None, *_: object) -> None:
     if bias is not None:
         check_shape("bias", bias, N=w.shape[0])
         check_dtype("bias", bias, FLOATS)
 
 
 def _is_tuned_to_widen(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: object) -> bool:
-    return bool(config_for(x, w, facts).widen)
+    return bool(config_for(x.row_scales.numel(), w, facts).widen)
 
 
 def _save_gemm(
@@ -80,8 +78,9 @@ def _backward_gemm(
     grads = {}
     if "bias" in needed:
         grads["bias"] = grad_y.float().sum_to_size(grad_y.shape[-1:]).to(bias_dtype)
-    if "source" in needed:
-        grads["source"] = _input_grad(grad_y, w)
+    # The float activations are `source` to the GEMM, and `x` to the linear layer.
+    for name in needed & {"source", "x"}:
+        grads[name] = _input_grad(grad_y, w)
     return grads
 
 
@@ -96,9 +95,39 @@ int4_gemm = register(
         fake=lambda x, w, bias, dtype, source: x.values.new_empty(
             *x.row_scales.shape, w.shape[0], dtype=dtype
         ),
-        check=_check_gemm,
+        check=_check_bias,
         flops=lambda x, w, bias, dtype, source: 2 * x.values.numel() * w.shape[0],  # K is padded
         gradient=Gradient(_save_gemm, _backward_gemm),
+    )
+)
+
+
+def _fuses_quantizer(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: object) -> bool:
+    return fuses_quantizer(x.shape[:-1].numel(), w, facts)
+
+
+def _save_linear(
+    y: Tensor, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
+) -> tuple[PackedWeight, torch.dtype]:
+    return w, x.dtype if bias is None else bias.dtype
+
+
+def _linear_flops(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> int:
+    return 2 * x.shape[:-1].numel() * padded(w.in_features) * w.shape[0]
+
+
+int4_linear = register(
+    Op(
+        "_int4_linear",
+        reference.int4_linear,
+        [
+            Implementation("fusedops.gemm.kernels.gemm:fused_linear", _fuses_quantizer),
+            Implementation("fusedops.gemm.kernels.gemm:quantize_then_gemm"),
+        ],
+        fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
+        check=_check_bias,
+        flops=_linear_flops,
+        gradient=Gradient(_save_linear, _backward_gemm),
     )
 )
 

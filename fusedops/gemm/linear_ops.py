@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fusedops.gemm.activation_ops import check_is_quantized, quantize_input
+from fusedops.gemm.activation_ops import check_fit, check_is_quantized
 from fusedops.gemm.tensors import (
     QuantizedActivation,
     QuantizedWeight,
@@ -12,6 +12,7 @@ from fusedops.gemm.tensors import (
     unwrap_weight,
 )
 from fusedops.runtime.checks import check_choice
+from fusedops.runtime.precision import autocast
 
 
 def w4a4_linear(
@@ -41,12 +42,12 @@ def w4a4_linear(
     if packed_weight.row_scales.ndim != 1:
         raise ValueError(f"weight has shape {list(weight.shape)}, expected [N, K]")
     if not isinstance(x, QuantizedActivation):
-        packed, dtype, source = quantize_input(x, weight, act_bits)
-    elif basis_of(x) == basis_of(weight):
-        (packed, source), dtype = unwrap_input(x), x.dtype
-    else:
+        check_fit(x, weight, act_bits)
+        return format_of(weight).quantize_linear(autocast(x), packed_weight, bias, act_bits)
+    if basis_of(x) != basis_of(weight):
         raise ValueError(f"x was quantized for {basis_of(x)}, expected weight's {basis_of(weight)}")
-    return format_of(weight).linear(packed, packed_weight, bias, dtype, source)
+    packed, source = unwrap_input(x)
+    return format_of(weight).linear(packed, packed_weight, bias, x.dtype, source)
 
 
 # It serves any format, and this is its name inside the package.

@@ -15,6 +15,7 @@ from fusedops.gemm.int4_layout import (
     STEPS_IN_ABSMAX,
     QuantParams,
     padded,
+    quant_params,
     unpack_codes,
     unpack_group_scales,
 )
@@ -95,6 +96,10 @@ def int4_gemm(
     y = F.linear(times_groups(x.values.float(), x.group_scales), _scaled_codes(w)) * w.row_scales
     y *= x.row_scales[..., None]
     return (y if bias is None else y + bias).to(dtype)
+
+
+def int4_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
+    return int4_gemm(quantize_activation(x, quant_params(w, act_bits)), w, bias, x.dtype, None)
 
 
 def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:

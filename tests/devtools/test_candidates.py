@@ -18,6 +18,7 @@ from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
+SCHEDULE += ("separate_quantizer",)
 
 
 def schedules(call):
@@ -80,7 +81,7 @@ def decode(make):
         (experts, {"tma", "group_m", "persistent", "warp_specialize"}),
         (partial(quantized, "integer"), {"tma", "group_m", "widen"}),
         (partial(quantized, "float"), {"tma", "group_m", "widen"}),
-        (decode, {"use_pdl"}),
+        (decode, {"use_pdl", "separate_quantizer"}),
     ],
     ids=["packed", "paged", "grouped", "experts", "integer-scales", "float-scales", "decode"],
 )
@@ -121,8 +122,10 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
             call()
         if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
             continue  # it gathers its rows, and so runs the rule
-        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "use_pdl": "ACQBULK"}
-        opcodes = [wanted[name] for name in changed if name in wanted]
+        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG"}
+        opcodes = [wanted[name] for name in changed if name in wanted and vars(config)[name]]
+        if changed == ["use_pdl"]:
+            assert not any(binary.count(("ACQBULK",)) for binary in binaries)
         opcodes += ["QGMMA"] * (vars(config).get("widen") == "fp8")
         for opcode in opcodes:
             assert any(binary.count((opcode,)) for binary in binaries), (config, opcode)

@@ -1,4 +1,7 @@
-"""The W4A4 GEMM, y [M, N] = x [M, K] @ w [N, K].T. At small M, split-K keeps every SM loading."""
+"""The W4A4 GEMM, y [M, N] = x [M, K] @ w [N, K].T, in one launch.
+
+At small M, split-K keeps every SM loading, and the same launch can quantize x first.
+"""
 
 import torch
 import triton
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from fusedops.gemm.configs import config_for, unsplit_config
 from fusedops.gemm.formats import GroupedOperands, PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, quant_params
+from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, QuantParams, empty_input, quant_params
 from fusedops.gemm.kernels.mainloop import (
     Quantized,
     epilogue,
@@ -16,24 +19,29 @@ from fusedops.gemm.kernels.mainloop import (
     weight_operand,
 )
 from fusedops.gemm.kernels.quantize import quantize_activation
-from fusedops.runtime.arguments import strided_or_none
+from fusedops.gemm.kernels.quantize_row import Spec, quantizer_spec
+from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
+from fusedops.gemm.kernels.widened import widened_gemm
+from fusedops.runtime.arguments import as_matrix, strided_or_none
+from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
-from fusedops.runtime.pdl import pdl_options
+from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import pdl_wait, swizzle_tile
+from fusedops.runtime.tiles import arrives_last, pdl_wait, prefetch_rows, swizzle_tile
 
-_REDUCE_BLOCK_N = 512
+_FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
 
 
 @triton.jit(do_not_specialize=["M"])
 def w4a4_gemm_kernel(
-    x: Quantized, w: Quantized, bias: tl.tuple | None, out: tl.tensor, M: tl.tensor,
+    x: Quantized, w: Quantized, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
+    partials: tl.tensor | None, counters: tl.tensor | None,
+    floats: tl.tuple | None, smoothing: tl.tensor | None, quantizer: Spec | None,
     N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr,
     SPLIT_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    PREFETCH_LINES: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
-    """`out` is y, or under split-K the partial accumulators [M, SPLIT_K, N]."""
-    pdl_wait(USE_PDL)
+    """Given `floats`, it first quantizes them into `x`. `partials` is [M, SPLIT_K, N]."""
     NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), NUM_PID_N, GROUP_M)
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -43,58 +51,79 @@ def w4a4_gemm_kernel(
     if N % BLOCK_N != 0:
         w_rows = tl.where(offs_n < N, offs_n, 0)
     split = tl.program_id(1) if SPLIT_K > 1 else 0
+
+    first_words = w_rows.to(tl.int64) * (K // 8) + split * (K // 8 // SPLIT_K)
+    prefetch_rows(w.data + first_words, PREFETCH_LINES)
+    pdl_wait(USE_PDL)
+    if floats is not None:
+        quantize_together(floats, smoothing, x, M, counters, quantizer)
     # [BLOCK_N, BLOCK_M]
     acc = quantized_mainloop(x, x_rows, w, 0, w_rows, split, FORMAT, N, K, GROUP_SIZE, SPLIT_K)
 
     offs_m, offs_n = offs_m[None, :], offs_n[:, None]
     if SPLIT_K == 1:
-        epilogue(acc, x.row_scales, w.row_scales, bias, out, offs_m, offs_n, M, N)
+        epilogue(acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, N)
     else:
-        targets = out + (offs_m.to(tl.int64) * SPLIT_K + split) * N + offs_n
-        tl.store(targets, acc, (offs_m < M) & (offs_n < N))
-
-
-@triton.jit
-def add_splits_kernel(
-    partials: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None,
-    y: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Split-K's reduction, in a fixed order, and the epilogue."""
-    pdl_wait(USE_PDL)
-    row, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    partials += row.to(tl.int64) * (SPLIT_K * N) + offs_n
-    acc = tl.zeros((BLOCK_N,), partials.dtype.element_ty)
-    for split in tl.static_range(SPLIT_K):
-        acc += tl.load(partials + split * N, offs_n < N, other=0)
-    epilogue(acc, x_scales, w_scales, bias, y, row, offs_n, tl.num_programs(0), N)
+        partials += offs_m.to(tl.int64) * (SPLIT_K * N) + offs_n
+        mask = (offs_m < M) & (offs_n < N)
+        tl.store(partials + split * N, acc, mask)
+        if arrives_last(counters + _FIRST_TILE_COUNTER + tl.program_id(0), SPLIT_K):
+            # In a fixed order, so that the sum doesn't depend on which split came last.
+            total = tl.zeros_like(acc)
+            for other in tl.static_range(SPLIT_K):
+                total += tl.load(partials + other * N, mask, other=0, cache_modifier=".cg")
+            epilogue(total, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, N)
+    if floats is not None:
+        leave_quantizer(counters)
 
 
 def int4_gemm(
     x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
 ) -> Tensor:
+    return _launch_gemm(x, w, bias, dtype)
+
+
+def fused_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
+    params = quant_params(w, act_bits)
+    return _launch_gemm(empty_input(x, w.in_features, params), w, bias, x.dtype, (x, params))
+
+
+def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
+    packed = quantize_activation(x, quant_params(w, act_bits))
+    widens = config_for(packed.row_scales.numel(), w, device_facts(x)).widen
+    return (widened_gemm if widens else int4_gemm)(packed, w, bias, x.dtype, None)
+
+
+def _launch_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype,
+    to_quantize: tuple[Tensor, QuantParams] | None = None,
+) -> Tensor:
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
-    config, pdl = config_for(x, w, device_facts(y)), pdl_options(y, m)
-    out = y
-    if config.split_k > 1:
+    config, pdl = config_for(m, w, device_facts(y)), pdl_options(y, m)
+    num_tiles, split_k = ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.split_k
+    partials = counters = floats = smoothing = quantizer = None
+    if split_k > 1:
         acc_dtype = torch.float32 if w.format == FLOAT_SCALES else torch.int32
-        out = y.new_empty(m, config.split_k, n, dtype=acc_dtype)
+        partials = y.new_empty(m, split_k, n, dtype=acc_dtype)
+    if to_quantize:
+        source, params = to_quantize
+        floats, smoothing = as_matrix(source), params.smoothing
+        quantizer = quantizer_spec(w.in_features, params)
+    if to_quantize or split_k > 1:
+        counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
+    prefetches = pdl["USE_PDL"] and config.block_m < 128  # else compute is the bound
     launch(
         w4a4_gemm_kernel,
-        (ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.split_k),
-        input_operand(x), weight_operand(w), strided_or_none(bias), out, m,
-        N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or RUN, SPLIT_K=config.split_k,
+        (num_tiles, split_k),
+        input_operand(x), weight_operand(w), strided_or_none(bias), y, m,
+        partials, counters, floats, smoothing, quantizer,
+        N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or RUN, SPLIT_K=split_k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, GROUP_M=config.group_m,
-        **gemm_options(config), **pdl,
+        PREFETCH_LINES=lines_to_prefetch(n * split_k, k // 2 // split_k) if prefetches else 0,
+        # The quantizer must round as the reference does.
+        **gemm_options(config), **pdl, enable_fp_fusion=False,
     )
-    if config.split_k > 1:
-        launch(
-            add_splits_kernel,
-            (m, ceil_div(n, _REDUCE_BLOCK_N)),
-            out, x.row_scales, w.row_scales, strided_or_none(bias), y,
-            N=n, SPLIT_K=config.split_k, BLOCK_N=_REDUCE_BLOCK_N, **pdl,
-        )
     return y
 
 

@@ -125,7 +125,7 @@ def float_scale_loop(
             scaled = group_acc.to(tl.float32)
             if x_scale_ptrs is not None:
                 scaled *= tl.load(x_scale_ptrs + group)[None, :]
-            acc += scaled * tl.load(w_scale_ptrs + group * N)[:, None]
+            acc = tl.fma(scaled, tl.load(w_scale_ptrs + group * N)[:, None], acc)
         code_ptrs += 16
         x_ptrs += 128
     return acc * 0.0625

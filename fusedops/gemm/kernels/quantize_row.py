@@ -42,19 +42,22 @@ class Spec(NamedTuple):
     ABSMAX_TO_SCALE: tl.constexpr
 
 
-def launch_quantizer(
-    kernel: Any, x: Tensor, features: int, params: QuantParams, inputs: tuple[Any, ...]
-) -> PackedInput:
-    """Launch `kernel(outputs, smoothing, spec, *inputs, USE_PDL)`, one program per row of `x`."""
-    outputs = empty_input(x, features, params)
-    num_rows = outputs.row_scales.numel()
-    spec = constants(
+def quantizer_spec(features: int, params: QuantParams) -> Spec:
+    return constants(
         Spec,
         FEATURES=features, PADDED=padded(features), GROUP_SIZE=params.group_size or RUN,
         FLOAT_GROUPS=params.float_groups(features), ROTATION=params.rotation,
         STEPS=STEPS_IN_ABSMAX[params.bits], MAX_GROUP_SCALE=params.max_group_scale,
         CODE_LIMIT=2 ** (params.bits - 1), ABSMAX_TO_SCALE=params.absmax_to_row_scale,
     )
+
+
+def launch_quantizer(
+    kernel: Any, x: Tensor, features: int, params: QuantParams, inputs: tuple[Any, ...]
+) -> PackedInput:
+    """Launch `kernel(outputs, smoothing, spec, *inputs, USE_PDL)`, one program per row of `x`."""
+    outputs, spec = empty_input(x, features, params), quantizer_spec(features, params)
+    num_rows = outputs.row_scales.numel()
     launch(
         kernel, (num_rows,), tuple(outputs), params.smoothing, spec, *inputs,
         num_warps=quantizer_warps(next_power_of_2(features)), **pdl_options(x, num_rows),
@@ -86,31 +89,58 @@ def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_features(spec: Spec) -> tl.tensor:
-    """A row's features, as [groups, features in a group]."""
-    groups = tl.arange(0, triton.next_power_of_2(spec.PADDED) // spec.GROUP_SIZE)
+def first_features(COUNT: tl.constexpr, spec: Spec) -> tl.tensor:
+    """The first `COUNT` features, as [groups, features in a group]."""
+    groups = tl.arange(0, COUNT // spec.GROUP_SIZE)
     return groups[:, None] * spec.GROUP_SIZE + tl.arange(0, spec.GROUP_SIZE)[None, :]
+
+
+@triton.jit
+def row_features(spec: Spec) -> tl.tensor:
+    return first_features(triton.next_power_of_2(spec.PADDED), spec)
+
+
+@triton.jit
+def rotate(values: tl.tensor, features: tl.tensor, smoothing: tl.tensor, spec: Spec) -> tl.tensor:
+    """Smooth and rotate whole groups, which are zero past the row's end."""
+    groups = values.to(tl.float32)  # [groups, GROUP_SIZE]
+    if smoothing is not None:
+        groups *= tl.load(smoothing + features, features < spec.FEATURES, other=0.0)
+    return hadamard(groups, spec.ROTATION)
+
+
+@triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Magnitudes are compared as bits, so that a NaN is the largest instead of being ignored."""
+    return tl.abs(values).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def quantize_row(row: tl.tensor, outputs: tl.tuple, smoothing: tl.tensor, spec: Spec) -> None:
     """Quantize and store a row, which is shaped like `row_features` and zero past its end."""
-    values, row_scales, group_scales = outputs
-    token, features = tl.program_id(0).to(tl.int64), row_features(spec)
-    groups = row.to(tl.float32)  # [groups, GROUP_SIZE]
-    if smoothing is not None:
-        groups *= tl.load(smoothing + features, features < spec.FEATURES, other=0.0)
-    groups = hadamard(groups, spec.ROTATION)
+    groups = rotate(row, row_features(spec), smoothing, spec)
+    store_codes(groups, 0, outputs, tl.program_id(0).to(tl.int64), 0, spec)
 
-    # Compared as bits, so that a NaN is the largest instead of being ignored.
-    absmax_bits = tl.max(tl.abs(groups).to(tl.int32, bitcast=True), axis=1, keep_dims=True)
-    row_absmax = tl.max(absmax_bits).to(tl.float32, bitcast=True)
+
+@triton.jit
+def store_codes(
+    groups: tl.tensor, other_absmax_bits: tl.tensor, outputs: tl.tuple, token: tl.tensor,
+    first: tl.tensor, spec: Spec,
+) -> None:
+    """Round and store a token's rotated groups from feature `first` on.
+
+    `other_absmax_bits` is the largest magnitude in the rest of the row.
+    """
+    values, row_scales, group_scales = outputs
+    features = first + first_features(groups.numel, spec)
+    absmax_bits = tl.max(magnitude_bits(groups), axis=1, keep_dims=True)  # [groups, 1]
+    row_absmax = tl.maximum(tl.max(absmax_bits), other_absmax_bits).to(tl.float32, bitcast=True)
     row_absmax = tl.where(row_absmax < _MIN_ABSMAX, _MIN_ABSMAX, row_absmax)
     inverse_unit = tl.div_rn(1.0, row_absmax * (1.0 / spec.MAX_GROUP_SCALE))
     scales = absmax_bits.to(tl.float32, bitcast=True) * inverse_unit
     if spec.FLOAT_GROUPS > 0:
         scales = tl.minimum(tl.maximum(scales, _MIN_FLOAT_SCALE), spec.MAX_GROUP_SCALE)
-        group_ids = tl.arange(0, groups.shape[0])[:, None]
+        group_ids = first // spec.GROUP_SIZE + tl.arange(0, groups.shape[0])[:, None]
         targets = group_scales + token * spec.FLOAT_GROUPS + group_ids
         tl.store(targets, scales, group_ids < spec.FLOAT_GROUPS)
         factors = 1.0

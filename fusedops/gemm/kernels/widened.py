@@ -85,7 +85,7 @@ def widened_gemm(
 ) -> Tensor:
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
-    config, inputs = config_for(x, w, device_facts(y)), input_operand(x)
+    config, inputs = config_for(m, w, device_facts(y)), input_operand(x)
     has_float_scales, group_size = w.format == FLOAT_SCALES, w.group_size or RUN
     # Only 4-bit activations have float group scales, and only they are exact in fp8.
     uses_fp8 = config.widen == "fp8" and inputs.group_scales is not None

@@ -1,0 +1,68 @@
+"""Device code with which a GEMM's programs quantize its few rows of activations between them.
+
+A task is one chunk of one row. Programs draw tasks from a counter until none is left, and then wait
+for all to be done. Only a running program holds a task, and it waits for nothing meanwhile, so the
+launch ends however few programs are resident.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedops.gemm.kernels.mainloop import Quantized
+from fusedops.gemm.kernels.quantize_row import (
+    Spec,
+    first_features,
+    magnitude_bits,
+    rotate,
+    store_codes,
+)
+from fusedops.runtime.tiles import arrives_last
+
+NUM_COUNTERS = 3  # of the tasks drawn, the tasks done, and the programs that have left
+_CHUNK = tl.constexpr(2048)  # features
+
+
+@triton.jit
+def quantize_chunk(
+    row: tl.tensor, smoothing: tl.tensor, out: Quantized, token: tl.tensor, chunk: tl.tensor,
+    spec: Spec,
+) -> None:
+    """The row's scale needs all its chunks. Rotating the others again saves an exchange."""
+    NUM_CHUNKS: tl.constexpr = (spec.PADDED + _CHUNK - 1) // _CHUNK
+    offs_k = first_features(_CHUNK, spec)  # [groups, GROUP_SIZE]
+    groups = tl.zeros(offs_k.shape, tl.float32)
+    absmax_bits = tl.zeros((offs_k.shape[0],), tl.int32)
+    # It ends on its own chunk, which then stays in registers.
+    for step in tl.range(1, NUM_CHUNKS + 1, num_stages=3):
+        features = (chunk + step) % NUM_CHUNKS * _CHUNK + offs_k
+        values = tl.load(row + features, features < spec.FEATURES, other=0.0)
+        groups = rotate(values, features, smoothing, spec)
+        absmax_bits = tl.maximum(absmax_bits, tl.max(magnitude_bits(groups), axis=1))
+    store_codes(groups, tl.max(absmax_bits), out, token, chunk * _CHUNK, spec)
+
+
+@triton.jit
+def quantize_together(
+    floats: tl.tuple, smoothing: tl.tensor, out: Quantized, M: tl.tensor, counters: tl.tensor,
+    spec: Spec,
+) -> None:
+    """Return once `out` holds all M rows. Every program must later call `leave_quantizer`."""
+    NUM_CHUNKS: tl.constexpr = (spec.PADDED + _CHUNK - 1) // _CHUNK
+    pointer, row_stride = floats
+    drawn, done, num_tasks = counters, counters + 1, M * NUM_CHUNKS
+    task = tl.atomic_add(drawn, 1, sem="relaxed")
+    while task < num_tasks:
+        token = (task // NUM_CHUNKS).to(tl.int64)
+        quantize_chunk(pointer + token * row_stride, smoothing, out, token, task % NUM_CHUNKS, spec)
+        tl.debug_barrier()  # one thread releases the stores of all
+        tl.atomic_add(done, 1, sem="release")
+        task = tl.atomic_add(drawn, 1, sem="relaxed")
+    while tl.atomic_add(done, 0, sem="acquire") < num_tasks:
+        pass
+
+
+@triton.jit
+def leave_quantizer(counters: tl.tensor) -> None:
+    """The last program to leave zeroes the counters, for the next launch."""
+    if arrives_last(counters + 2, tl.num_programs(0) * tl.num_programs(1)):
+        tl.store(counters + tl.arange(0, 2), 0)

@@ -1,0 +1,55 @@
+"""Decode's kernels whose programs coordinate, in random orders and with few of them resident."""
+
+import pytest
+import torch
+
+import fusedops
+import gpusim
+from fusedops.runtime import counters
+from tests.support import randn
+
+pytestmark = pytest.mark.simulator
+
+
+def linear_and_expected(tokens=3, scales="integer"):
+    x = randn(tokens, 4096, dtype=torch.bfloat16)
+    weight = fusedops.quantize_weight(randn(130, 4096), scales=scales)
+    with fusedops.backend("reference" if scales == "integer" else "triton"):
+        expected = fusedops.w4a4_linear(fusedops.quantize_activation(x, weight), weight)
+    return lambda: fusedops.w4a4_linear(x, weight), expected
+
+
+@pytest.mark.parametrize(("tokens", "scales"), [(1, "integer"), (16, "integer"), (5, "float")])
+def test_the_one_launch_gemm_is_exact_in_any_order(kernels, tokens, scales):
+    linear, expected = linear_and_expected(tokens, scales)
+    for seed, max_resident in enumerate([1, 2, 5, None]):
+        with gpusim.interleaved(seed, max_resident), gpusim.count_launches() as launches:
+            assert torch.equal(linear(), expected)
+        assert [(each.kernel, each.grid) for each in launches] == [("w4a4_gemm_kernel", (3, 8, 1))]
+    assert not counters.zeroed_counters(expected, 1).any()
+
+
+def test_streams_and_graphs_that_overlap_share_no_counters(kernels):
+    linear, expected = linear_and_expected()
+    linear()
+    graphs, results = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results.append(linear())
+    jobs = [graph.replay for graph in graphs] + [lambda: results.append(linear())] * 2
+    with gpusim.interleaved(seed=0), gpusim.concurrent_streams():
+        for job in jobs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                job()
+    assert [torch.equal(result, expected) for result in results] == [True] * 4
+
+
+def test_a_capture_with_no_counters_in_reserve_zeroes_its_own(kernels, monkeypatch):
+    linear, expected = linear_and_expected()
+    linear()
+    monkeypatch.setitem(counters._RESERVES, expected.get_device(), counters._Reserve())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = linear()
+    graph.replay()
+    assert torch.equal(result, expected)
