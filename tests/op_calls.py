@@ -73,7 +73,8 @@ def int4_moe_args(t):
 
 def fused_quantizers(x, norm_weight, weight):
     both = fo.w4a4_linear(norm_quantize(x, x, norm_weight, 1e-6, weight, 4)[0], weight)
-    return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
+    y = fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
+    return fo.w4a4_linear(fo.quantize_activation(y[:, :64], weight), weight)
 
 
 COMMUNICATORS = {

@@ -32,6 +32,21 @@ from fusedops.runtime.tiles import arrives_last, pdl_wait, prefetch_rows, swizzl
 _FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
 
 
+@triton.jit
+def add_splits(
+    partials: tl.tensor, mask: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr
+) -> tl.tensor:
+    """Split-K's reduction, in a fixed order, so that it doesn't matter which split came last."""
+    AT_ONCE: tl.constexpr = min(SPLIT_K, 128 // mask.shape[1])
+    total = tl.zeros(mask.shape, partials.dtype.element_ty)  # [BLOCK_N, BLOCK_M]
+    # With a constant bound every split would be loaded at once, and tall tiles would spill.
+    for first in range(0, tl.num_programs(1), AT_ONCE):
+        for step in tl.static_range(AT_ONCE):
+            split = first + step
+            total += tl.load(partials + split * N, mask & (split < SPLIT_K), other=0)
+    return total
+
+
 @triton.jit(do_not_specialize=["M"])
 def w4a4_gemm_kernel(
     x: Quantized, w: Quantized, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
@@ -68,10 +83,7 @@ def w4a4_gemm_kernel(
         mask = (offs_m < M) & (offs_n < N)
         tl.store(partials + split * N, acc, mask)
         if arrives_last(counters + _FIRST_TILE_COUNTER + tl.program_id(0), SPLIT_K):
-            # In a fixed order, so that the sum doesn't depend on which split came last.
-            total = tl.zeros_like(acc)
-            for other in tl.static_range(SPLIT_K):
-                total += tl.load(partials + other * N, mask, other=0, cache_modifier=".cg")
+            total = add_splits(partials, mask, N, SPLIT_K)
             epilogue(total, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, N)
     if floats is not None:
         leave_quantizer(counters)
