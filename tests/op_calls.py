@@ -73,8 +73,7 @@ def int4_moe_args(t):
 
 def fused_quantizers(x, norm_weight, weight):
     both = fo.w4a4_linear(norm_quantize(x, x, norm_weight, 1e-6, weight, 4)[0], weight)
-    y = fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
-    return fo.w4a4_linear(fo.quantize_activation(y[:, :64], weight), weight)
+    return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
 
 
 COMMUNICATORS = {
@@ -151,6 +150,13 @@ EXAMPLES = {
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),
         (0, 2),
         smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
+        is_gemm=True,
+    ),
+    "quantize_activation": Example(
+        lambda x, weight: fo.w4a4_linear(fo.quantize_activation(x, weight), weight),
+        lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64))),
+        (0,),
+        smooth_twin=lambda x, weight: x @ weight.dequantize().T,
         is_gemm=True,
     ),
     "fused_quantizers": Example(

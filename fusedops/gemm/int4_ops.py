@@ -51,7 +51,7 @@ swiglu_quantize = register(
 )
 
 
-def _check_bias(x: object, w: PackedWeight, bias: Tensor | None, *_: object) -> None:
+def _check_bias(w: PackedWeight, bias: Tensor | None) -> None:
     if bias is not None:
         check_shape("bias", bias, N=w.shape[0])
         check_dtype("bias", bias, FLOATS)
@@ -95,7 +95,7 @@ int4_gemm = register(
         fake=lambda x, w, bias, dtype, source: x.values.new_empty(
             *x.row_scales.shape, w.shape[0], dtype=dtype
         ),
-        check=_check_bias,
+        check=lambda x, w, bias, dtype, source: _check_bias(w, bias),
         flops=lambda x, w, bias, dtype, source: 2 * x.values.numel() * w.shape[0],  # K is padded
         gradient=Gradient(_save_gemm, _backward_gemm),
     )
@@ -125,7 +125,7 @@ int4_linear = register(
             Implementation("fusedops.gemm.kernels.gemm:quantize_then_gemm"),
         ],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
-        check=_check_bias,
+        check=lambda x, w, bias, act_bits: _check_bias(w, bias),
         flops=_linear_flops,
         gradient=Gradient(_save_linear, _backward_gemm),
     )
