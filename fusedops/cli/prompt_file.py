@@ -30,6 +30,7 @@ _UNSUPPORTED = """
     reasoning_effort enable_thinking prompt_logprobs top_logprobs echo suffix
     stop_strings stop_sequences eos_token_id include_stop_str_in_output add_special_tokens
     truncate_prompt_tokens lora_request multi_modal_data prompt_embeds sampling_params extra_body
+    generation_config parallel_tool_calls spaces_between_special_tokens detokenize logits_processors
 """.split()  # noqa: SIM905
 
 

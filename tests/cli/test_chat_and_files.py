@@ -72,6 +72,7 @@ def test_a_file_of_prompts(model, run, encoding, newline):
         ('{"prompt": "a", "ignore_eos": "false"}', "line 2: ignore_eos is 'false'"),
         ('{"messages": [{"role": "user"}]}', "line 2: a user message has no content"),
         ('{"prompt": "a", "response_format": {}}', "line 2: response_format is not supported"),
+        ('{"prompt": "a", "generation_config": {}}', "line 2: generation_config is not supported"),
         ('{"prompt": "a", "tools": [{}]}', "line 2: tools is for the chat template"),
         ('{"prompt": "a", "min_tokens": 99}', "line 2: min_tokens is 99"),
         ('""', "request on line 2 has an empty prompt"),

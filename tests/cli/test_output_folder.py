@@ -19,6 +19,12 @@ def model(tmp_path_factory):
     return path
 
 
+def test_a_parent_that_takes_no_folder_is_named(tmp_path):
+    (parent := tmp_path / "file").touch()
+    with pytest.raises(OSError, match="file can't take a new folder"), new_folder(parent / "out"):
+        pass
+
+
 @pytest.mark.parametrize("mode", [0o700, 0o2770])
 def test_an_empty_folder_keeps_its_mode(tmp_path, mode):
     (out := tmp_path / "out").mkdir()

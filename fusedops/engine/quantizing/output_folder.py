@@ -26,7 +26,14 @@ def new_folder(out: Path) -> Iterator[Path]:
     new_parents = [parent for parent in out.parents if not parent.exists()]
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        draft.mkdir(parents=True)
+        try:
+            draft.mkdir(parents=True)
+        except OSError as error:
+            advice = ": set --out to a folder inside it" if out.exists() else ""
+            raise OSError(
+                f"{out} is first written beside its final place, and {out.parent} can't take a "
+                f"new folder ({error.strerror}){advice}"
+            ) from None
         file_mode = draft.stat().st_mode & 0o666  # what the umask allows
         if out.exists():
             _copy_permissions(out, draft)
