@@ -1,1 +1,1 @@
-"""Temperature, min-p, top-k and top-p in one kernel."""
+"""Temperature, min-p, top-k and top-p with no sort."""

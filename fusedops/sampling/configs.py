@@ -1,12 +1,15 @@
-"""The sampler's tile. It sets the order of the acc, so it depends on the vocabulary alone."""
+"""How the sampler cuts up a row. That sets the order of its sums, so only the vocabulary counts."""
 
-from fusedops.runtime.sizes import clamp, next_power_of_2
+from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 GREEDY_BELOW = 1e-5  # as in vLLM
 # Of Chris Wellons's "lowbias32" integer hash.
 MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
+NUM_WARPS = 4
+_MAX_SLICES = 64
 
 
-def block_and_warps(vocab_size: int) -> tuple[int, int]:
-    block = clamp(next_power_of_2(vocab_size), 256, 2048)
-    return block, block // 256
+def block_and_slice(vocab_size: int) -> tuple[int, int]:
+    """How many tokens a program loads at once, and how many it takes in all."""
+    block = clamp(next_power_of_2(vocab_size), 128, 2048)
+    return block, block * ceil_div(vocab_size, block * _MAX_SLICES)

@@ -11,7 +11,12 @@ from fusedops.sampling.reference import SamplingSettings
 
 
 def sample(
-    logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, keys: Tensor
+    logits: Tensor,
+    temperature: Tensor,
+    min_p: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    keys: Tensor,
 ) -> Tensor:
     """Sample a token from each row, for the engine. The filters apply in the arguments' order.
 
@@ -22,7 +27,7 @@ def sample(
     Args:
         logits: [B, V], with V up to 2 ** 24.
         temperature, min_p, top_p: fp32 [B]. A temperature of 0 is greedy.
-        top_k: int32 [B]; below 1 keeps all.
+        top_k: int32 [B]; below 1 keeps all. None, for it or for top_p, saves that filter's launches.
         keys: int32 [B, 2], random bits.
 
     Returns:
@@ -36,13 +41,15 @@ def _check(logits: Tensor, settings: SamplingSettings) -> None:
     check_dtype("logits", logits, FLOATS)
     check_range("the vocabulary", logits.shape[1], 1, 2**24)  # counts are summed in fp32
     for name, tensor in settings._asdict().items():
+        if tensor is None:
+            continue
         check_shape(name, tensor, B=logits.shape[0], **({"words": 2} if name == "keys" else {}))
         check_dtype(name, tensor, (torch.int32 if name in ("top_k", "keys") else torch.float32,))
 
 
 _sample = register(
     Op(
-        "_sample",
+        "_sample_tokens",
         reference.sample,
         [Implementation("fusedops.sampling.kernels.sample:sample")],
         fake=lambda logits, settings: logits.new_empty(logits.shape[0], dtype=torch.int32),

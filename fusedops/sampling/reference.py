@@ -15,13 +15,17 @@ class SamplingSettings(NamedTuple):
 
     temperature: Tensor
     min_p: Tensor
-    top_k: Tensor
-    top_p: Tensor
+    top_k: Tensor | None
+    top_p: Tensor | None
     keys: Tensor
 
 
 def sample(logits: Tensor, settings: SamplingSettings) -> Tensor:
-    parts = zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in (logits, *settings)), strict=True)
+    temperature, min_p, top_k, top_p, keys = settings
+    top_k = keys.new_zeros(len(keys)) if top_k is None else top_k
+    top_p = torch.ones_like(min_p) if top_p is None else top_p
+    columns = logits, temperature, min_p, top_k, top_p, keys
+    parts = zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in columns), strict=True)
     return torch.cat([_sample(*part) for part in parts]).int()
 
 

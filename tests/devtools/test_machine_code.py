@@ -30,6 +30,7 @@ GEMM_KERNELS = (
     "w4a4_gemm",
 )
 MOSTLY_INDICES = ("sort_slots", "merge_planned", "routing_weight_grad")
+MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
@@ -56,7 +57,7 @@ def check_for_hopper(workload, needs_wgmma=True):
         biases = "gpt-oss" in workload.case  # a tile's bias is at most one value a thread
         assert binary.count(NARROW_LOADS) <= biases, binary.name
         # Float groups of activations come with a scale for every token, each in a row of its own.
-        if not binary.name.startswith(MOSTLY_INDICES) and "float-scales" not in workload.case:
+        if not binary.name.startswith(MOSTLY_INDICES + MOSTLY_SETTINGS) and "float-scales" not in workload.case:
             assert binary.bulk_load_share >= 0.5, binary.name
 
 

@@ -16,7 +16,8 @@ def draw(logits, count=1, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, keys=N
         return torch.full((count,), value, dtype=dtype, device=logits.device)
 
     keys = torch.randint(-(2**31), 2**31, (count, 2)).int() if keys is None else keys
-    settings = each(temperature), each(min_p), each(top_k, torch.int32), each(top_p)
+    filters = each(top_k, torch.int32) if top_k else None, each(top_p) if top_p < 1 else None
+    settings = each(temperature), each(min_p), *filters
     return sample(logits.expand(count, -1), *settings, keys.to(logits.device))
 
 
@@ -104,17 +105,23 @@ def test_a_row_depends_on_no_other(backend):
     assert sample(*(arg[:0] for arg in args)).shape == (0,)
 
 
-def test_a_few_passes_take_the_place_of_a_sort(kernels):
-    logits = (randn(32768, std=2.5, device="cpu") + 8).bfloat16()
-    for options, most in (
-        ({"temperature": 0}, 1),
-        ({}, 2),
-        ({"top_k": 50}, 7),
-        ({"top_p": 0.9}, 9),
-    ):
-        with counted() as launches:
-            draw(logits, **options)
-        assert launches[0].total.loaded["logits"] <= most * logits.nbytes
+@pytest.mark.parametrize(
+    ("options", "num_launches", "passes"),
+    [({"temperature": 0}, 2, 1), ({}, 2, 2), ({"top_k": 50}, 6, 6), ({"top_p": 0.9}, 6, 6)],
+    ids=str,
+)
+def test_a_few_passes_on_many_programs_take_the_place_of_a_sort(
+    kernels, options, num_launches, passes
+):
+    logits = (randn(16384, std=2.5, device="cpu") + 8).bfloat16()
+    with counted() as launches:
+        draw(logits, **options)
+    assert len(launches) == num_launches
+    loads = [work.loaded["logits"] for launch in launches for work in launch.programs.values()]
+    # One program reads a second slice, to settle the ties at the cut.
+    slice_bytes = logits.nbytes // 8
+    assert max(loads) <= 2 * slice_bytes
+    assert sum(loads) <= passes * logits.nbytes + slice_bytes
 
 
 @pytest.mark.parametrize(

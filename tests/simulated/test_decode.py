@@ -5,8 +5,10 @@ import torch
 
 import fusedops
 import gpusim
+from fusedops.devtools.inputs import Inputs
 from fusedops.runtime import counters
-from tests.support import randn
+from fusedops.sampling.ops import sample
+from tests.support import ints, randn
 
 pytestmark = pytest.mark.simulator
 
@@ -53,3 +55,22 @@ def test_a_capture_with_no_counters_in_reserve_zeroes_its_own(kernels, monkeypat
         result = linear()
     graph.replay()
     assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype"),
+    [
+        (20_000, torch.bfloat16),
+        pytest.param(151_936, torch.float16, marks=pytest.mark.slow),
+        pytest.param(20_000, torch.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_a_rows_slices_give_the_references_token_in_any_order(kernels, vocab, dtype):
+    logits, temperature, min_p, _, top_p, keys = Inputs("cuda", dtype).sampling(5, vocab, 0, 0.5)
+    temperature[0], top_p[1], logits[4] = 0, 1, logits[4].round()  # the last row has many ties
+    args = logits, temperature, min_p, ints([9, 50, 0, 4000, 300]), top_p, keys
+    with fusedops.backend("reference"):
+        expected = sample(*args)
+    for seed, max_resident in enumerate([3, None]):
+        with gpusim.interleaved(seed, max_resident):
+            assert torch.equal(sample(*args), expected)

@@ -28,12 +28,14 @@ class PreparedStep(NamedTuple):
 
     micro_batches: list[HostBatch]
     logprob_counts: dict[int, int]  # for the rows that ask for logprobs
+    filters: sampler.Filters
     staged: StagingBuffer
 
     @property
-    def plan_constants(self) -> Hashable:
+    def constants(self) -> Hashable:
+        """What its launches depend on, besides the shapes of its inputs."""
         drafts = (draft for batch in self.micro_batches for draft in batch.drafts.values())
-        return tuple(draft.constants for draft in drafts)
+        return self.filters, *(draft.constants for draft in drafts)
 
 
 def prepare_step(
@@ -56,7 +58,7 @@ def prepare_step(
         *(batch.contents() for batch in batches), ((a, a.shape) for a in (table, masked, rows))
     )
     logprob_counts = dict(zip(rows.tolist(), counts.tolist(), strict=True))
-    return PreparedStep(batches, logprob_counts, pack(contents, device))
+    return PreparedStep(batches, logprob_counts, sampler.filters_in(table), pack(contents, device))
 
 
 class LaunchedStep(NamedTuple):
@@ -109,7 +111,7 @@ class ModelRunner:
             # A graph keeps no logits.
             if bucket and not step.logprob_counts:
                 bind = partial(self._bind, step)
-                tokens = self.graphs.run(step.plan_constants, step.staged, bind)
+                tokens = self.graphs.run(step.constants, step.staged, bind)
             else:
                 words = step.staged.send(device)
                 logits, tokens = self._bind(step, words)()
@@ -147,13 +149,13 @@ class ModelRunner:
     def _bind(self, step: PreparedStep, words: Tensor) -> Forward:
         tensors = step.staged.unpack(words)
         batches = [batch.on_device(tensors) for batch in step.micro_batches]
-        return partial(self._forward, batches, sampling_table=next(tensors), masked=next(tensors))
+        return partial(self._forward, batches, next(tensors), next(tensors), step.filters)
 
     def _forward(
-        self, batches: list[Batch], sampling_table: Tensor, masked: Tensor
+        self, batches: list[Batch], sampling_table: Tensor, masked: Tensor, filters: sampler.Filters
     ) -> tuple[Tensor, Tensor]:
         logits = self.model([self._fill_placeholders(batch) for batch in batches], self.cache)
-        return logits, sampler.sample_tokens(logits, sampling_table, masked)
+        return logits, sampler.sample_tokens(logits, sampling_table, masked, filters)
 
     def _fill_placeholders(self, batch: Batch) -> Batch:
         ids = batch.token_ids

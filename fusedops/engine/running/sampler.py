@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ NON_FINITE = -1  # in the place of a token
 
 # Eight 32-bit words: temperature, min_p, top_k, top_p, the RNG key, logprobs or -1, and a spare.
 _ROW = struct.Struct("<ffif8sii")
-_KEY, _LOGPROBS = 4, 6
+_TOP_K, _TOP_P, _KEY, _LOGPROBS = 2, 3, 4, 6
 _KEY_STEP = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)  # the golden ratio
 
 
@@ -59,7 +60,21 @@ def masked_tokens(chunks: list[Chunk]) -> np.ndarray:
     return np.resize(np.array(pairs, np.int32), (next_power_of_2(len(pairs)) if pairs else 0, 2))
 
 
-def sample_tokens(logits: Tensor, table: Tensor, masked: Tensor) -> Tensor:
+class Filters(NamedTuple):
+    """Which filters any row of a step has. Each takes launches of its own."""
+
+    top_k: bool
+    top_p: bool
+
+
+def filters_in(table: np.ndarray) -> Filters:
+    floats = table.view(np.float32)
+    is_sampled = floats[:, 0] > 0
+    top_k, top_p = table[is_sampled, _TOP_K] > 0, floats[is_sampled, _TOP_P] < 1
+    return Filters(bool(top_k.any()), bool(top_p.any()))
+
+
+def sample_tokens(logits: Tensor, table: Tensor, masked: Tensor, filters: Filters) -> Tensor:
     """Sample a token from each row, or give `NON_FINITE` if any of its logits is."""
     is_finite = logits.sum(1, dtype=torch.float32).isfinite()
     if len(masked):
@@ -68,8 +83,9 @@ def sample_tokens(logits: Tensor, table: Tensor, masked: Tensor) -> Tensor:
         logits = flat.view(logits.shape)
     floats = table.view(torch.float32)
     sampled = sample(
-        logits, temperature=floats[:, 0], min_p=floats[:, 1], top_k=table[:, 2],
-        top_p=floats[:, 3], keys=table[:, _KEY : _KEY + 2],
+        logits, temperature=floats[:, 0], min_p=floats[:, 1], keys=table[:, _KEY : _KEY + 2],
+        top_k=table[:, _TOP_K] if filters.top_k else None,
+        top_p=floats[:, _TOP_P] if filters.top_p else None,
     )  # fmt: skip
     return sampled.masked_fill(~is_finite, NON_FINITE)
 

@@ -1,126 +1,113 @@
-"""Device code that finds where top-k and top-p cut a row, with no sort.
+"""Finds where top-k or top-p cuts each row, by radix select: a launch for every 4 bits of a logit.
 
-Each pass over the row weighs what lies above eight pivots at once. Pivots are spaced evenly among
-the values that the logits' dtype can hold, so the search ends on the very logit at the cut.
+Each slice of a row makes a histogram of that digit. The last to finish adds them up in a fixed
+order, and narrows the search to the bin in which the sum from the top reaches its goal.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-NEG_INF = tl.constexpr(float("-inf"))
-_PIVOTS = tl.constexpr(8)
+from fusedops.runtime.tiles import arrives_last, load_vector, pdl_wait
+from fusedops.sampling.kernels.rows import (
+    Row,
+    Spec,
+    is_kept,
+    is_sampled,
+    load_logits,
+    load_row,
+    ordinal_of,
+    row_and_slice,
+    value_at,
+    weight_of,
+)
 
-
-class Row(NamedTuple):
-    logits: tl.tensor
-    row_max: tl.tensor
-    temperature: tl.tensor
-    min_score: tl.tensor  # log(min_p)
-
-
-class Spec(NamedTuple):
-    VOCAB: tl.constexpr
-    BLOCK: tl.constexpr
-    SPARE_BITS: tl.constexpr  # of an fp32, which the logits' dtype leaves zero
-
-
-class Cutoff(NamedTuple):
-    """Keeps the logits above `value`, and the first `kept` of the `ties` that equal it."""
-
-    value: tl.tensor
-    kept: tl.tensor
-    ties: tl.tensor
+# Each bin costs every token an add. Atomics wouldn't, but they add floats in no fixed order.
+DIGIT_BITS = 4
+_DIGIT_BITS, _BINS = tl.constexpr(DIGIT_BITS), tl.constexpr(2**DIGIT_BITS)
+_TINY = tl.constexpr(1e-30)
 
 
 @triton.jit
-def load_logits(logits: tl.tensor, tokens: tl.tensor, spec: Spec) -> tl.tensor:
-    values = tl.load(logits + tokens, tokens < spec.VOCAB, other=NEG_INF).to(tl.float32)
-    return tl.where(values == values, values, NEG_INF)
-
-
-@triton.jit
-def score_of(values: tl.tensor, row: Row) -> tl.tensor:
-    """The log of a token's unnormalised probability, which is 1 for the most likely token."""
-    scores = (values - row.row_max) / row.temperature
-    return tl.where(scores < row.min_score, NEG_INF, scores)
-
-
-@triton.jit
-def _ordinal_of(value: tl.tensor, spec: Spec) -> tl.tensor:
-    """A value's position among the values of the logits' dtype, in ascending order."""
-    size = (tl.abs(value).to(tl.int32, bitcast=True) >> spec.SPARE_BITS).to(tl.int64)
-    return tl.where(value < 0, -size, size)
-
-
-@triton.jit
-def _value_at(ordinal: tl.tensor, spec: Spec) -> tl.tensor:
-    size = (tl.abs(ordinal).to(tl.int32) << spec.SPARE_BITS).to(tl.float32, bitcast=True)
-    return tl.where(ordinal < 0, -size, size)
-
-
-@triton.jit
-def search(
-    row: Row, floor: tl.tensor, goal: tl.tensor, spec: Spec, BY_WEIGHT: tl.constexpr
+def slice_histogram(
+    row: Row, part: tl.tensor, low: tl.tensor, shift: tl.tensor, spec: Spec, IS_TOP_P: tl.constexpr
 ) -> tl.tensor:
-    """The largest value such that the tokens at or above it reach `goal`; those at `floor` do."""
-    low, high = _ordinal_of(floor, spec), _ordinal_of(row.row_max, spec)
-    # A thread's eight neighbours are summed at once, which spares it the registers for each.
-    tokens = 8 * tl.arange(0, spec.BLOCK // 8)[None, :, None] + tl.arange(0, 8)[None, None, :]
-    while low < high:
-        ordinals = low + tl.cdiv((high - low) * (1 + tl.arange(0, _PIVOTS)), _PIVOTS)
-        pivots = _value_at(ordinals, spec)[:, None, None]
-        acc = tl.zeros((_PIVOTS, spec.BLOCK // 8), tl.float32)
-        for start in tl.range(0, spec.VOCAB, spec.BLOCK, num_stages=3):
-            values = load_logits(row.logits, start + tokens, spec)
-            weights = tl.exp(score_of(values, row)) if BY_WEIGHT else 1.0
-            acc += tl.sum(tl.where(values >= pivots, weights, 0.0), axis=2)
-        is_enough = tl.sum(acc, axis=1) >= goal
-        low = tl.max(tl.where(is_enough, ordinals, low))
-        high = tl.min(tl.where(is_enough, high, ordinals - 1))
-    return _value_at(low, spec)
+    """[BINS]: the kept tokens of a slice, in bins of 2 ** shift ordinals from `low` up.
 
-
-@triton.jit
-def count_around(row: Row, value: tl.tensor, spec: Spec) -> tl.tuple:
-    """The weight above `value`, and how many tokens lie above it and at it."""
-    weight = tl.zeros((spec.BLOCK,), tl.float32)
-    above, ties = weight, weight
-    for start in tl.range(0, spec.VOCAB, spec.BLOCK, num_stages=3):
-        values = load_logits(row.logits, start + tl.arange(0, spec.BLOCK), spec)
-        weight += tl.where(values > value, tl.exp(score_of(values, row)), 0.0)
-        above += (values > value).to(tl.float32)
-        ties += (values == value).to(tl.float32)
-    return tl.sum(weight), tl.sum(above), tl.sum(ties)
-
-
-@triton.jit
-def find_cutoff(
-    row: Row, lowest_lane_max: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, spec: Spec
-) -> Cutoff:
-    """Find the cut of top-k and then top-p.
-
-    At least `spec.BLOCK` logits reach `lowest_lane_max`, which spares top-k most of its search.
+    Top-p adds their weights, except for the last digit, where a bin's tokens all weigh the same.
     """
-    value, kept, ties, total = NEG_INF, 0.0, 0.0, 0.0
-    if (top_k > 0) & (top_k < spec.VOCAB):
-        floor = tl.where(top_k <= spec.BLOCK, lowest_lane_max, NEG_INF)
-        value = search(row, floor, top_k.to(tl.float32), spec, False)
-        total, above, ties = count_around(row, value, spec)
-        kept = top_k - above
-        total += kept * tl.exp(score_of(value, row))
-    elif top_p < 1.0:
-        total, above, ties = count_around(row, value, spec)
-    if top_p < 1.0:
-        # All the tokens below this together weigh less than top-p leaves out.
-        floor = row.row_max + row.temperature * (tl.log((1.0 - top_p) / spec.VOCAB) - 1.0)
-        floor = _value_at(_ordinal_of(tl.maximum(floor, -3e38), spec) - 1, spec)
-        nucleus = search(row, tl.maximum(floor, value), top_p * total, spec, True)
-        weight, above, ties = count_around(row, nucleus, spec)
-        needed = tl.maximum(top_p * total - weight, 0.0) / tl.maximum(
-            tl.exp(score_of(nucleus, row)), 1e-30
-        )
-        kept = tl.minimum(tl.maximum(tl.ceil(needed), 1.0), tl.where(nucleus == value, kept, ties))
-        value = nucleus
-    return Cutoff(value, kept, ties)
+    bins = tl.arange(0, _BINS).to(tl.uint32)[:, None]
+    sums = tl.zeros((_BINS,), tl.float32)
+    for start in range(0, spec.SLICE, spec.BLOCK):
+        tokens = part * spec.SLICE + start + tl.arange(0, spec.BLOCK)[None, :]
+        values = load_logits(row.logits, tokens, spec)  # [1, BLOCK]
+        ordinals = ordinal_of(values, row, spec)
+        # As unsigned, an ordinal below `low` is past the last bin too.
+        digits = (ordinals.to(tl.uint32) - low.to(tl.uint32)) >> shift.to(tl.uint32)
+        weights = 1.0
+        if IS_TOP_P:
+            weights = tl.where(shift > 0, weight_of(values, row), 1.0)
+            weights = tl.where(is_kept(ordinals, tokens, row), weights, 0.0)
+        sums += tl.sum(tl.where(digits == bins, weights, 0.0), axis=1)
+    return sums
+
+
+@triton.jit
+def find_tie(
+    row: Row, ordinal: tl.tensor, rank: tl.tensor, counts: tl.tensor, spec: Spec
+) -> tl.tensor:
+    """The id of the `rank`-th token at `ordinal`, counting from 1. Each slice has `counts`."""
+    is_before = tl.cumsum(counts, 0) < rank
+    first = tl.sum(is_before.to(tl.int32)) * spec.SLICE
+    rank -= tl.sum(tl.where(is_before, counts, 0.0))
+    token = first
+    for start in range(0, spec.SLICE, spec.BLOCK):
+        values = load_logits(row.logits, first + start + tl.arange(0, spec.BLOCK), spec)
+        is_tie = (ordinal_of(values, row, spec) == ordinal).to(tl.float32)
+        token += tl.sum((tl.cumsum(is_tie, 0) < rank).to(tl.int32))
+        rank -= tl.sum(is_tie)
+    return token
+
+
+@triton.jit(do_not_specialize=["shift"])
+def cutoff_kernel(
+    logits: tl.tuple, temperatures: tl.tuple, min_ps: tl.tuple, maxima: tl.tensor,
+    cutoffs: tl.tensor, limits: tl.tuple, histograms: tl.tensor, lows: tl.tensor, goals: tl.tensor,
+    counters: tl.tensor, shift: tl.tensor, spec: Spec, IS_TOP_P: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """`limits` is each row's k or p. `lows` and `goals` carry a search on to its next digit."""
+    pdl_wait(USE_PDL)
+    index, part = row_and_slice(spec)
+    row = load_row(logits, temperatures, min_ps, maxima, cutoffs, index, spec)
+    limit = load_vector(limits, index, True)
+    cuts = limit < 1.0 if IS_TOP_P else (limit > 0) & (limit < spec.VOCAB)
+    if cuts & is_sampled(row):
+        is_first = shift == spec.BITS - _DIGIT_BITS
+        low = tl.load(lows + index, ~is_first, other=-(2 ** (spec.BITS - 1)))
+        histograms += index * (spec.NUM_SLICES * _BINS)
+        bins = tl.arange(0, _BINS)
+        own = slice_histogram(row, part, low, shift, spec, IS_TOP_P)
+        tl.store(histograms + part * _BINS + bins, own)
+        if arrives_last(counters + index, spec.NUM_SLICES):
+            parts = tl.arange(0, triton.next_power_of_2(spec.NUM_SLICES))[:, None]
+            table = tl.load(histograms + parts * _BINS + bins, parts < spec.NUM_SLICES, other=0.0)
+            sums = tl.sum(table, axis=0)  # [BINS]
+            if IS_TOP_P:
+                is_count = (shift == 0) & (sums > 0)
+                sums *= tl.where(is_count, weight_of(value_at(low + bins, row, spec), row), 1.0)
+                limit *= tl.sum(sums)
+            goal = tl.maximum(tl.load(goals + index, ~is_first, other=limit), _TINY)
+            above = tl.cumsum(sums, 0, reverse=True) - sums
+            chosen = tl.min(tl.where((sums > 0) & (above < goal), bins, _BINS - 1))
+            goal -= tl.sum(tl.where(bins == chosen, above, 0.0))
+            low += chosen << shift
+            tl.debug_barrier()  # every thread has read the old goal
+            tl.store(lows + index, low)
+            tl.store(goals + index, goal)
+            if shift == 0:
+                if IS_TOP_P:
+                    goal /= tl.maximum(weight_of(value_at(low, row, spec), row), _TINY)
+                counts = tl.sum(tl.where(bins == chosen, table, 0.0), axis=1)
+                rank = tl.minimum(tl.maximum(tl.ceil(goal), 1.0), tl.sum(counts))
+                tl.store(cutoffs + 2 * index, low)
+                tl.store(cutoffs + 2 * index + 1, find_tie(row, low, rank, counts, spec))

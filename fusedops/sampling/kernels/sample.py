@@ -1,4 +1,10 @@
-"""Samples one row per program. Greedy takes one pass over the row, and unfiltered sampling two."""
+"""Samples a token from each row, in passes that each spread the row over up to 64 programs.
+
+The first pass finds the maximum, and is all that a greedy row reads. Those of cutoff.py follow, and
+the last takes the Gumbel-max of the tokens that remain.
+"""
+
+from itertools import product
 
 import torch
 import triton
@@ -6,23 +12,30 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime.arguments import as_matrix, constants, strided
+from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import launch
-from fusedops.runtime.tiles import load_index, load_vector
-from fusedops.sampling.configs import GREEDY_BELOW, MULTIPLIERS, block_and_warps
-from fusedops.sampling.kernels.cutoff import (
+from fusedops.runtime.pdl import pdl_options
+from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import arrives_last, pdl_wait
+from fusedops.sampling.configs import MULTIPLIERS, NUM_WARPS, block_and_slice
+from fusedops.sampling.kernels.cutoff import DIGIT_BITS, cutoff_kernel
+from fusedops.sampling.kernels.rows import (
     NEG_INF,
-    Cutoff,
     Row,
     Spec,
-    find_cutoff,
+    is_kept,
+    is_sampled,
     load_logits,
-    score_of,
+    load_row,
+    load_slices,
+    ordinal_of,
+    row_and_slice,
+    weight_of,
 )
 from fusedops.sampling.reference import SamplingSettings
 
-_GREEDY_BELOW = tl.constexpr(GREEDY_BELOW)
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
-_SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
+_BELOW_ALL = tl.constexpr(-(2**31))
 
 
 @triton.jit
@@ -47,61 +60,96 @@ def first_of_best(best: tl.tensor, tokens: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def sample_kept(row: Row, cutoff: Cutoff, key: tl.tuple, spec: Spec) -> tl.tensor:
-    """Gumbel-max over the tokens that `cutoff` keeps: the argmax of probability / noise."""
-    best = tl.zeros((spec.BLOCK,), tl.float32)
-    winners = tl.zeros((spec.BLOCK,), tl.int32)
-    ties_left = cutoff.kept
-    for start in tl.range(0, spec.VOCAB, spec.BLOCK, num_stages=3):
-        tokens = start + tl.arange(0, spec.BLOCK)
-        values = load_logits(row.logits, tokens, spec)
-        is_tie = (values == cutoff.value).to(tl.float32)
-        if cutoff.kept < cutoff.ties:
-            counts = tl.cumsum(is_tie, 0)
-            is_tie = tl.where(counts <= ties_left, is_tie, 0.0)
-            ties_left -= tl.max(counts)
-        perturbed = tl.exp(score_of(values, row)) / exponential_noise(tokens, key)
-        is_better = ((values > cutoff.value) | (is_tie > 0)) & (perturbed > best)
+def best_of_slices(
+    scores: tl.tensor, winners: tl.tensor, index: tl.tensor, spec: Spec
+) -> tl.tensor:
+    tokens = load_slices(winners, index, spec.VOCAB, spec)
+    return first_of_best(load_slices(scores, index, NEG_INF, spec), tokens, spec)
+
+
+@triton.jit
+def slice_max_kernel(
+    logits: tl.tuple, maxima: tl.tensor, winners: tl.tensor, cutoffs: tl.tensor, spec: Spec,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    index, part = row_and_slice(spec)
+    pointer, row_stride = logits
+    lanes = part * spec.SLICE + tl.arange(0, spec.BLOCK)
+    best, argmax = tl.full((spec.BLOCK,), NEG_INF, tl.float32), lanes
+    for start in range(0, spec.SLICE, spec.BLOCK):
+        values = load_logits(pointer + index * row_stride, start + lanes, spec)  # [BLOCK]
+        best, argmax = tl.maximum(best, values), tl.where(values > best, start + lanes, argmax)
+    tl.store(maxima + tl.program_id(0), tl.max(best))
+    tl.store(winners + tl.program_id(0), first_of_best(best, argmax, spec))
+    tl.store(cutoffs + 2 * index + tl.arange(0, 2), _BELOW_ALL, part == 0)
+
+
+@triton.jit
+def sample_slice(row: Row, part: tl.tensor, key: tl.tuple, spec: Spec) -> tl.tuple:
+    """Gumbel-max over a slice's kept tokens: the largest probability / noise, and its token."""
+    lanes = part * spec.SLICE + tl.arange(0, spec.BLOCK)
+    best, winners = tl.zeros((spec.BLOCK,), tl.float32), lanes
+    for start in range(0, spec.SLICE, spec.BLOCK):
+        tokens = start + lanes
+        values = load_logits(row.logits, tokens, spec)  # [BLOCK]
+        perturbed = weight_of(values, row) / exponential_noise(tokens, key)
+        is_better = is_kept(ordinal_of(values, row, spec), tokens, row) & (perturbed > best)
         best, winners = tl.where(is_better, perturbed, best), tl.where(is_better, tokens, winners)
-    return first_of_best(best, winners, spec)
+    return tl.max(best), first_of_best(best, winners, spec)
 
 
 @triton.jit
 def sample_kernel(
-    sampled: tl.tensor, logits: tl.tuple, temperatures: tl.tuple, min_ps: tl.tuple,
-    top_ks: tl.tuple, top_ps: tl.tuple, keys: tl.tuple, spec: Spec,
+    logits: tl.tuple, temperatures: tl.tuple, min_ps: tl.tuple, maxima: tl.tensor,
+    cutoffs: tl.tensor, keys: tl.tuple, scores: tl.tensor, winners: tl.tensor, counters: tl.tensor,
+    sampled: tl.tensor, spec: Spec, USE_PDL: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    logits_ptr, row_stride = logits
-    own_logits = logits_ptr + index * row_stride
-    lane_max = tl.full((spec.BLOCK,), NEG_INF, tl.float32)
-    argmax = tl.zeros((spec.BLOCK,), tl.int32)
-    for start in tl.range(0, spec.VOCAB, spec.BLOCK, num_stages=3):
-        tokens = start + tl.arange(0, spec.BLOCK)
-        values = load_logits(own_logits, tokens, spec)  # [BLOCK]
-        argmax = tl.where(values > lane_max, tokens, argmax)
-        lane_max = tl.maximum(lane_max, values)
-    token, row_max = first_of_best(lane_max, argmax, spec), tl.max(lane_max)
-
-    temperature = load_vector(temperatures, index, True)
-    if (temperature >= _GREEDY_BELOW) & (-tl.abs(row_max) > NEG_INF):
-        row = Row(own_logits, row_max, temperature, tl.log(load_vector(min_ps, index, True)))
-        top_k, top_p = load_index(top_ks, index).to(tl.int32), load_vector(top_ps, index, True)
+    pdl_wait(USE_PDL)
+    index, part = row_and_slice(spec)
+    row = load_row(logits, temperatures, min_ps, maxima, cutoffs, index, spec)
+    if is_sampled(row):
         keys_ptr, key_stride, word_stride = keys
         key = keys_ptr + index * key_stride
         words = tl.load(key).to(tl.uint32), tl.load(key + word_stride).to(tl.uint32)
-        cutoff = find_cutoff(row, tl.min(lane_max), top_k, top_p, spec)
-        token = sample_kept(row, cutoff, words, spec)
-    tl.store(sampled + index, token)
+        score, winner = sample_slice(row, part, words, spec)
+        tl.store(scores + tl.program_id(0), score)
+        tl.store(winners + tl.program_id(0), winner)
+        if arrives_last(counters + index, spec.NUM_SLICES):
+            tl.store(sampled + index, best_of_slices(scores, winners, index, spec))
+    elif part == 0:
+        tl.store(sampled + index, best_of_slices(maxima, winners, index, spec))
 
 
 def sample(logits: Tensor, settings: SamplingSettings) -> Tensor:
-    num_rows, vocab_size = logits.shape
-    sampled = logits.new_empty(num_rows, dtype=torch.int32)
-    block, num_warps = block_and_warps(vocab_size)
+    (num_rows, vocab_size), bits = logits.shape, 8 * logits.itemsize
+    block, slice_size = block_and_slice(vocab_size)
+    num_slices = ceil_div(vocab_size, slice_size)
+    spec = constants(
+        Spec, VOCAB=vocab_size, BLOCK=block, SLICE=slice_size, NUM_SLICES=num_slices, BITS=bits
+    )
+    grid = (num_rows * num_slices,)
+    options = {"num_warps": NUM_WARPS, **pdl_options(logits, num_rows)}
+
+    def floats(*shape: int) -> Tensor:
+        return logits.new_empty(num_rows, *shape, dtype=torch.float32)
+
+    def ints(*shape: int) -> Tensor:
+        return logits.new_empty(num_rows, *shape, dtype=torch.int32)
+
+    matrix, counters = as_matrix(logits), zeroed_counters(logits, num_rows)
+    maxima, winners, cutoffs, sampled = floats(num_slices), ints(num_slices), ints(2), ints()
+    launch(slice_max_kernel, grid, matrix, maxima, winners, cutoffs, spec, **options)
+    rows = matrix, strided(settings.temperature), strided(settings.min_p), maxima, cutoffs
+    if filters := [each for each in (settings.top_k, settings.top_p) if each is not None]:
+        search = floats(num_slices, 2**DIGIT_BITS), ints(), floats(), counters
+        for limits, shift in product(filters, reversed(range(0, bits, DIGIT_BITS))):
+            launch(
+                cutoff_kernel, grid, *rows, strided(limits), *search, shift, spec,
+                IS_TOP_P=limits is settings.top_p, **options,
+            )
     launch(
-        sample_kernel, (num_rows,), sampled, as_matrix(logits), *map(strided, settings),
-        constants(Spec, VOCAB=vocab_size, BLOCK=block, SPARE_BITS=_SPARE_BITS[logits.dtype]),
-        num_warps=num_warps, maxnreg=255,
+        sample_kernel, grid, *rows, strided(settings.keys), floats(num_slices), winners, counters,
+        sampled, spec, **options,
     )
     return sampled
