@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import fusedops as fo
 from fusedops.attention.ops import norm_rope_append
 from fusedops.devtools.inputs import Inputs
-from fusedops.gemm.ops import norm_quantize, swiglu_quantize
+from fusedops.gemm.ops import gated_linear, norm_quantize, swiglu_quantize
 from fusedops.sampling.ops import sample
 from tests.support import DEVICE, ints, randn
 
@@ -152,6 +152,7 @@ EXAMPLES = {
         smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
         is_gemm=True,
     ),
+    "gated_linear": Example(gated_linear, lambda t: (randn(t, 32), randn(48, 32), randn(48))),
     "quantize_activation": Example(
         lambda x, weight: fo.w4a4_linear(fo.quantize_activation(x, weight), weight),
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64))),

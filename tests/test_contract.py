@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
+from fusedops.gemm.ops import gated_linear
 from fusedops.runtime.registry import OPS
 from tests.op_calls import EXAMPLES, clone, fused_quantizers
 from tests.support import DEVICE, as_tuple
@@ -92,7 +93,7 @@ def flops_of(function, args):
 
 @every_example
 def test_only_gemms_have_flops(example):
-    has_gemms = example.is_gemm or example.function is fused_quantizers
+    has_gemms = example.is_gemm or example.function in (fused_quantizers, gated_linear)
     assert (flops_of(example.function, example.args(grad=True)) > 0) == has_gemms
 
 

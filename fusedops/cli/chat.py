@@ -19,6 +19,7 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     backend: options.Backend = None,
     quantization: options.Quantization = None,
+    quantize_lm_head: options.QuantizeLmHead = False,
     max_tokens: options.MaxTokens = 512,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
@@ -36,7 +37,8 @@ def chat(
     with backends.backend(backend or backends.current_backend()):
         llm = LLM(
             model, dtype=dtype or options.default_dtype(device), device=device, seed=seed,
-            quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_num_seqs=1,
+            quantization=quantization, quantize_lm_head=quantize_lm_head,
+            kv_cache_dtype=kv_cache_dtype, max_num_seqs=1,
         )  # fmt: skip
         history = [] if system is None else [{"role": "system", "content": system}]
         # A model without a template, or one that refuses a system message, fails before any input.

@@ -17,6 +17,9 @@ Backend = Annotated[
 Quantization = Annotated[
     Literal["w4a4", "w4a8"] | None, typer.Option(help="Round the weights to 4 bits as they load.")
 ]
+QuantizeLmHead = Annotated[
+    bool, typer.Option("--quantize-lm-head", help="Round the LM head to 4 bits as it loads.")
+]
 Dtype = Annotated[
     str | None,
     typer.Option(

@@ -28,6 +28,7 @@ def perplexity(
     as_json: Annotated[bool, typer.Option("--json", help="Print an object.")] = False,
     backend: options.Backend = None,
     quantization: options.Quantization = None,
+    quantize_lm_head: options.QuantizeLmHead = False,
     dtype: options.Dtype = None,
     device: options.Device = "auto",
 ) -> None:
@@ -37,7 +38,10 @@ def perplexity(
         check_range("max_windows", max_windows, 1)
     content, dtype = read_text(text), dtype or options.default_dtype(device)
     with backends.backend(backend or backends.current_backend()):
-        llm = LLM(model, dtype=dtype, device=device, quantization=quantization, num_pages=1)
+        llm = LLM(
+            model, dtype=dtype, device=device, quantization=quantization,
+            quantize_lm_head=quantize_lm_head, num_pages=1,
+        )  # fmt: skip
         engine = engine_of(llm)
         windows = list(islice(windows_of(content, engine.tokenizer, context), max_windows))
         check_range(f"the number of tokens in {text}", len(windows[0]), 2)

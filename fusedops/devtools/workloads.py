@@ -21,6 +21,7 @@ from fusedops.comm.ops import all_reduce_rms_norm, copy_to_ranks
 from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, ModelShape
 from fusedops.gemm.ops import (
+    gated_linear,
     norm_quantize,
     quantize_activation,
     quantize_weight,
@@ -38,7 +39,7 @@ Call = Callable[[], Any]
 FAMILIES = {
     "attention": ("paged_attention", "packed_attention", "merge_attention", "rope", "append_kv"),
     "moe": ("route", "grouped_gemm", "fused_moe"),
-    "gemm": ("quantize_activation", "w4a4_linear"),
+    "gemm": ("quantize_activation", "w4a4_linear", "gated_linear"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
     "sampling": ("sample",),
@@ -68,6 +69,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         _attention,
         *[_experts] * bool(model.num_experts),
         _quantized,
+        _gated,
         _streaming,
         _between_ranks,
     ]
@@ -304,6 +306,15 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
         case = f"{tokens}-tokens-float-scales"
         yield Workload("w4a4_linear", model, case, partial(linear, tokens, "float"), tokens)
     yield Workload("w4a4_linear", model, "train", training)
+
+
+def _gated(model: ModelShape) -> Iterator[Workload]:
+    def layer(tokens: int, make: Inputs) -> Call:
+        x = make.normal(_scaled(model, tokens), model.hidden)
+        return partial(gated_linear, x, make.weight(2 * model.intermediate, model.hidden))
+
+    for tokens in (1, 32, 64):
+        yield Workload("gated_linear", model, f"{tokens}-tokens", partial(layer, tokens), tokens)
 
 
 def _between_ranks(model: ModelShape) -> Iterator[Workload]:

@@ -50,9 +50,11 @@ class Options:
     seed: Any
     revision: str | None
     gpu_memory_utilization: float | None
+    quantize_lm_head: bool
 
     def __post_init__(self) -> None:
         check_choice("quantization", self.quantization, _ACT_BITS)
+        check_choice("quantize_lm_head", self.quantize_lm_head, (False, True))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, CACHE_DTYPES)
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         if not isinstance(self.revision, str | None):
@@ -90,6 +92,7 @@ def build_engine(
     loader = opened.loader(
         dtype, device, act_bits=act_bits, max_model_len=max_model_len, shard=shard
     )
+    loader.quantizes_lm_head = options.quantize_lm_head
     tp_group = None
     if world_size > 1:
         tp_group = loader.tp_group = _connect(options, config.hidden_size, loader.dtype, device)

@@ -65,6 +65,8 @@ class LLM:
         gpu_memory_utilization: the share of the GPU's total memory for the weights, activations
             and KV cache together. By default the KV cache takes 90% of what the weights leave
             free. It has no effect on CPU, or with `num_pages`.
+        quantize_lm_head: round the LM head to 4 bits as it loads, with 8-bit activations. It works
+            with any other weights, and a tied embedding stays in floats.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class LLM:
         seed: int = 0,
         revision: str | None = None,
         gpu_memory_utilization: float | None = None,
+        quantize_lm_head: bool = False,
     ) -> None:
         options = Options(
             dtype=dtype,
@@ -106,6 +109,7 @@ class LLM:
             seed=seed,
             revision=revision,
             gpu_memory_utilization=gpu_memory_utilization,
+            quantize_lm_head=quantize_lm_head,
         )
         self._open_engine: Engine | None = build_engine(model, device, options)
         self._added: dict[str, Request] = {}  # until `step` has reported their end

@@ -1,7 +1,9 @@
-"""Tile sizes for the quantizer and the W4A4 GEMM."""
+"""Tile sizes for the quantizer, the W4A4 GEMM and the gated GEMM."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from fusedops.gemm.formats import PackedWeight
 from fusedops.gemm.int4_layout import FLOAT_SCALES, padded
@@ -117,3 +119,40 @@ def fuses_quantizer(m: int, w: PackedWeight, facts: DeviceFacts) -> bool:
 
 def quantizer_warps(block_features: int) -> int:
     return clamp(block_features // 1024, 1, 16)
+
+
+@dataclass(frozen=True)
+class GatedConfig:
+    block_m: int
+    block_n: int  # gate and up rows together
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+
+def _gated(
+    m: int, n: int, row_bytes: int, stages: int, itemsize: int, facts: DeviceFacts
+) -> GatedConfig:
+    stages = facts.stages_that_fit((m + n) * row_bytes, stages)
+    return GatedConfig(m, n, row_bytes // itemsize, clamp(n // 16, 2, 8), stages)
+
+
+def _gated_rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GatedConfig:
+    if n < 64 * facts.num_sms:
+        return _gated(m, 32, 256, 5, itemsize, facts)  # narrow and deep, to reach more SMs
+    # Small buffers keep all of a layer's programs resident, so that no last wave runs part empty.
+    return _gated(m, 64, 128, 5 if m == 16 else 4 if m == 32 else 3, itemsize, facts)
+
+
+def _gated_alternatives(
+    m: int, n: int, k: int, itemsize: int, facts: DeviceFacts
+) -> Iterator[GatedConfig]:
+    for tile in ((64, 256, 4), (128, 128, 4), (32, 512, 3)):
+        yield _gated(m, *tile, itemsize, facts)
+
+
+gated_config = Tunable("gated_linear", _gated_rule, _gated_alternatives)
+
+
+def gated_config_for(m: int, weight: Tensor, facts: DeviceFacts) -> GatedConfig:
+    return gated_config(min(_round_m(m), 64), *weight.shape, weight.itemsize, facts)

@@ -1,6 +1,7 @@
-"""The quantized GEMM family's ops, gathered from the modules that define them."""
+"""The GEMM family's ops, gathered from the modules that define them."""
 
 from fusedops.gemm.activation_ops import norm_quantize, quantize_activation, swiglu_quantize
+from fusedops.gemm.gated_ops import gated_linear
 from fusedops.gemm.int4 import Int4Weight, pack_int4
 from fusedops.gemm.int4_stored import KEYS as STATE_KEYS
 from fusedops.gemm.int4_stored import Parts, from_state, nibbles_to_codes, read_layout
@@ -15,6 +16,7 @@ __all__ = [
     "QuantizedActivation",
     "QuantizedWeight",
     "from_state",
+    "gated_linear",
     "nibbles_to_codes",
     "norm_quantize",
     "pack_int4",

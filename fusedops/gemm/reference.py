@@ -1,13 +1,13 @@
-"""Quantization and the W4A4 GEMM in plain PyTorch.
+"""Quantization and the GEMMs in plain PyTorch.
 
-QuantParams is discontinuous, so the kernel does these fp32 operations in this order, to the bit.
+Rounding is discontinuous, so the kernel does these fp32 operations in this order, to the bit.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.activation.reference import swiglu
+from fusedops.activation.reference import gated_activation, swiglu
 from fusedops.gemm.formats import PackedInput, PackedWeight
 from fusedops.gemm.int4_layout import (
     MIN_ABSMAX,
@@ -78,6 +78,10 @@ def norm_quantize(
 
 def swiglu_quantize(gate_up: Tensor, params: QuantParams) -> PackedInput:
     return quantize_activation(swiglu(gate_up, None), params)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return gated_activation(F.linear(x, weight, bias), None, activation)
 
 
 def unrotate(values: Tensor, row_scales: Tensor, features: int, rotation: int) -> Tensor:

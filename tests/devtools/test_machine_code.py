@@ -57,7 +57,10 @@ def check_for_hopper(workload, needs_wgmma=True):
         biases = "gpt-oss" in workload.case  # a tile's bias is at most one value a thread
         assert binary.count(NARROW_LOADS) <= biases, binary.name
         # Float groups of activations come with a scale for every token, each in a row of its own.
-        if not binary.name.startswith(MOSTLY_INDICES + MOSTLY_SETTINGS) and "float-scales" not in workload.case:
+        if (
+            not binary.name.startswith(MOSTLY_INDICES + MOSTLY_SETTINGS)
+            and "float-scales" not in workload.case
+        ):
             assert binary.bulk_load_share >= 0.5, binary.name
 
 

@@ -74,10 +74,11 @@ def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):
     assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2
 
 
-def test_a_quantized_head_is_refused_by_name(tmp_path):
-    save_compressed(tmp_path, ignore=[], strategy="channel")
-    with pytest.raises(ValueError, match="a quantized lm_head is not supported"):
-        LLM(tmp_path)
+def test_a_quantized_head_is_read_exactly(tmp_path):
+    expected = save_compressed(tmp_path, ignore=[], strategy="channel")
+    llm = LLM(tmp_path, device="cpu")
+    assert torch.equal(llm._engine.model.lm_head.weight.dequantize(), expected["lm_head"])
+    assert len(llm.generate([[1, 2]], greedy(2))[0].outputs[0].token_ids) == 2
 
 
 def test_an_ignored_projection_stays_in_floats(tmp_path):

@@ -7,6 +7,7 @@ import fusedops
 from fusedops import LLM
 from tests.engine.tiny import (
     FAMILIES,
+    all_logprobs,
     assert_same_logits,
     edit_json,
     edit_tensors,
@@ -104,6 +105,18 @@ def test_sixteen_bits_stay_close(tmp_path, backend, dtype):
         )
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["untied", "tied"])
+def test_a_quantized_head_gives_the_logits_of_its_rounded_weight(tmp_path, backend, family):
+    model, prompts = save_tiny(tmp_path, family, num_hidden_layers=1), random_prompts(3)
+    llm = LLM(tmp_path, dtype="float32", quantize_lm_head=True)
+    weight = fusedops.quantize_weight(model.lm_head.weight)
+    assert llm._engine.model.lm_head.nbytes == weight.nbytes
+    ((_, logprobs),) = all_logprobs(llm, prompts, 1)
+    hidden = model.model(torch.tensor(prompts)).last_hidden_state[:, -1]
+    expected = fusedops.w4a4_linear(hidden, weight, act_bits=8).log_softmax(-1)
+    torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("quantization", ["w4a4", "w4a8"])
 def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernels, quantization):
     save_tiny(tmp_path, "qwen3_moe")
@@ -119,6 +132,7 @@ def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernel
             "norm_rope_append",
             "attention_planned",
             "merge_planned",
+            "slice_max",
             "sample",
             "quantize_activation",
         ),

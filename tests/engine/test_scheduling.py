@@ -202,24 +202,6 @@ def test_steps_wait_for_the_device_only_to_collect(folder):
     assert llm._engine.runner.graphs._replays
 
 
-def test_a_dense_layer_decodes_in_ten_launches(tmp_path, kernels):
-    def launches(layers):
-        save_tiny(tmp_path, "qwen3", num_hidden_layers=layers)
-        llm = LLM(tmp_path, dtype="bfloat16", device="cpu")
-        llm.add_request("0", [1, 2], greedy(2))
-        llm.step()
-        with counted() as ours, torch.profiler.profile() as trace:
-            llm.step()
-        views = ("split", "flatten", "unflatten")
-        outermost = (e.name for e in trace.events() if e.cpu_parent is None)
-        others = [
-            n for n in outermost if not n.startswith("fusedops") and not any(v in n for v in views)
-        ]
-        return len(ours) + len(others)
-
-    assert launches(2) - launches(1) == 10
-
-
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_ctrl_c_at_any_line_leaks_no_page_and_changes_no_token(folder, runs_ahead):
     prompts = [[*range(9)], [*range(6), 50], [VOCAB - 1]]

@@ -20,8 +20,10 @@ from fusedops.engine.model.linear import (
 from fusedops.engine.model.rope import RopeSpec, RopeTable
 from fusedops.engine.model.weights import Modules
 from fusedops.engine.parallel.group import TpGroup
-from fusedops.engine.parallel.sharding import Shard, Span, take_spans, total_size
+from fusedops.engine.parallel.sharding import Shard, Span, take_spans, total_size, whole
 from fusedops.gemm.ops import QuantizedWeight, quantize_weight
+
+_LM_HEAD_ACT_BITS = 8  # no later layer averages its error out
 
 
 @dataclass
@@ -37,6 +39,7 @@ class CheckpointLoader:
     shard: Shard
     tp_group: TpGroup | None = None
     repacks: bool = True  # the quantizer needs float weights as plain tensors
+    quantizes_lm_head: bool = False
     _rope_tables: dict[RopeSpec, RopeTable] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
@@ -53,6 +56,16 @@ class CheckpointLoader:
         span = self.shard.vocabulary(vocab_size)
         rows = self.checkpoint.read(name, vocab_size, hidden_size)[span.as_slice()]
         return self._concatenate([rows, rows.new_zeros(span.length - len(rows), hidden_size)])
+
+    def lm_head(self, source: str | Tensor, vocab_size: int, hidden_size: int) -> Linear:
+        if isinstance(source, str):
+            modules = {source.removesuffix(".weight"): [self.shard.vocabulary(vocab_size)]}
+            if self._quantized_modules(modules):
+                return self._stored_lm_head(modules, vocab_size, hidden_size)
+            source = self.vocabulary_table(source, vocab_size, hidden_size)
+        if not self.quantizes_lm_head:
+            return fastest_dense_linear(source)
+        return QuantizedLinear(_quantize("lm_head", source), None, _LM_HEAD_ACT_BITS)
 
     def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
         named = [{f"{prefix}.{name}": n for name, n in layout.items()} for layout in layouts]
@@ -123,6 +136,16 @@ class CheckpointLoader:
         assert self.reader is not None
         return self.reader.read(self.checkpoint, modules, k, num_experts)
 
+    def _stored_lm_head(self, modules: Modules, vocab_size: int, hidden_size: int) -> Linear:
+        if vocab_size % self.shard.world_size:
+            raise ValueError(
+                f"tensor_parallel_size is {self.shard.world_size}, which doesn't divide the "
+                f"{vocab_size} rows of a quantized lm_head"
+            )
+        weight = self._read_quantized(modules, whole(hidden_size))
+        assert weight is not None
+        return QuantizedLinear(weight.to(self.device), None, _LM_HEAD_ACT_BITS)
+
     def _quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> QuantizedLinear:
         assert self.act_bits is not None
         return QuantizedLinear(weight.to(self.device), bias, self.act_bits)
@@ -130,10 +153,7 @@ class CheckpointLoader:
     def _float_linear(self, name: str, weight: Tensor, bias: Tensor | None) -> ExpertLinear:
         if not self._quantizes_floats:
             return DenseLinear(weight, bias)
-        try:
-            return self._quantized_linear(quantize_weight(weight), bias)
-        except ValueError as error:
-            raise ValueError(f"{name} can't be quantized: {error}") from None
+        return self._quantized_linear(_quantize(name, weight), bias)
 
     def _read_floats(self, modules: Modules, k: Span) -> Tensor:
         parts = []
@@ -159,3 +179,10 @@ class CheckpointLoader:
         for target, part in zip(joined.split(sizes, dim), parts, strict=True):
             target.copy_(part)
         return joined
+
+
+def _quantize(name: str, weight: Tensor) -> QuantizedWeight:
+    try:
+        return quantize_weight(weight)
+    except ValueError as error:
+        raise ValueError(f"{name} can't be quantized: {error}") from None

@@ -9,7 +9,6 @@ from torch import Tensor
 from fusedops.engine.model.batch import Batch, LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer, scaled
-from fusedops.engine.model.linear import fastest_dense_linear
 from fusedops.engine.model.residual import ResidualStream
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.sharding import whole
@@ -61,9 +60,8 @@ class Decoder:
         self.embed_tokens = Embedding(config, loader)
         table = self.embed_tokens.weight
         self.dtype, self.device = table.dtype, table.device
-        if name := outer_tensor_names(config, loader).get(f"{_LM_HEAD}.weight"):
-            table = loader.vocabulary_table(name, config.vocab_size, config.hidden_size)
-        self.lm_head = fastest_dense_linear(table)
+        source = outer_tensor_names(config, loader).get(f"{_LM_HEAD}.weight", table)
+        self.lm_head = loader.lm_head(source, config.vocab_size, config.hidden_size)
         self.norm = config.norm.load(loader, _FINAL_NORM, whole(config.hidden_size))
         self.layers = [DecoderLayer.load(config, loader, i) for i in range(len(config.layers))]
         self._has_run = False
@@ -111,6 +109,7 @@ class Decoder:
         return f"the model's logits are NaN or infinite: {cause}"
 
     def _final_norm(self, stream: ResidualStream) -> Tensor:
-        normed = stream.read(self.norm, self.lm_head)
-        assert isinstance(normed, Tensor)  # the LM head is never quantized
+        # In floats, so that a quantized head quantizes only the rows that it needs.
+        normed = stream.read(self.norm, None)
+        assert isinstance(normed, Tensor)
         return normed.index_select(0, stream.batch.logit_rows)

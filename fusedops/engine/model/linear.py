@@ -13,16 +13,19 @@ from fusedops.activation.ops import swiglu
 from fusedops.gemm.ops import (
     QuantizedActivation,
     QuantizedWeight,
+    gated_linear,
     norm_quantize,
     quantized_linear,
     swiglu_quantize,
 )
 from fusedops.moe.ops import fused_moe
 from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.runtime.backends import runs_kernels
 from fusedops.runtime.compat import onednn_linear, onednn_pack, onednn_supports
 from fusedops.runtime.sizes import next_power_of_2
 
 _ONEDNN_MAX_ROWS = 512  # enough to be within 5% of one large GEMM's speed
+_GATED_MAX_ROWS = 64  # up to here reading the weights bounds a GEMM, and a launch counts
 
 # The input of a linear layer. Only the layer that quantized it is given a quantized one.
 Activation = Tensor | QuantizedActivation
@@ -44,13 +47,15 @@ class Linear(ABC):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Activation, Tensor]:
         """Return the RMSNorm of ``x + residual`` as this layer's input, and the new residual."""
-        if residual is None:
-            return rms_norm(x, weight, eps), x
-        return add_rms_norm(x, residual, weight, eps)
+        return float_norm(x, residual, weight, eps)
 
     def input_from_gate(self, gate_up: Tensor, activation: str) -> Activation:
         """Return the gated activation of `gate_up` as this layer's input."""
         return swiglu(gate_up, activation=activation)
+
+    def gated(self, x: Activation, activation: str, consumer: "Linear") -> Activation:
+        """Run this gate/up projection and its activation, and return the input for `consumer`."""
+        return consumer.input_from_gate(self(x), activation)
 
 
 @dataclass
@@ -67,6 +72,12 @@ class DenseLinear(Linear):
         if self.bias is None:
             return torch.mm(x, self.weight.T, out=out)
         return torch.addmm(self.bias, x, self.weight.T, out=out)
+
+    def gated(self, x: Activation, activation: str, consumer: Linear) -> Activation:
+        assert isinstance(x, Tensor)
+        if len(x) <= _GATED_MAX_ROWS and _can_fuse_gate(self.weight):
+            return gated_linear(x, self.weight, self.bias, activation)
+        return super().gated(x, activation, consumer)
 
     @property
     def nbytes(self) -> int:
@@ -147,9 +158,22 @@ class SplitLinear(Linear):
 ExpertLinear = DenseLinear | QuantizedLinear
 
 
+def float_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return the RMSNorm of ``x + residual``, and the new residual."""
+    if residual is None:
+        return rms_norm(x, weight, eps), x
+    return add_rms_norm(x, residual, weight, eps)
+
+
+def _can_fuse_gate(weight: Tensor) -> bool:
+    return weight.itemsize == 2 and runs_kernels(weight.device)
+
+
 def fastest_dense_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """Return a linear layer for a float weight, which is repacked if its device gains by that."""
-    if weight.is_cpu and onednn_supports(weight.dtype):
+    if weight.is_cpu and onednn_supports(weight.dtype) and not _can_fuse_gate(weight):
         return OneDnnLinear(weight, bias)
     return DenseLinear(weight, bias)
 

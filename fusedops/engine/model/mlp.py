@@ -72,5 +72,5 @@ class Mlp:
         return {"mlp.gate_up_proj": self.gate_up_proj, "mlp.down_proj": self.down_proj}
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
-        gated = self.down_proj.input_from_gate(self.gate_up_proj(x), self.spec.activation)
+        gated = self.gate_up_proj.gated(x, self.spec.activation, self.down_proj)
         return self.down_proj(gated, out)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusedops.engine.model.batch import Batch
-from fusedops.engine.model.linear import Activation, Linear
+from fusedops.engine.model.linear import Activation, Linear, float_norm
 from fusedops.engine.model.norm import RmsNorm
 from fusedops.engine.parallel.group import TpGroup
 
@@ -32,8 +32,8 @@ class ResidualStream:
         if self._tp_group:
             self._tp_group.record_partial_sum()
 
-    def read(self, pre_norm: RmsNorm | None, consumer: Linear) -> Activation:
-        """Add the last output to the residual, and return the input for `consumer`."""
+    def read(self, pre_norm: RmsNorm | None, consumer: Linear | None) -> Activation:
+        """Add the last output to the residual, and return the input for `consumer`, or floats."""
         x, residual = self._output, self._residual
         normed: Activation
         if self._tp_group and pre_norm and not self._has_post_norms:
@@ -45,9 +45,8 @@ class ResidualStream:
         if pre_norm is None:
             self._residual = x if residual is None else x + residual
             return self._residual
-        normed, self._residual = consumer.input_from_norm(
-            x, residual, pre_norm.weight, pre_norm.spec.eps
-        )
+        norm = consumer.input_from_norm if consumer else float_norm
+        normed, self._residual = norm(x, residual, pre_norm.weight, pre_norm.spec.eps)
         return normed
 
     def _reduce_and_post_norm(self, x: Tensor) -> Tensor:

@@ -31,6 +31,9 @@ class WeightLoader(Protocol):
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         """Load this rank's rows of the embedding or the LM head."""
 
+    def lm_head(self, source: str | Tensor, vocab_size: int, hidden_size: int) -> Linear:
+        """Load this rank's rows of the LM head, from a weight's name or the tied embedding."""
+
     def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
         """Load projections as one linear layer, from the first layout that the checkpoint has."""
 
