@@ -13,6 +13,7 @@ from fusedops import SamplingParams
 from fusedops.engine.model.batch import PlanKey
 from fusedops.engine.running.runner import prepare_step
 from fusedops.engine.running.sampler import sampling_row
+from fusedops.engine.scheduling.layout import group_layers
 from fusedops.engine.scheduling.pages import PagePool
 from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
 
@@ -25,7 +26,8 @@ _PLAN_KEYS = [PlanKey(num_heads=32, num_kv_heads=8, head_dim=128, window=None)]
 )
 def test_decode_step(benchmark: Any, running: int, waiting: int, shared: int) -> None:
     rng, row = random.Random(0), sampling_row(SamplingParams(), 0, 128256)
-    scheduler = Scheduler(PagePool(128 * running, 16), running, 2**24, caches_prefixes=True)
+    pool = PagePool(128 * running, group_layers([None], page_size=16))
+    scheduler = Scheduler(pool, running, 2**24, caches_prefixes=True)
     for _ in range(running + waiting):
         tokens = [0] * shared + rng.choices(range(128256), k=rng.randint(100, 1024))
         scheduler.add(Sequence(tokens, 2048, row))

@@ -17,6 +17,7 @@ from fusedops.engine.running.kv_cache import (
     allocate_cache,
     bytes_to_leave_free,
     cache_budget,
+    cache_layout,
     pages_within,
 )
 from fusedops.engine.running.runner import ModelRunner
@@ -103,19 +104,20 @@ def build_engine(
 
     cache_dtype, page_size = cache_dtype or decoder.dtype, options.page_size
     max_sequences, max_tokens = options.max_num_seqs, options.max_num_batched_tokens
+    layout = cache_layout(decoder, page_size)
     if (num_pages := options.num_pages) is None:
         budget = cache_budget(decoder, max_sequences, max_tokens, left_free)
         most_usable = max_sequences * ceil_div(max_model_len, page_size)
-        num_pages = min(pages_within(budget, decoder, page_size, cache_dtype), most_usable)
+        num_pages = min(pages_within(budget, decoder, layout, cache_dtype), most_usable)
     num_pages = tp_group.minimum(num_pages) if tp_group else num_pages
+    pool = PagePool(num_pages * len(layout.windows), layout)
     runner = ModelRunner(
         decoder,
-        allocate_cache(decoder, num_pages, page_size, cache_dtype),
+        allocate_cache(decoder, layout, pool.num_pages, cache_dtype),
         max_sequences,
         uses_graphs=device.type == "cuda" and not options.enforce_eager,
         overlap_min_tokens=options.overlap_min_tokens if tp_group else None,
     )
-    pool = PagePool(num_pages, page_size)
     scheduler = Scheduler(pool, max_sequences, max_tokens, options.enable_prefix_caching)
     return Engine(runner, scheduler, opened, max_model_len, options.seed)
 

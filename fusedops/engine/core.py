@@ -36,7 +36,7 @@ class Engine:
         vocab_size = self.model.config.vocab_size
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer, vocab_size)
         self._end_tokens = frozenset(t for t in opened.end_tokens if 0 <= t < vocab_size)
-        cache_tokens = scheduler.pool.num_pages * scheduler.pool.page_size
+        cache_tokens = scheduler.pool.layout.capacity(scheduler.pool.num_pages)
         self.limits = Limits(max_model_len, cache_tokens, vocab_size)
         # With two, the host prepares a step while the device runs the one before.
         self.steps_in_flight = 2 if self.model.device.type == "cuda" else 1

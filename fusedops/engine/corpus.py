@@ -72,10 +72,10 @@ def batch_of(windows: list[list[int]], device: torch.device) -> Batch:
     return Batch(
         token_ids=torch.tensor(windows, dtype=torch.int32, device=device).flatten(),
         positions=slots % size,
-        slots=slots,
         cu_seqlens_q=indices * size,
         seqlens_k=torch.full_like(indices[1:], size),
-        page_table=indices[:-1, None],
         logit_rows=slots,
+        slots=[slots],
+        page_tables=[indices[:-1, None]],
         plans={},
     )

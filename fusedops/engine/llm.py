@@ -54,7 +54,7 @@ class LLM:
             micro-batches, to overlap communication with compute. TokenWeave starts at 1,024.
         max_model_len: the most tokens in a prompt and its completion; the model's by default.
         page_size: tokens in a page of the KV cache.
-        num_pages: the KV cache's size; by default what fits in memory.
+        num_pages: the KV cache's size, in pages for every layer; by default what fits in memory.
         max_num_seqs: the most sequences in a step.
         max_num_batched_tokens: the most tokens in a step. Longer prompts use chunked prefill.
         enable_prefix_caching: reuse the KV of a prefix that prompts share.

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from fusedops.engine.corpus import batch_of, check_token_ids
 from fusedops.engine.model.decoder import Decoder
 from fusedops.engine.running.kv_cache import allocate_cache
+from fusedops.engine.scheduling.layout import group_layers
 
 
 @torch.inference_mode()
 def window_losses(model: Decoder, windows: list[list[int]]) -> Iterator[float]:
     """Yield each window's mean loss in nats, over every token but its first."""
     check_token_ids(windows, model.config.vocab_size)
-    cache = allocate_cache(model, 1, len(windows[0]), model.dtype)
+    one_group = group_layers([None] * len(model.layers), page_size=len(windows[0]))
+    cache = allocate_cache(model, one_group, 1, model.dtype)
     for number, window in enumerate(windows, 1):
         batch = batch_of([window], model.device)
         logits = model([batch], cache)

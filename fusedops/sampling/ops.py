@@ -27,7 +27,7 @@ def sample(
     Args:
         logits: [B, V], with V up to 2 ** 24.
         temperature, min_p, top_p: fp32 [B]. A temperature of 0 is greedy.
-        top_k: int32 [B]; below 1 keeps all. None, for it or for top_p, saves that filter's launches.
+        top_k: int32 [B]; below 1 keeps all. None, here or for top_p, saves a filter's launches.
         keys: int32 [B, 2], random bits.
 
     Returns:

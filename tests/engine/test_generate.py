@@ -199,7 +199,7 @@ def test_an_fp8_kv_cache_changes_logits_only_by_its_rounding(tmp_path, backend, 
     name = "fp8" if fp8 == torch.float8_e4m3fn else "fp8_e5m2"
     llm = LLM(tmp_path, dtype="float32", kv_cache_dtype=name)
     ((tokens, logprobs),) = all_logprobs(llm, [prompt], 2)
-    assert llm._engine.runner.cache[0][0].dtype == fp8
+    assert llm._engine.runner.cache[0].tensors[0].dtype == fp8
     ids = torch.tensor([prompt + tokens[:-1]])
     rounded, exact = (
         model(ids, past_key_values=cache).logits[0, -2:].log_softmax(-1)

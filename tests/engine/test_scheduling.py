@@ -39,13 +39,22 @@ def assert_bookkeeping_is_exact(llm):
     pool, held = scheduler.pool, Counter(p for s in scheduler.running for p in s.pages)
     assert pool.refcounts == [held[page] for page in range(pool.num_pages)]
     assert sorted([*held, *pool._free, *pool._evictable]) == list(range(pool.num_pages))
-    assert set(pool._evictable) <= set(pool._key_of) == {page for page, _ in pool._index.values()}
-    assert not any(sequence.pages for sequence in scheduler.waiting)
+    assert set(pool._evictable) <= set(pool._key_of) == set(pool._index.values())
+    assert not any(sequence.pages.length for sequence in scheduler.waiting)
     assert {*scheduler.running, *scheduler.waiting} == set(llm._engine._completion_of)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_arrivals_aborts_and_preemptions(folder, runs_ahead):
+@pytest.mark.parametrize(
+    ("family", "runs_ahead", "num_pages"),
+    [
+        ("llama", False, 9),
+        ("llama", True, 9),
+        ("gemma3_text", True, 6),
+        pytest.param("mistral", True, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_arrivals_aborts_and_preemptions(tmp_path, family, runs_ahead, num_pages):
+    save_tiny(folder := tmp_path, family)
     alone, events = plain_llm(folder), Counter()
     stems = random_prompts(16, 16)
 
@@ -57,7 +66,7 @@ def test_arrivals_aborts_and_preemptions(folder, runs_ahead):
         def __init__(self):
             super().__init__()
             self.llm = LLM(
-                folder, page_size=4, num_pages=9, max_num_seqs=5, max_num_batched_tokens=11
+                folder, page_size=4, num_pages=num_pages, max_num_seqs=5, max_num_batched_tokens=11
             )
             self.llm = as_on_a_gpu(self.llm) if runs_ahead else self.llm
             self.live, self.count = {}, 0
@@ -102,7 +111,8 @@ def test_arrivals_aborts_and_preemptions(folder, runs_ahead):
         def teardown(self):
             self.step(200)
             assert not self.live
-            assert self.llm._engine.scheduler.pool.num_free == 9
+            pool = self.llm._engine.scheduler.pool
+            assert pool.num_free == pool.num_pages
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=25, stateful_step_count=30))
     assert min(events[name] for name in ("abort", "cached", "preempted")) > 0, events
@@ -163,12 +173,12 @@ def test_padded_steps_reuse_their_buffers_as_keys_grow(folder, backend):
     graphs = llm._engine.runner.graphs
     assert graphs.is_enabled
     if backend == "triton" or llm._engine.model.device.type == "cpu":
-        assert [key[1][5] for key in graphs._replays] == [(4, 128), (2, 128), (2, 256), (1, 256)]
+        assert [key[1][6] for key in graphs._replays] == [(4, 128), (2, 128), (2, 256), (1, 256)]
 
 
 def test_padding_writes_no_key(folder):
     llm = as_on_a_gpu(LLM(folder, page_size=4, num_pages=8))
-    keys = llm._engine.runner.cache[0][0].fill_(torch.nan)
+    keys = llm._engine.runner.cache[0].tensors[0].fill_(torch.nan)
     llm.generate(random_prompts(2, 3, 1), greedy(4))
     assert keys[..., 0, 0].isfinite().sum() == 6 + 3 * 3
 

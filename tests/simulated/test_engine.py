@@ -116,7 +116,9 @@ def test_gpu_memory_utilization_bounds_the_engines_memory(tmp_path):
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     share = 2**28
     with LLM(tmp_path, gpu_memory_utilization=share / total_bytes) as llm:
-        cache_bytes = sum(each.nbytes for layer in llm._engine.runner.cache for each in layer)
+        cache_bytes = sum(
+            each.nbytes for layer in llm._engine.runner.cache for each in layer.tensors
+        )
         assert 0.7 * share < cache_bytes < share
         assert free_bytes - torch.cuda.mem_get_info()[0] <= share
     with pytest.raises(MemoryError, match="no room for the KV cache"):

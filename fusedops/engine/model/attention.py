@@ -1,7 +1,6 @@
 """The attention block: MHA or GQA over the paged KV cache."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import torch
@@ -112,11 +111,11 @@ class Attention:
         """The shape of one token's entry in each of the block's cache tensors: K, then V."""
         return [(self.num_kv_heads, self.spec.head_dim)] * 2
 
-    @cached_property
-    def plan_key(self) -> PlanKey:
-        size = self.spec.sliding_window
-        window = None if size is None else (size - 1, 0)
-        return PlanKey(self.num_heads, self.num_kv_heads, self.spec.head_dim, window)
+    def plan_key(self, cache: LayerCache) -> PlanKey:
+        size, heads = self.spec.sliding_window, (self.num_heads, self.num_kv_heads)
+        if size is None:
+            return PlanKey(*heads, self.spec.head_dim, None, cache.group)
+        return PlanKey(*heads, self.spec.head_dim, (size - 1, 0))
 
     @property
     def bytes_per_token(self) -> int:
@@ -139,14 +138,14 @@ class Attention:
     def __call__(
         self, x: Activation, batch: Batch, cache: LayerCache, out: Tensor | None
     ) -> Tensor:
-        k_cache, v_cache = cache
+        (k_cache, v_cache), key = cache.tensors, self.plan_key(cache)
         heads = self.qkv_proj(x).unflatten(1, (-1, self.spec.head_dim))  # [T, Hq + 2 Hkv, D]
         q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
         q = self._norm_rope_append(q, k, v, batch, cache)
         attended = paged_attention(
-            q, k_cache, v_cache, batch.page_table, batch.cu_seqlens_q, batch.seqlens_k,
-            causal=True, plan=batch.plans.get(self.plan_key), scale=self.spec.scale,
-            window=self.plan_key.window, sinks=self.sinks,
+            q, k_cache, v_cache, batch.page_tables[cache.group], batch.cu_seqlens_q,
+            batch.seqlens_k, causal=True, plan=batch.plans.get(key), scale=self.spec.scale,
+            window=key.window, sinks=self.sinks,
         )  # fmt: skip
         return self.o_proj(attended.flatten(1), out)
 
@@ -154,14 +153,14 @@ class Attention:
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: LayerCache
     ) -> Tensor:
         """Apply QK-norm and RoPE, write K and V to the cache, and return the new Q."""
-        (k_cache, v_cache), table = cache, self.rope_table
+        (k_cache, v_cache), slots, table = cache.tensors, batch.slots[cache.group], self.rope_table
         q_norm, k_norm = self.q_norm, self.k_norm
         if q_norm and k_norm and self.spec.qk_norm == "across_heads":
             q, k = self._norm_across_heads(q, q_norm), self._norm_across_heads(k, k_norm)
             q_norm = k_norm = None
         if table and 2 * table.cos.shape[1] == self.spec.head_dim:
             return norm_rope_append(
-                q, k, v, k_cache, v_cache, batch.slots, batch.positions, table.cos, table.sin,
+                q, k, v, k_cache, v_cache, slots, batch.positions, table.cos, table.sin,
                 q_weight=q_norm.weight if q_norm else None,
                 k_weight=k_norm.weight if k_norm else None,
                 eps=q_norm.spec.eps if q_norm else 0.0,
@@ -171,7 +170,7 @@ class Attention:
             q, k = q_norm(q), k_norm(k)
         if table:
             q, k = rope(q, k, batch.positions, table.cos, table.sin)
-        append_kv(k, v, k_cache, v_cache, batch.slots)
+        append_kv(k, v, k_cache, v_cache, slots)
         return q
 
     def _norm_across_heads(self, heads: Tensor, norm: RmsNorm) -> Tensor:

@@ -1,6 +1,6 @@
 """The tensors that describe one step's tokens to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,18 +15,22 @@ class PlanKey(NamedTuple):
     num_kv_heads: int
     head_dim: int
     window: tuple[int, int] | None
+    group: int = 0  # whose page table shows the shared prefixes; a windowed plan reads none
 
 
 class Batch(NamedTuple):
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
-    slots: Tensor  # [T]: where each token goes in the KV cache
     cu_seqlens_q: Tensor  # [B + 1]
     seqlens_k: Tensor  # [B]
-    page_table: Tensor  # [B, max_pages]
     logit_rows: Tensor  # the tokens whose logits are wanted
+    slots: Sequence[Tensor]  # [T] for each group of layers: where a token goes in the KV cache
+    page_tables: Sequence[Tensor]  # [B, max_pages] for each group
     plans: Mapping[PlanKey, AttentionPlan]
 
 
-# One layer's KV cache: a [pages, page_size, ...] tensor for each of its block's `cache_shapes`.
-LayerCache = tuple[Tensor, ...]
+class LayerCache(NamedTuple):
+    """One layer's KV cache. Layers of other groups use other pages of the same tensors."""
+
+    tensors: tuple[Tensor, ...]  # [pages, page_size, ...] for each of its block's `cache_shapes`
+    group: int = 0

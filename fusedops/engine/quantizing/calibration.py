@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusedops.activation.ops import swiglu
 from fusedops.engine.corpus import batch_of
+from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.decoder import Embedding
 from fusedops.engine.model.layer import DecoderLayer
@@ -48,7 +49,8 @@ def quantized_layers(
     quantizer = _Quantizer(recipe, act_bits)
     for index in range(len(config.layers)):
         layer = DecoderLayer.load(config, loader, index)
-        cache = tuple(like.new_empty(*pages, *shape) for shape in layer.self_attn.cache_shapes)
+        shapes = layer.self_attn.cache_shapes
+        cache = LayerCache(tuple(like.new_empty(*pages, *shape) for shape in shapes))
         qkv_proj, o_proj, mlp = quantizer.pending_parts(layer)
         attention = replace(layer.self_attn, qkv_proj=qkv_proj, o_proj=o_proj)
         try:

@@ -1,7 +1,7 @@
 """Builds the model's input arrays and attention plans from a step's chunks."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops.attention.ops import PlanDraft, draft_plan
 from fusedops.engine.model.batch import Batch, PlanKey
-from fusedops.engine.scheduling.scheduler import Chunk
+from fusedops.engine.scheduling.scheduler import Chunk, Sequence
 from fusedops.runtime.sizes import next_power_of_2
 
 _MIN_PADDED_PAGES = 128
@@ -19,22 +19,27 @@ class HostBatch(NamedTuple):
     """A `Batch` as numpy arrays, before it is copied to the device."""
 
     arrays: list[np.ndarray]
+    slots: list[np.ndarray]
+    page_tables: list[np.ndarray]
     drafts: dict[PlanKey, PlanDraft]
 
     def contents(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
         """Yield each array, and the shape of the tensor that begins with it."""
-        yield from ((array, array.shape) for array in self.arrays)
+        for array in chain(self.arrays, self.slots, self.page_tables):
+            yield array, array.shape
         for draft in self.drafts.values():
             yield from zip(draft.tables, draft.shapes, strict=True)
 
     def on_device(self, tensors: Iterator[Tensor]) -> Batch:
         """Build the `Batch`, taking one device tensor for each item of `contents`."""
-        own = list(islice(tensors, len(self.arrays)))
+        own, slots, tables = (
+            list(islice(tensors, len(each))) for each in (self.arrays, self.slots, self.page_tables)
+        )
         plans = {
             key: draft.over(islice(tensors, len(draft.shapes)))
             for key, draft in self.drafts.items()
         }
-        return Batch._make((*own, plans))
+        return Batch._make((*own, slots, tables, plans))
 
 
 def build_host_batch(
@@ -53,31 +58,39 @@ def build_host_batch(
     cu_seqlens = np.concatenate([[0], lengths.cumsum()])
     total = int(cu_seqlens[-1])
 
-    pages = [sequence.pages.tobytes() for sequence in sequences]
-    width = max(map(len, pages)) // 4
-    if padded_to:
-        width = max(next_power_of_2(width), _MIN_PADDED_PAGES)
-    row_bytes = 4 * width
-    joined = b"".join([each.ljust(row_bytes, b"\0") for each in pages])
-    table = np.frombuffer(joined.ljust(rows * row_bytes, b"\0"), np.int32).reshape(rows, width)
-
+    tables = _page_tables(sequences, rows, is_padded=padded_to > 0)
     if total == count:
         tokens = [s.tokens[start] for s, start in zip(sequences, first, strict=True)]
     else:
         tokens = [token for s, start, stop, _ in chunks for token in s.tokens[start:stop]]
-    token_ids, positions, slots = np.zeros((3, max(total, padded_to)), np.int64)
+    token_ids, positions = np.zeros((2, max(total, padded_to)), np.int64)
     row_of_token = np.arange(rows).repeat(lengths)
     token_ids[:total] = np.fromiter(tokens, np.int64, total)
     positions[:total] = np.arange(total) + (ends - cu_seqlens[1:])[row_of_token]
     page, offset = np.divmod(positions[:total], page_size)
-    slots[:total], slots[total:] = table[row_of_token, page] * page_size + offset, -1
+    slots = np.full((len(tables), len(token_ids)), -1)
+    slots[:, :total] = tables[:, row_of_token, page] * page_size + offset
     logit_rows = np.arange(padded_to) if padded_to else cu_seqlens[1:][list(is_last)] - 1
-    arrays = [token_ids, positions, slots, cu_seqlens, ends, table, logit_rows]
+    arrays = [token_ids, positions, cu_seqlens, ends, logit_rows]
     drafts = {
         key: draft_plan(
-            table, cu_seqlens, ends, key.num_heads, key.num_kv_heads, key.head_dim, page_size,
-            key.window or (-1, 0), len(token_ids), num_sms,
+            tables[key.group], cu_seqlens, ends, key.num_heads, key.num_kv_heads, key.head_dim,
+            page_size, key.window or (-1, 0), len(token_ids), num_sms,
         )
         for key in plan_keys
     }  # fmt: skip
-    return HostBatch(arrays, drafts)
+    return HostBatch(arrays, list(slots), list(tables), drafts)
+
+
+def _page_tables(sequences: tuple[Sequence, ...], rows: int, is_padded: bool) -> np.ndarray:
+    """[groups, rows, max_pages], padded with page 0."""
+    width = max([sequence.pages.length for sequence in sequences])
+    if is_padded:
+        width = max(next_power_of_2(width), _MIN_PADDED_PAGES)
+    row_bytes = 4 * width
+    groups = (
+        b"".join([table.tobytes().ljust(row_bytes, b"\0") for table in tables])
+        for tables in zip(*[sequence.pages.tables for sequence in sequences], strict=True)
+    )
+    joined = b"".join([group.ljust(rows * row_bytes, b"\0") for group in groups])
+    return np.frombuffer(joined, np.int32).reshape(-1, rows, width)

@@ -1,10 +1,13 @@
 """Sizes and allocates the paged KV cache."""
 
 import math
+from functools import partial
 
 import torch
 
+from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.decoder import Decoder, KvCache
+from fusedops.engine.scheduling.layout import CacheLayout, group_layers
 
 # Off the GPU this is address space: a page takes memory only once it is written.
 _HOST_BUDGET = 4 * 2**30
@@ -44,10 +47,17 @@ def cache_budget(model: Decoder, max_sequences: int, max_tokens: int, left_free:
     return usable - _step_bytes(model, max_sequences, max_tokens)
 
 
-def pages_within(budget: int, model: Decoder, page_size: int, dtype: torch.dtype) -> int:
-    """Return how many pages of the model's KV cache fit in `budget` bytes."""
-    shapes = (shape for layer in model.layers for shape in layer.self_attn.cache_shapes)
-    page_bytes = page_size * sum(map(math.prod, shapes)) * dtype.itemsize
+def cache_layout(model: Decoder, page_size: int) -> CacheLayout:
+    blocks = [layer.self_attn for layer in model.layers]
+    # Groups can use each other's pages only if all layers' entries have one shape.
+    is_uniform = all(block.cache_shapes == blocks[0].cache_shapes for block in blocks)
+    return group_layers([b.spec.sliding_window if is_uniform else None for b in blocks], page_size)
+
+
+def pages_within(budget: int, model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
+    """Return how many pages for every group of layers fit in `budget` bytes."""
+    token_values = sum(math.prod(shape) for each in _page_shapes(model, layout) for shape in each)
+    page_bytes = len(layout.windows) * layout.page_size * token_values * dtype.itemsize
     if budget < page_bytes:
         raise MemoryError(
             f"{model.device} has no room for the KV cache beside the weights: raise "
@@ -56,15 +66,23 @@ def pages_within(budget: int, model: Decoder, page_size: int, dtype: torch.dtype
     return budget // page_bytes
 
 
-def allocate_cache(model: Decoder, num_pages: int, page_size: int, dtype: torch.dtype) -> KvCache:
-    """Allocate each layer's cache tensors, in the shapes that its attention block asks for."""
-    return [
-        tuple(
-            torch.empty(num_pages, page_size, *shape, dtype=dtype, device=model.device)
-            for shape in layer.self_attn.cache_shapes
-        )
-        for layer in model.layers
+def allocate_cache(
+    model: Decoder, layout: CacheLayout, num_pages: int, dtype: torch.dtype
+) -> KvCache:
+    """Allocate the cache's tensors, and give each layer those for its index in its group."""
+    allocate = partial(torch.empty, dtype=dtype, device=model.device)
+    tensors = [
+        tuple(allocate(num_pages, layout.page_size, *shape) for shape in shapes)
+        for shapes in _page_shapes(model, layout)
     ]
+    return [LayerCache(tensors[index], group) for group, index in layout.places]
+
+
+def _page_shapes(model: Decoder, layout: CacheLayout) -> list[list[tuple[int, ...]]]:
+    """The `cache_shapes` of each layer that a page holds."""
+    layers = zip(model.layers, layout.places, strict=True)
+    shapes = {index: layer.self_attn.cache_shapes for layer, (_, index) in layers}
+    return [shapes[index] for index in range(layout.layers_per_page)]
 
 
 def _step_bytes(model: Decoder, max_sequences: int, max_tokens: int) -> int:

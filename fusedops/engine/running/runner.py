@@ -83,8 +83,9 @@ class ModelRunner:
         self.model, self.cache, self.overlap_min_tokens = model, cache, overlap_min_tokens
         self.graphs = DecodeGraphs(model.device, model.tp_group)
         self.graphs.is_enabled = uses_graphs
-        self._page_size = cache[0][0].shape[1]
-        self._plan_keys = list(dict.fromkeys(layer.self_attn.plan_key for layer in model.layers))
+        self._page_size = cache[0].tensors[0].shape[1]
+        layers = zip(model.layers, cache, strict=True)
+        self._plan_keys = list(dict.fromkeys(each.self_attn.plan_key(kv) for each, kv in layers))
         blocks = model.config.layers[-1]
         self._gemms = [shape for block in blocks for shape in block.gemm_shapes(model.shard)]
         self._on_gpu = model.device.type == "cuda"

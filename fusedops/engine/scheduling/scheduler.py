@@ -1,10 +1,9 @@
 """First-come, first-served continuous batching, with chunked prefill and preemption."""
 
-from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from fusedops.engine.scheduling.pages import EMPTY_PREFIX, PagePool
+from fusedops.engine.scheduling.pages import EMPTY_PREFIX, PagePool, PageTables
 
 
 @dataclass(eq=False, slots=True)
@@ -25,9 +24,10 @@ class Sequence:
     reads_prefix_cache: bool = True
     has_shared_pages: bool = False  # whether any of its KV came from the prefix cache
     num_computed: int = 0
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    pages: PageTables = field(default_factory=PageTables)
+    next_slide: int = 0  # the position at which to look for pages behind a window
     num_published: int = 0  # pages that are in the prefix cache
-    prefix: int = EMPTY_PREFIX  # the id of the prefix that those pages hold
+    prefix: bytes = EMPTY_PREFIX  # the prefix that those pages hold
     num_cached: int | None = None  # tokens that the prefix cache supplied when it first started
 
     def restarted(self, tokens: list[int]) -> "Sequence":
@@ -60,14 +60,14 @@ class Scheduler:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
+        self._release(sequence)
         if sequence in self.waiting:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
 
     def clear(self) -> None:
-        self.pool = PagePool(self.pool.num_pages, self.pool.page_size)
+        self.pool = PagePool(self.pool.num_pages, self.pool.layout)
         self.waiting, self.running = OrderedDict(), []
 
     def schedule(self) -> list[Chunk]:
@@ -75,22 +75,26 @@ class Scheduler:
         chunks: list[Chunk] = []
         pool, running, page_size = self.pool, self.running, self.pool.page_size
         budget, index, placeholder = self.max_tokens, 0, -1
+        slides = any(pool.layout.windows)
         while budget and (index < len(running) or self._admit()):
             sequence = running[index]
             start, end = sequence.num_computed, len(sequence.tokens)
             if end >= sequence.max_length:  # its last token is on its way
                 index += 1
                 continue
-            if not (is_last := end - start <= budget):
+            if slides and start >= sequence.next_slide:
+                self._slide_windows(sequence)
+            if end - start > budget:
                 end = start + budget
-            if end > len(sequence.pages) * page_size:
-                if pool.shortfall(sequence.pages, end) > pool.num_free:
+            if end > sequence.pages.length * page_size:
+                # A prompt that is longer than the cache goes through its windows in smaller chunks.
+                end = pool.grow(sequence.pages, end)
+                if end == start:
                     self._preempt_youngest()
                     continue
-                pool.grow(sequence.pages, end)
             if end // page_size > sequence.num_published and self.caches_prefixes:
                 self._publish(sequence, end)
-            if is_last:
+            if is_last := end == len(sequence.tokens):
                 sequence.tokens.append(placeholder)
                 placeholder -= 1
             sequence.num_computed = end
@@ -98,6 +102,15 @@ class Scheduler:
             budget -= end - start
             index += 1
         return chunks
+
+    def _slide_windows(self, sequence: Sequence) -> None:
+        pool, pages = self.pool, sequence.pages
+        pool.slide_windows(pages, sequence.num_computed)
+        sequence.next_slide = min(
+            (first + 1) * pool.page_size + window - 1
+            for first, window in zip(pages.first_held, pool.layout.windows, strict=True)
+            if window
+        )
 
     def _publish(self, sequence: Sequence, end: int) -> None:
         """Enter full pages in the prefix cache before their step has run.
@@ -109,7 +122,7 @@ class Scheduler:
         known = end - (sequence.tokens[end - 1] < 0)
         for number in range(sequence.num_published, known // size):
             tokens = sequence.tokens[number * size : (number + 1) * size]
-            sequence.prefix = self.pool.publish(sequence.pages[number], sequence.prefix, tokens)
+            sequence.prefix = self.pool.publish(sequence.pages, number, sequence.prefix, tokens)
         sequence.num_published = known // size
 
     def _admit(self) -> bool:
@@ -118,14 +131,15 @@ class Scheduler:
             return False
         pool, sequence = self.pool, next(iter(self.waiting))
         pages, prefix = pool.find(sequence.tokens if sequence.reads_prefix_cache else ())
-        num_evictable = sum(not pool.refcounts[page] for page in pages)
-        if pool.shortfall(pages, len(sequence.tokens)) + num_evictable > pool.num_free:
+        length, num_cached = len(sequence.tokens), pages.length * pool.page_size
+        peak = pool.layout.peak_pages(length, min(length - num_cached, self.max_tokens))
+        num_in_use = sum(pool.refcounts[page] > 0 for page in pages)
+        if min(peak, pool.num_pages) > pool.num_free + num_in_use:
             return False
         pool.share(pages)
-        sequence.pages.extend(pages)
-        sequence.has_shared_pages = bool(pages)
-        sequence.num_published, sequence.prefix = len(pages), prefix
-        sequence.num_computed = len(pages) * pool.page_size
+        sequence.pages, sequence.has_shared_pages = pages, num_cached > 0
+        sequence.num_published, sequence.prefix = pages.length, prefix
+        sequence.num_computed = num_cached
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         del self.waiting[sequence]
@@ -135,6 +149,10 @@ class Scheduler:
     def _preempt_youngest(self) -> None:
         """Requeue the youngest sequence, which later recomputes whatever KV has been evicted."""
         sequence = self.running.pop()
-        self.pool.release(sequence.pages)
+        self._release(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.next_slide = PageTables(), 0
