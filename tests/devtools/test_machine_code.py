@@ -29,7 +29,7 @@ GEMM_KERNELS = (
     "weight_grad",
     "w4a4_gemm",
 )
-MOSTLY_INDICES = ("sort_slots", "merge_planned", "routing_weight_grad")
+MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_grad")
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 

@@ -1,4 +1,4 @@
-"""The MoE layer as launches. Forward takes four: sort, the gate/up GEMM, the down GEMM, combine."""
+"""The MoE layer as launches. Forward is the sort, the gate/up GEMM, the down GEMM, combine."""
 
 from collections.abc import Sequence
 
