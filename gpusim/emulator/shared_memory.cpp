@@ -28,6 +28,20 @@ bool is_in_async_proxy(Agent agent) { return agent >= TMA_STORE_QUEUES; }
   __builtin_unreachable();
 }
 
+void check_all_are_over(const std::vector<Access>& earlier, const char* did, uint32_t address,
+                        const char* verb, const Knowledge& knowledge) {
+  for (Access access : earlier)
+    if (!knowledge.seen.covers(access)) report_race(address, verb, access, did);
+}
+
+void keep_latest(std::vector<Access>& accesses, Access access) {
+  auto own = std::ranges::find(accesses, access.agent, &Access::agent);
+  if (own == accesses.end())
+    accesses.push_back(access);
+  else
+    *own = access;
+}
+
 }  // namespace
 
 void SharedMemory::reset(size_t bytes) {
@@ -48,6 +62,7 @@ SharedMemory::Line& SharedMemory::line_for(uint32_t address, uint32_t bytes) {
     if (line.cells.empty()) line.cells.resize(1);
     line.cells[0].write = {};
     line.cells[0].reads.clear();
+    line.cells[0].atomics.clear();
   }
   if (bytes < line.cell_bytes) {
     size_t count = LINE_BYTES / bytes, parts = line.cell_bytes / bytes;
@@ -72,11 +87,8 @@ const uint8_t* SharedMemory::read(uint32_t address, uint32_t bytes, Access acces
         !knowledge.fenced.covers(cell->write))
       fail("missing proxy fence: this reads byte ", at - BASE, " of shared memory, which warp ",
            cell->write.agent, " stored, with no fence.proxy.async in between");
-    auto own = std::ranges::find(cell->reads, access.agent, &Access::agent);
-    if (own == cell->reads.end())
-      cell->reads.push_back(access);
-    else
-      *own = access;
+    check_all_are_over(cell->atomics, "updates", at, "reads", knowledge);
+    keep_latest(cell->reads, access);
   }
   return &data_[address - BASE];
 }
@@ -94,13 +106,26 @@ void SharedMemory::write(uint32_t address, const void* data, uint32_t bytes, Acc
       if (is_warp(access.agent)) cell->rewriters |= 1u << access.agent;
       continue;
     }
-    for (Access read : cell->reads)
-      if (!knowledge.seen.covers(read)) report_race(at, "writes", read, "reads");
+    check_all_are_over(cell->reads, "reads", at, "writes", knowledge);
+    check_all_are_over(cell->atomics, "updates", at, "writes", knowledge);
     cell->write = access;
     cell->rewriters = 0;
     cell->reads.clear();
+    cell->atomics.clear();
   }
   std::memcpy(&data_[address - BASE], data, bytes);
+}
+
+uint8_t* SharedMemory::update(uint32_t address, uint32_t bytes, Access access,
+                              const Knowledge& knowledge) {
+  Line& line = line_for(address, bytes);
+  History* cell = &line.cells[address % LINE_BYTES >> std::countr_zero(line.cell_bytes)];
+  for (uint32_t at = address; at < address + bytes; at += line.cell_bytes, ++cell) {
+    if (!knowledge.seen.covers(cell->write)) report_race(at, "updates", cell->write, "writes");
+    check_all_are_over(cell->reads, "reads", at, "updates", knowledge);
+    keep_latest(cell->atomics, access);
+  }
+  return &data_[address - BASE];
 }
 
 }  // namespace gpusim

@@ -17,14 +17,16 @@ class SharedMemory {
   const uint8_t* read(uint32_t address, uint32_t bytes, Access access, const Knowledge& knowledge);
   void write(uint32_t address, const void* data, uint32_t bytes, Access access,
              const Knowledge& knowledge);
+  // The bytes for an atomic to change. It races with reads and writes, but not with other atomics.
+  uint8_t* update(uint32_t address, uint32_t bytes, Access access, const Knowledge& knowledge);
 
  private:
   static constexpr uint32_t LINE_BYTES = 16;
 
   struct History {
     Access write;
-    uint32_t rewriters = 0;     // a bit for each warp that raced `write` with the same value
-    std::vector<Access> reads;  // since `write`; an agent's latest only
+    uint32_t rewriters = 0;              // a bit for each warp that raced `write` with its value
+    std::vector<Access> reads, atomics;  // since `write`; an agent's latest only
   };
 
   // Its cells are as wide as its narrowest access, so that wide accesses are checked once.

@@ -1,4 +1,4 @@
-// Atomics on global memory. They are the host's own, so they also hold between processes.
+// Atomics. They are the host's own, so on global memory they also hold between processes.
 #include <atomic>
 
 #include "emulator/instructions/memory.h"
@@ -53,6 +53,7 @@ std::pair<Bits, bool> apply(uint8_t* data, const Update& update, Bits operand, B
 Handler decode_atomic(Decoder& decoder) {
   decoder.ignore({"global", "relaxed", "acquire", "release", "acq_rel", "noftz", "v2", "v4", "v8"});
   ignore_scope(decoder);
+  bool is_shared = decoder.take_shared();
   Type type = decoder.take_type();
   Update update = take_update(decoder, type);
   size_t first = decoder.name() == "atom";
@@ -66,8 +67,11 @@ Handler decode_atomic(Decoder& decoder) {
   return [=](Warp& warp, Mask active) {
     uint64_t changes_before = global_changes;
     for_each_lane(active, [&](int lane) {
-      uint8_t* data =
-          warp.program->launch->memory.write(address.global(warp, lane), bytes * operands.size());
+      Program& program = *warp.program;
+      size_t size = bytes * operands.size();
+      uint8_t* data = is_shared ? program.shared.update(address.shared(warp, lane), size,
+                                                        warp.now(), warp.knowledge)
+                                : program.launch->memory.write(address.global(warp, lane), size);
       for (size_t index = 0; index < operands.size(); ++index) {
         auto [old, has_changed] = apply_one(data + index * bytes, update,
                                             warp[operands[index]][lane], warp[replacement][lane]);
