@@ -1,4 +1,4 @@
-"""The expert layer, from ids to output."""
+"""The expert layer, from ids or from the router's logits to its output."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,14 @@ _MOST_GATHERED_BYTES = 16 * 2**30
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for model in settings.models(QWEN3_30B_A3B, MIXTRAL_8X7B):
-        for tokens in settings.sizes(8192, 1, 16, 128, 1024):
+    models = settings.models(QWEN3_30B_A3B, MIXTRAL_8X7B)
+    # First the rows that have targets, in case time runs out.
+    for model in models:
+        yield _layer(model, settings.sizes(8192)[0], train=False)
+        for tokens in settings.sizes(1, 16):
+            yield _routed_layer(model, tokens)
+    for model in models:
+        for tokens in () if settings.smoke else (1, 16, 64, 128, 1024):
             yield _layer(model, tokens, train=False)
         yield _layer(model, settings.sizes(8192)[0], train=True)
         for tokens in settings.sizes(16, 8192):
@@ -56,6 +62,26 @@ def _layer(model: ModelShape, tokens: int, train: bool) -> Case:
         },
         flops=passes * 2 * tokens * model.top_k * expert_values,
         nbytes=passes * 2 * (active * expert_values + 2 * tokens * model.hidden),
+    )
+
+
+def _routed_layer(model: ModelShape, tokens: int) -> Case:
+    def make_inputs(make: Inputs) -> list[Tensor]:
+        # Logits that choose `_layer`'s experts, so that its count of bytes holds.
+        *floats, weights, ids = _inputs(model, tokens, make)
+        logits = weights.new_full((tokens, model.num_experts), -30.0)
+        return [*floats, logits.scatter(1, ids.long(), weights.log())]
+
+    def ours(x: Tensor, w_gate_up: Tensor, w_down: Tensor, logits: Tensor) -> Tensor:
+        return fusedops.fused_moe(x, w_gate_up, w_down, *fusedops.route(logits, model.top_k))
+
+    peer = partial(compiled(_routed_grouped_mm_layer), top_k=model.top_k)
+    return dataclasses.replace(
+        _layer(model, tokens, train=False),
+        series=f"route_and_fused_moe/{model.name}",
+        make=make_inputs,
+        ours=on_tensors(ours),
+        peers={"torch._grouped_mm": on_tensors(peer)},
     )
 
 
@@ -106,6 +132,12 @@ def _grouped_mm_layer(
     out = torch._grouped_mm(F.silu(gate) * up, w_down.mT, offsets)
     rows = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
     return (out[rows].unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _routed_grouped_mm_layer(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, logits: Tensor, top_k: int
+) -> Tensor:
+    return _grouped_mm_layer(x, w_gate_up, w_down, *_route(logits, top_k))
 
 
 def _transformers(implementation: str, train: bool, inputs: Sequence[Tensor]) -> Call:

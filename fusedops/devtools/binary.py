@@ -98,8 +98,9 @@ class Binary:
             for address, opcode, operands in lines
             if opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)\s*$", operands))
         ]
+        opcodes = {address: opcode for address, opcode, _ in lines}
         return {
-            (start, end): Loop(op for at, op, _ in lines if start <= at <= end)
+            (start, end): _every_step(opcodes, start, end, jumps)
             for start, end in jumps
             if start < end
         }
@@ -180,6 +181,24 @@ class Binary:
             return subprocess.check_output(
                 command, text=True, env=environment, stderr=subprocess.PIPE
             )
+
+
+def _every_step(
+    opcodes: dict[int, str], start: int, end: int, jumps: list[tuple[int, int]]
+) -> Loop:
+    """A loop's body. In a persistent GEMM, whose loops over tiles and over K are flattened into
+    one, it leaves out the tile's prologue and epilogue, which branches skip on the other steps.
+    """
+    body = {at: opcode for at, opcode in opcodes.items() if start <= at <= end}
+    whole = Loop(body.values())
+    if not (_count(whole, TENSOR_CORE) and _count(whole, ("STG", "UTMASTG"))):
+        return whole
+    for target, source in jumps:
+        if start <= source < target <= end:
+            skipped = [at for at in body if source < at < target]
+            if not any(body[at].startswith(TENSOR_CORE) for at in skipped):
+                body = {at: opcode for at, opcode in body.items() if not source < at < target}
+    return Loop(body.values())
 
 
 def _count(opcodes: Counter[str], prefixes: tuple[str, ...]) -> int:

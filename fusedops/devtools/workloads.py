@@ -262,14 +262,16 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
             return partial(fused_moe, x, gate_up, down, weights, ids, act_bits=8)
         return partial(fused_moe, x, *experts, weights, ids)
 
-    yield Workload("route", model, "train", routing)
-    yield Workload("grouped_gemm", model, "train", gemm, 512)
-    forms = [(1, "forward"), (32, "forward"), (64, "forward"), (8192, "forward"), (8192, "train")]
-    for tokens, form in (*forms, (8192, "gpt-oss"), (16, "w4a8"), (8192, "w4a8")):
+    # The tuner goes in this order. An expert's share of 16 or 32 rows gets a tile of twice that.
+    sizes = 8192, 1, *(share * count // model.top_k for share in (16, 32))
+    forms = [*((tokens, "forward") for tokens in sizes), (8192, "train"), (8192, "gpt-oss")]
+    for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8")):
         rows = max(1, tokens * model.top_k // count)
         yield Workload(
             "fused_moe", model, f"{tokens}-tokens-{form}", partial(layer, tokens, form), rows
         )
+    yield Workload("grouped_gemm", model, "train", gemm, 512)
+    yield Workload("route", model, "train", routing)
 
 
 def _quantized(model: ModelShape) -> Iterator[Workload]:

@@ -9,6 +9,8 @@ from fusedops.runtime.tuning import Tunable
 
 # Kernels hold one value per expert in registers.
 MAX_EXPERTS = 1024
+# The decode kernels hold every slot's id in registers.
+MAX_DECODE_TOKENS, _MAX_DECODE_TOP_K = 16, 32
 
 
 _STORED_AS = {
@@ -26,8 +28,9 @@ class GroupedConfig:
     num_stages: int
     group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     tma: bool = False
-    persistent: bool = False  # one program per SM, which loops over tiles
+    persistent: bool = False  # programs stay on their SM, and loop over tiles
     warp_specialize: bool = False  # where both operands come by TMA
+    programs_per_sm: int = 1  # if persistent. With two, one multiplies during the other's epilogue.
 
 
 def tokens_per_warp(num_experts: int) -> int:
@@ -35,15 +38,23 @@ def tokens_per_warp(num_experts: int) -> int:
     return clamp(256 // next_power_of_2(num_experts), 1, 32)
 
 
-def choose_block_m(num_rows: int, num_experts: int, num_tokens: int) -> int:
-    """The BLOCK_M that configs are keyed by.
+def is_decode(num_tokens: int, top_k: int, num_experts: int) -> bool:
+    """Whether the GEMMs' own programs sort the slots and combine the results."""
+    return num_tokens <= MAX_DECODE_TOKENS and 0 < top_k <= _MAX_DECODE_TOP_K and num_experts > 0
 
-    An expert that overflows its tile has its weights read again, so there is room for every token
-    of a batch of up to 64, and beyond that for twice an expert's share.
+
+def choose_block_experts(num_experts: int) -> int:
+    """The length of a vector with one value per expert. A histogram takes at least a warp."""
+    return next_power_of_2(max(num_experts, 32))
+
+
+def choose_block_m(num_rows: int, num_experts: int, num_tokens: int) -> int:
+    """The BLOCK_M that configs are keyed by: room for twice an expert's share, or for every token.
+
+    A busier expert takes more tiles. They run together, and so share its weights through L2.
     """
     share = ceil_div(num_rows, max(num_experts, 1))
-    rows = num_tokens if num_tokens <= 64 else max(2 * share, 64)
-    return clamp(next_power_of_2(rows), 16, 128)
+    return clamp(next_power_of_2(min(2 * share, num_tokens)), 16, 128)
 
 
 def _fitted(
@@ -54,7 +65,8 @@ def _fitted(
     return GroupedConfig(m, n, k, warps, facts.stages_that_fit(stage_bytes, stages))
 
 
-def _rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+def _pointer_config(m: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+    """One program per tile, with loads through pointers. It takes any tensors."""
     if itemsize == 4:
         # True fp32 runs on CUDA cores, with both operands in registers.
         tile = (m, 128, 64, 8, 3) if m == 16 else (min(m, 64), 128, 32, 8, 3)
@@ -64,30 +76,51 @@ def _rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GroupedC
     elif m == 64:
         tile = (m, 128, 64, 4, 4)
     else:
-        tile = (m, 256 if facts.has_wgmma else 128, 64, 8, 4)
+        # The wider accumulator fits where the operands take no registers.
+        tile = (m, 256 if facts.has_wgmma or facts.has_tensor_memory else 128, 64, 8, 4)
     return _fitted(tile, itemsize, facts)
+
+
+def _rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+    config = _pointer_config(m, itemsize, facts)
+    # The simulator can't run sm_100's code, so there the tuner must check this one on the card.
+    if (m, itemsize) == (128, 2) and facts.has_wgmma:
+        return replace(config, tma=True, persistent=True)
+    return config
 
 
 def _alternatives(
     m: int, n: int, k: int, itemsize: int, facts: DeviceFacts
 ) -> Iterator[GroupedConfig]:
+    if itemsize != 2:
+        return
+    plain = _pointer_config(m, itemsize, facts)
+    if facts.has_wgmma or facts.has_tensor_memory:
+        if m == 128:
+            persistent = replace(plain, tma=True, persistent=True)
+            yield persistent
+            # Half the tile and half the shared memory, so that two programs fit on an SM.
+            yield replace(
+                persistent, block_n=128, block_k=32, num_warps=4, num_stages=5, programs_per_sm=2
+            )
+            yield replace(persistent, group_m=32)
+        yield replace(plain, tma=True)
+    yield plain
     if m < 64:
         tiles = [(64, 256, 4, 3), (128, 128, 4, 4), (32, 256, 2, 4), (64, 64, 4, 6)]
     else:
         tiles = [(128, 64, 4, 3), (128, 128, 8, 3), (256, 64, 8, 3), (128, 64, 8, 5)]
-    if itemsize == 2:
-        for tile in tiles:
-            yield _fitted((m, *tile), itemsize, facts)
-    rule = _rule(m, n, k, itemsize, facts)
-    if (m, itemsize) == (128, 2):
-        yield from (replace(rule, group_m=group_m) for group_m in (2, 32))
-        yield replace(rule, persistent=True)
-    if itemsize == 2 and facts.has_wgmma:
-        yield replace(rule, tma=True)
-    if (m, itemsize) == (128, 2) and facts.has_wgmma:
-        yield replace(rule, tma=True, persistent=True)
+    for tile in tiles:
+        yield _fitted((m, *tile), itemsize, facts)
+    if m < 128:
+        return
+    # On sm_100 these are narrower than the rule, as the tables of earlier releases have them.
+    other = replace(plain, block_n=128) if facts.has_tensor_memory else plain
+    yield from (replace(other, group_m=group_m) for group_m in (2, 32))
+    yield replace(other, persistent=True)
+    if facts.has_wgmma:
         # Triton adds the warps: one group loads, and two multiply.
-        yield replace(rule, tma=True, warp_specialize=True, num_warps=4, num_stages=3)
+        yield replace(plain, tma=True, warp_specialize=True, num_warps=4, num_stages=3)
 
 
 grouped_config = Tunable("grouped_gemm", _rule, _alternatives, _STORED_AS)

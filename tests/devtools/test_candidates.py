@@ -18,13 +18,18 @@ from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
-SCHEDULE += ("separate_quantizer",)
+SCHEDULE += ("separate_quantizer", "programs_per_sm")
+GROUPED = {"tma", "group_m", "persistent", "programs_per_sm", "warp_specialize"}
 
 
 def schedules(call):
     """The candidates that differ from their rule in more than sizes."""
     for lookup in lookups_of(call):
         rule, *others = lookup.candidates()
+        if lookup.kernel == "grouped_gemm":
+            # All its other tile sizes are without the rule's TMA. One stands for the rest.
+            by_schedule = {tuple(map(vars(each).get, SCHEDULE)): each for each in others[::-1]}
+            others = by_schedule.values()
         for config in others:
             if changed := [
                 name for name in SCHEDULE if vars(config).get(name) != vars(rule).get(name)
@@ -77,8 +82,8 @@ def decode(make):
     [
         (packed, {"tma", "head_major"}),
         (paged, {"tma", "head_major"}),
-        (grouped, {"tma", "group_m", "persistent", "warp_specialize"}),
-        (experts, {"tma", "group_m", "persistent", "warp_specialize"}),
+        (grouped, GROUPED),
+        (experts, GROUPED),
         (partial(quantized, "integer"), {"tma", "group_m", "widen"}),
         (partial(quantized, "float"), {"tma", "group_m", "widen"}),
         (decode, {"use_pdl", "separate_quantizer"}),

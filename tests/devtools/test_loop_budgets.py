@@ -20,10 +20,11 @@ BUDGETS = {
     "paged_attention/llama-3-8b/prefill": {"attention": 400},
     "paged_attention/llama-3-8b/planned-prefill": {"attention_planned": 400},
     "paged_attention/llama-3-8b/planned-decode": {"attention_planned": 338},
-    "fused_moe/qwen3-30b-a3b/1-tokens-forward": {"gate_up": 101, "grouped_gemm": 101},
+    "fused_moe/qwen3-30b-a3b/1-tokens-forward": {"gate_up_decode": 101, "down_decode": 101},
     "fused_moe/qwen3-30b-a3b/8192-tokens-train": {
-        "gate_up": 99,
-        "grouped_gemm": 99,
+        # Persistent, so each step also counts its tile's steps and issues its TMA loads.
+        "gate_up": 120,
+        "grouped_gemm": 117,
         "activation_grad": 81,
         "weight_grad": 150,
     },

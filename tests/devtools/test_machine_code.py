@@ -25,6 +25,7 @@ GEMM_KERNELS = (
     "attention",
     "gate_up",
     "grouped_gemm",
+    "down_decode",
     "activation_grad",
     "weight_grad",
     "w4a4_gemm",
@@ -110,6 +111,33 @@ def test_every_candidate_compiles_for_sm_90(workload):
     assert binaries
 
 
+def test_large_batches_of_experts_run_persistent_gemms_that_load_and_store_by_tma():
+    (workload,) = (each for each in MAIN if each.name.endswith("a3b/8192-tokens-forward"))
+    gemms = [binary for binary in compiled(workload) if binary.uses_wgmma]
+    assert [binary.programs for binary in gemms] == [KNOWN_DEVICES["sm_90"].num_sms] * 2
+    for binary in gemms:
+        assert [bool(binary.count((op,))) for op in ("UTMALDG", "UTMASTG", "STG")] == [1, 1, 0]
+        # One loop holds the epilogue and the loads, which run ahead of it into the next tile.
+        loop = binary.compiled.asm["ttgir"].split("scf.for")
+        assert len(loop) == 2
+        assert loop[1].index("tma_copy_global_to_local") < loop[1].index("tma_copy_local_to_global")
+
+
+@pytest.mark.slow
+def test_sm_100_has_wide_tiles_for_experts_and_tma_among_its_candidates():
+    (workload,) = (each for each in MAIN if each.name.endswith("a3b/8192-tokens-forward"))
+    with compile_for("sm_100") as binaries:
+        call = workload.prepare(Inputs("meta"))
+        for lookup in lookups_of(call):
+            rule, first, *_ = lookup.candidates()
+            assert (rule.block_n, first.tma, first.persistent) == (256, True, True)
+            with forced(lookup, first):
+                call()
+    assert not any(binary.spill_bytes for binary in binaries)
+    with_tma = [b for b in binaries if b.count(("UTMALDG",)) and b.count(("UTCHMMA",))]
+    assert [binary.name for binary in with_tma] == ["gate_up_kernel", "grouped_gemm_kernel"]
+
+
 def norm_spills(arch, hidden, dtype, wide_dtype):
     make = Inputs("meta", dtype)
     residual, weight = (make.normal(*rows, hidden, dtype=wide_dtype) for rows in ([64], []))
@@ -193,6 +221,7 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
         key = binary.name.removesuffix("_kernel"), binary.compiled.metadata.launch_pdl
         variants.setdefault(key, set()).add(binary.compiled.hash)
     most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_slots": 2}
+    most["route"] = 2  # with PDL and without
     assert {key: len(v) for key, v in variants.items() if len(v) > most.get(key[0], 1)} == {}
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import fusedops
 from fusedops import fused_moe, grouped_gemm, quantize_weight, w4a4_linear
+from fusedops.runtime import launch
 from fusedops.runtime.registry import trusted_arguments
 from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
 
@@ -105,7 +106,7 @@ def test_grouped_gemm_takes_weights_by_stride(backend):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(1, 8, 2), (30, 5, 2), (40, 3, 2), (150, 2, 2)]
+    ("tokens", "experts", "top_k"), [(1, 8, 2), (20, 8, 2), (30, 5, 2), (40, 3, 2), (150, 2, 2)]
 )
 def test_fused_moe_in_every_tile_class(backend, dtype, tokens, experts, top_k):
     ids = random_ids(tokens, experts, top_k)
@@ -254,14 +255,37 @@ def test_int4_experts_equal_a_w4a4_linear_each(backend, bits, tokens, group_size
     assert errors.max() < 0.1
 
 
-@pytest.mark.parametrize("tokens", [3, 40, 64])
-def test_decode_reads_each_active_expert_once_in_four_launches(kernels, tokens):
-    ids = torch.tensor([[0, 5], [5, 2]] * 64)[:tokens]
-    x, w_gate_up, w_down, weights = (t.cpu() for t in moe_inputs(ids, 8, 256, 128, torch.bfloat16))
-    with counted() as launches:
+@pytest.mark.parametrize(("tokens", "launches"), [(3, 2), (16, 2), (17, 4), (64, 4)])
+def test_decode_reads_each_active_expert_once_in_tiles_of_16_rows(kernels, tokens, launches):
+    ids = torch.arange(2 * tokens).view(tokens, 2) % 10
+    x, w_gate_up, w_down, weights = (t.cpu() for t in moe_inputs(ids, 32, 128, 128, torch.bfloat16))
+    with counted() as counts:
         fused_moe(x, w_gate_up, w_down, weights, ids)
-    reads = [launch.total.loaded["w"] for launch in launches]
-    assert reads == [0, 3 * w_gate_up[0].nbytes, 3 * w_down[0].nbytes, 0]
+    active, totals = len(ids.unique()), [each.total for each in counts]
+    assert len(counts) == launches
+    reads = [total.loaded["w"] for total in totals if total.flops]
+    assert reads == [active * w_gate_up[0].nbytes, active * w_down[0].nbytes]
+    assert sum(total.flops for total in totals) == active * 16 * 2 * 3 * 128 * 128
+
+
+@pytest.mark.parametrize("layout", ["halves", "gpt_oss"])
+def test_persistent_programs_take_several_ragged_tiles(kernels, monkeypatch, layout):
+    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(num_sms=3))
+    # Experts of two full tiles, of no rows, of a tile and a row, and of one row. The rest skip.
+    ids = ints([0] * 256 + [2] * 129 + [3] + [-1] * 14)[torch.randperm(400)].view(200, 2)
+    x, *matrices, weights = moe_inputs(ids, 4, hidden=264, width=136, dtype=torch.bfloat16)
+    if layout == "halves":
+        check_moe((x, *matrices, weights), ids)
+    else:
+        biases = randn(4, 272, dtype=x.dtype), randn(4, 264, dtype=x.dtype)
+        inputs = x, *(w.mT.contiguous().mT for w in matrices), weights, *biases
+        check_moe(inputs, ids, activation="gpt_oss", interleaved=True)
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(44, 40), (48, 36), (40, 8)])
+def test_large_batches_whose_sizes_tma_cant_take(kernels, hidden, width):
+    ids = random_ids(70, 2, 2)
+    check_moe(moe_inputs(ids, 2, hidden, width, torch.float16), ids)
 
 
 def test_unchecked_offsets_stay_inside_the_arguments(kernels):

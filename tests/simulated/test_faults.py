@@ -81,14 +81,14 @@ def test_an_accumulator_read_before_its_wgmma_has_ended():
 
 @triton.jit
 def histogram(values, out):
-    tl.store(out + tl.arange(0, 32), tl.histogram(tl.load(values + tl.arange(0, 1024)), 32))
+    tl.store(out + tl.arange(0, 128), tl.histogram(tl.load(values + tl.arange(0, 1024)), 128))
 
 
 def test_shared_atomics_race_with_plain_accesses_but_not_with_each_other():
-    values = torch.randint(0, 32, (1024,), dtype=torch.int32).cuda()
-    out = torch.empty_like(values[:32])
+    values = torch.randint(0, 128, (1024,), dtype=torch.int32).cuda()
+    out = torch.empty_like(values[:128])
     histogram[(1,)](values, out)
-    assert out.tolist() == values.cpu().bincount(minlength=32).tolist()
+    assert out.tolist() == values.cpu().bincount(minlength=128).tolist()
     with gpusim.omitting("bar.sync"), pytest.raises(RuntimeError, match=r"race.*updates"):
         histogram[(1,)](values, out)
 

@@ -10,10 +10,24 @@ _SHARPNESS = tl.constexpr(GPT_OSS_SHARPNESS)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _INVERSE_SQRT_2_PI = tl.constexpr(0.3989422804014327)
 _GELU_CUBIC = tl.constexpr(0.044715)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
+def sigmoid(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    """The approximation takes half the instructions. It loses subnormals and two bits of fp32."""
+    if APPROXIMATE:
+        root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))
+        result = root * root
+    else:
+        result = tl.sigmoid(x)
+    return result
+
+
+@triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, APPROXIMATE: tl.constexpr = False
+) -> tl.tuple:
     """act(gate) * up, and its derivatives with respect to both. Unused ones compile away."""
     d_gate, d_up = 1.0, 1.0
     if NAME == "gpt_oss":
@@ -28,11 +42,11 @@ def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
     elif NAME == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 u).
         cubic = _GELU_CUBIC * gate * gate
-        cdf = tl.sigmoid(4.0 * _INVERSE_SQRT_2_PI * gate * (1.0 + cubic))
+        cdf = sigmoid(4.0 * _INVERSE_SQRT_2_PI * gate * (1.0 + cubic), APPROXIMATE)
         pdf = cdf * (1.0 - cdf) * (4.0 * _INVERSE_SQRT_2_PI) * (1.0 + 3.0 * cubic)
     else:
         SHARPNESS: tl.constexpr = _SHARPNESS if NAME == "gpt_oss" else 1.0
-        cdf = tl.sigmoid(gate * SHARPNESS)
+        cdf = sigmoid(gate * SHARPNESS, APPROXIMATE)
         pdf = cdf * (1.0 - cdf) * SHARPNESS
     return gate * cdf * up, (cdf + gate * pdf) * up * d_gate, gate * cdf * d_up
 

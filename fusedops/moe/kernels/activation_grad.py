@@ -13,11 +13,11 @@ from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedSlots
 from fusedops.moe.configs import activation_grad_config
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile
-from fusedops.moe.kernels.operands import Spec, find_tile, float_operands
+from fusedops.moe.kernels.operands import Spec, float_operands
 from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
+from fusedops.moe.kernels.schedule import find_tile, load_schedule
 from fusedops.runtime.arguments import strided
 from fusedops.runtime.launch import gemm_options, launch
-from fusedops.runtime.sizes import ceil_div
 
 _EPILOGUE_COLUMNS = tl.constexpr(32)
 
@@ -63,9 +63,10 @@ def activation_grad_kernel(
     weight_terms: tl.tensor, num_rows: tl.tensor, spec: Spec,
     TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
-    expert, first_row, end_row, first = find_tile(offsets, num_rows, 0, tl.num_programs(0), spec)
-    if (first_row >= end_row) | (expert == spec.EXPERTS):
+    schedule = load_schedule(offsets, num_rows, spec)
+    if tl.program_id(0) >= schedule.num_tiles:
         return
+    expert, first_row, end_row, first = find_tile(schedule, tl.program_id(0), spec)
     WIDTH: tl.constexpr = spec.N
     rows = first_row + tl.arange(0, spec.BLOCK_M)
     row_mask = rows < end_row
@@ -80,8 +81,8 @@ def activation_grad_kernel(
         grads, first, row_data, pre_activation, grad_pre, weighted_hidden,
         WIDTH, ACTIVATION, INTERLEAVED,
     )
-    TILES: tl.constexpr = (WIDTH + spec.BLOCK_N - 1) // spec.BLOCK_N
-    tl.store(weight_terms + slots.to(tl.int64) * TILES + first // spec.BLOCK_N, terms, row_mask)
+    own_terms = weight_terms + slots.to(tl.int64) * spec.NUM_PID_N + first // spec.BLOCK_N
+    tl.store(own_terms, terms, row_mask)
 
 
 def activation_grad(
@@ -97,11 +98,10 @@ def activation_grad(
     operands = float_operands(grad_y, w_down.mT, max_rows, activation_grad_config)
     grad_pre = grad_y.new_empty(num_rows, 2 * width) if needs_grad_pre else None
     hidden = grad_y.new_empty(num_rows, width) if needs_hidden else None
-    tiles = ceil_div(width, operands.config.block_n)
-    terms = grad_y.new_empty(num_rows, tiles, dtype=torch.float32)
+    terms = grad_y.new_empty(num_rows, operands.spec.NUM_PID_N.value, dtype=torch.float32)
     launch(
         activation_grad_kernel,
-        (operands.count_tiles(num_rows, len(slots.offsets)),),
+        operands.grid(num_rows),
         operands.x, operands.w, strided(slots.offsets), slots.slot_of_row,
         call.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
         operands.spec, TOP_K=call.ids.shape[1], ACTIVATION=call.activation,

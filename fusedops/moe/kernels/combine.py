@@ -10,23 +10,33 @@ from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 
 @triton.jit
-def combine_kernel(
+def combine_tile(
     expert_out: tl.tensor, row_of_slot: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
-    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    tokens: tl.tensor, token_mask: tl.tensor, columns: tl.tensor,
+    HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    acc = tl.zeros((BLOCK,), tl.float32)
+    """Store y[tokens, columns]. `tokens` is a scalar, or a column beside a row of `columns`."""
+    tokens, column_mask = tokens.to(tl.int64), columns < HIDDEN
+    acc = 0.0
     for choice in tl.static_range(TOP_K):
-        row = tl.load(row_of_slot + token * TOP_K + choice).to(tl.int64)
-        values = tl.load(expert_out + row * HIDDEN + columns, (row >= 0) & (columns < HIDDEN), 0.0)
+        rows = tl.load(row_of_slot + tokens * TOP_K + choice, token_mask, other=-1).to(tl.int64)
+        values = tl.load(expert_out + rows * HIDDEN + columns, (rows >= 0) & column_mask, 0.0)
         if weights is None:
             acc += values.to(tl.float32)
         else:
             pointer, token_stride, choice_stride = weights
-            weight = tl.load(pointer + token * token_stride + choice * choice_stride, row >= 0, 0.0)
-            acc += weight.to(tl.float32) * values.to(tl.float32)
-    tl.store(y + token * HIDDEN + columns, acc, columns < HIDDEN)
+            pointers = pointer + tokens * token_stride + choice * choice_stride
+            acc += tl.load(pointers, rows >= 0, 0.0).to(tl.float32) * values.to(tl.float32)
+    tl.store(y + tokens * HIDDEN + columns, acc, token_mask & column_mask)
+
+
+@triton.jit
+def combine_kernel(
+    expert_out: tl.tensor, row_of_slot: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
+    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    combine_tile(expert_out, row_of_slot, weights, y, token, token >= 0, columns, HIDDEN, TOP_K)
 
 
 def combine(expert_out: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """The gate/up GEMM, which gathers its rows as it loads and has the activation as its epilogue."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,71 +9,113 @@ from torch import Tensor
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedSlots
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_source
-from fusedops.moe.kernels.operands import Operands, Spec, find_tile, tiles_per_program
-from fusedops.moe.kernels.pairs import pair_columns, split_pairs, store_pairs
-from fusedops.runtime.arguments import strided, strided_or_none
+from fusedops.moe.kernels.operands import UNQUANTIZED, Operands, Spec
+from fusedops.moe.kernels.outputs import output_target, store_tile
+from fusedops.moe.kernels.pairs import pair_columns, split_pairs
+from fusedops.moe.kernels.schedule import Place, find_tile, load_schedule
+from fusedops.runtime.arguments import constants, strided, strided_or_none
 from fusedops.runtime.launch import gemm_options, launch
+
+
+class Gating(NamedTuple):
+    """The compile-time constants that the gate/up GEMM has besides its `Spec`."""
+
+    TOP_K: tl.constexpr
+    ACTIVATION: tl.constexpr
+    INTERLEAVED: tl.constexpr
+
+
+def gating_of(call: MoeCall) -> Gating:
+    return constants(
+        Gating, TOP_K=call.ids.shape[1], ACTIVATION=call.activation, INTERLEAVED=call.interleaved
+    )
+
+
+@triton.jit
+def gate_up_targets(
+    hidden: tl.tensor, pre_activation: tl.tensor | None, num_rows: tl.tensor, spec: Spec,
+    gating: Gating,
+) -> tl.tuple:
+    """The activation's target, then the pre-activation's: none, one, or one for each half."""
+    WIDTH: tl.constexpr = spec.N // 2
+    targets: tl.tuple = (output_target(hidden, num_rows, spec, WIDTH, WIDTH),)
+    if pre_activation is not None:
+        if gating.INTERLEAVED:
+            targets += (output_target(pre_activation, num_rows, spec, spec.N, spec.N),)
+        else:
+            for half in tl.static_range(2):
+                start = pre_activation + half * WIDTH
+                targets += (output_target(start, num_rows, spec, WIDTH, spec.N),)
+    return targets
 
 
 @triton.jit
 def gate_up_tile(
-    expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, first_column: tl.tensor,
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, slot_of_row: tl.tensor,
-    hidden: tl.tensor, pre_activation: tl.tensor, spec: Spec,
-    TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
+    place: Place, slots: tl.tensor, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None,
+    targets: tl.tuple, spec: Spec, gating: Gating,
 ) -> None:
-    rows = first_row + tl.arange(0, spec.BLOCK_M)
-    row_mask = rows < end_row
-    tokens = tl.load(slot_of_row + rows, row_mask, other=0) // TOP_K
+    expert, first_row, end_row, first_column = place
+    row_mask = first_row + tl.arange(0, spec.BLOCK_M) < end_row
 
     # One wide GEMM serves gate and up.
     WIDTH: tl.constexpr = spec.N // 2
     first = first_column // 2
-    columns, column_mask = pair_columns(first, spec.BLOCK_N // 2, WIDTH, INTERLEAVED)
-    corner = first_column if INTERLEAVED else first
-    tile = Tile(expert, first_row, tokens, row_mask, corner, columns, column_mask)
+    columns, column_mask = pair_columns(first, spec.BLOCK_N // 2, WIDTH, gating.INTERLEAVED)
+    corner = first_column if gating.INTERLEAVED else first
+    tile = Tile(expert, first_row, slots // gating.TOP_K, row_mask, corner, columns, column_mask)
     acc = gemm_tile(x, w, bias, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
-    # Rounded first, so that backward differentiates just what forward computed.
-    gate, up = split_pairs(acc.to(hidden.dtype.element_ty), INTERLEAVED)  # [BLOCK_M, BLOCK_N / 2]
-    starts = rows[:, None].to(tl.int64) * WIDTH
-    if pre_activation is not None:
-        kept = pre_activation + 2 * starts
-        store_pairs(kept, row_mask[:, None], first, gate, up, WIDTH, INTERLEAVED)
-    result, _, _ = gated(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
-    features = (first + tl.arange(0, spec.BLOCK_N // 2))[None, :]
-    tl.store(hidden + starts + features, result, row_mask[:, None] & (features < WIDTH))
+    if spec.FORMAT != UNQUANTIZED:
+        # Rounded as the reference's is, since a last bit can tip a code of the next GEMM's input.
+        acc = acc.to(targets[0].dtype.element_ty).to(tl.float32)
+    gate, up = split_pairs(acc, gating.INTERLEAVED)  # [BLOCK_M, BLOCK_N / 2]
+    if len(targets) == 2:
+        store_tile(targets[1], acc, place, first_column, spec, spec.N, spec.N)
+    elif len(targets) == 3:
+        store_tile(targets[1], gate, place, first, spec, WIDTH, spec.N)
+        store_tile(targets[2], up, place, first, spec, WIDTH, spec.N)
+    # With TMA the results are 16-bit, and the tensor cores are idle until the epilogue ends.
+    result, _, _ = gated(gate, up, gating.ACTIVATION, APPROXIMATE=spec.TMA)
+    store_tile(targets[0], result, place, first, spec, WIDTH, WIDTH)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_tiles"])
+@triton.jit
+def load_slots(slot_of_row: tl.tensor, place: Place, spec: Spec) -> tl.tensor:
+    rows = place.first_row + tl.arange(0, spec.BLOCK_M)
+    return tl.load(slot_of_row + rows, rows < place.end_row, other=0)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
 def gate_up_kernel(
     x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple, slot_of_row: tl.tensor,
-    hidden: tl.tensor, pre_activation: tl.tensor, num_rows: tl.tensor, num_tiles: tl.tensor,
-    spec: Spec, TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
+    hidden: tl.tensor, pre_activation: tl.tensor | None, num_rows: tl.tensor,
+    spec: Spec, gating: Gating,
 ) -> None:
-    weights = weight_source(w, spec, 1 if INTERLEAVED else 2)
-    for turn in range(tiles_per_program(num_tiles, spec)):
-        expert, first_row, end_row, first = find_tile(offsets, num_rows, turn, num_tiles, spec)
-        if (first_row < end_row) & (expert < spec.EXPERTS):
-            gate_up_tile(
-                expert, first_row, end_row, first, x, weights, bias, slot_of_row, hidden,
-                pre_activation, spec, TOP_K, ACTIVATION, INTERLEAVED,
-            )
+    schedule, pid = load_schedule(offsets, num_rows, spec), tl.program_id(0)
+    weights = weight_source(w, spec, 1 if gating.INTERLEAVED else 2)
+    targets = gate_up_targets(hidden, pre_activation, num_rows, spec, gating)
+    if spec.PERSISTENT:
+        # Flattened with the K loop, so that the next tile's loads run during this one's epilogue.
+        for index in tl.range(pid, schedule.num_tiles, tl.num_programs(0), flatten=True):
+            place = find_tile(schedule, index, spec)
+            slots = load_slots(slot_of_row, place, spec)
+            gate_up_tile(place, slots, x, weights, bias, targets, spec, gating)
+    elif pid < schedule.num_tiles:
+        place = find_tile(schedule, pid, spec)
+        slots = load_slots(slot_of_row, place, spec)
+        gate_up_tile(place, slots, x, weights, bias, targets, spec, gating)
 
 
 def gate_up(
-    operands: Operands, x: Tensor, call: MoeCall, slots: SortedSlots,
-    pre_activation: Tensor | None = None,
+    operands: Operands, x: Tensor, call: MoeCall, slots: SortedSlots, pre_activation: Tensor | None
 ) -> Tensor:
     """The activations [T k, I], sorted by expert. The rows of skipped slots are left unset."""
     num_rows = call.ids.numel()
     hidden = x.new_empty(num_rows, operands.spec.N.value // 2)
-    num_tiles = operands.count_tiles(num_rows, len(slots.offsets))
     launch(
         gate_up_kernel,
-        operands.grid(num_tiles),
+        operands.grid(num_rows),
         operands.x, operands.w, strided_or_none(call.gate_up_bias), strided(slots.offsets),
-        slots.slot_of_row, hidden, pre_activation, num_rows, num_tiles, operands.spec,
-        TOP_K=call.ids.shape[1], ACTIVATION=call.activation, INTERLEAVED=call.interleaved,
+        slots.slot_of_row, hidden, pre_activation, num_rows, operands.spec, gating_of(call),
         **gemm_options(operands.config),
     )
     return hidden

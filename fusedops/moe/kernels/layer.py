@@ -1,4 +1,4 @@
-"""The MoE layer as launches. Forward is the sort, the gate/up GEMM, the down GEMM, combine."""
+"""The MoE layer as launches: the sort, the gate/up GEMM, the down GEMM and the combine."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fusedops.gemm.formats import PackedWeight
 from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, SortedSlots
-from fusedops.moe.configs import choose_block_m
+from fusedops.moe.configs import choose_block_m, is_decode
+from fusedops.moe.kernels import decode
 from fusedops.moe.kernels.activation_grad import activation_grad
 from fusedops.moe.kernels.bias_grad import bias_grad
 from fusedops.moe.kernels.combine import combine
@@ -22,10 +23,11 @@ def fused_moe(
     x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
 ) -> MoeResult:
     max_rows = choose_block_m(call.ids.numel(), len(w_down), len(x))
-    slots = sort_slots(call.ids, len(w_down))
     pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, w_gate_up.shape[1])
-    operands = float_operands(x, w_gate_up, max_rows, is_gathered=True)
-    hidden = gate_up(operands, x, call, slots, pre_activation if for_backward else None)
+    operands = float_operands(
+        x, w_gate_up, max_rows, is_gathered=True, has_halves=not call.interleaved
+    )
+    hidden, slots = _sort_and_gate_up(operands, x, call, pre_activation if for_backward else None)
     operands = float_operands(hidden, w_down, max_rows, has_bias=call.down_bias is not None)
     return MoeResult(_down_and_combine(operands, hidden, call, slots), pre_activation, *slots)
 
@@ -34,10 +36,9 @@ def fused_moe_quantized(
     x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, act_bits: int
 ) -> Tensor:
     """Each GEMM's input is quantized in one more launch."""
-    num_experts = w_down.shape[0]
-    max_rows = choose_block_m(call.ids.numel(), num_experts, len(x))
-    slots = sort_slots(call.ids, num_experts)
-    hidden = gate_up(quantized_operands(x, w_gate_up, act_bits, max_rows), x, call, slots)
+    max_rows = choose_block_m(call.ids.numel(), w_down.shape[0], len(x))
+    operands = quantized_operands(x, w_gate_up, act_bits, max_rows)
+    hidden, slots = _sort_and_gate_up(operands, x, call, None)
     operands = quantized_operands(hidden, w_down, act_bits, max_rows)
     return _down_and_combine(operands, hidden, call, slots)
 
@@ -80,8 +81,20 @@ def fused_moe_backward(
     return MoeGrads(*(grads.get(name, grad_y.new_empty(0)) for name in MoeGrads._fields))
 
 
+def _sort_and_gate_up(
+    operands: Operands, x: Tensor, call: MoeCall, pre_activation: Tensor | None
+) -> tuple[Tensor, SortedSlots]:
+    num_experts = operands.spec.EXPERTS.value
+    if is_decode(len(call.ids), call.ids.shape[1], num_experts):
+        return decode.sort_and_gate_up(operands, x, call, pre_activation)
+    slots = sort_slots(call.ids, num_experts)
+    return gate_up(operands, x, call, slots, pre_activation), slots
+
+
 def _down_and_combine(
     operands: Operands, hidden: Tensor, call: MoeCall, slots: SortedSlots
 ) -> Tensor:
+    if is_decode(len(call.ids), call.ids.shape[1], operands.spec.EXPERTS.value):
+        return decode.down_and_combine(operands, hidden, call, slots)
     expert_out = launch_grouped_gemm(operands, call.down_bias, slots.offsets, hidden)
     return combine(expert_out, slots.row_of_slot.view(call.ids.shape), call.weights)

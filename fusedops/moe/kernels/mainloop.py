@@ -23,6 +23,19 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def input_source(x: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tuple:
+    """Sorted rows `x`, or under TMA their descriptor."""
+    source = x
+    if spec.TMA:
+        # A tile may run into the next expert's rows, whose results are not stored.
+        pointer, row_stride = x
+        source = tl.make_tensor_descriptor(
+            pointer, [num_rows, spec.K], [row_stride, 1], [spec.BLOCK_M, spec.BLOCK_K]
+        )
+    return source
+
+
+@triton.jit
 def weight_source(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tuple:
     """`w`, or under TMA its descriptor. With two halves, a tile takes a block from each."""
     source = w
@@ -44,18 +57,15 @@ def weight_source(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_x(x: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec, X_BY_TMA: tl.constexpr) -> tl.tensor:
-    """Load [BLOCK_M, BLOCK_K] of x."""
+def load_x(x: tl.tensor, tile: Tile, k: tl.tensor, spec: Spec, X_BY_TMA: tl.constexpr) -> tl.tensor:
+    """Load [BLOCK_M, BLOCK_K] of x, which is a descriptor or a column of pointers to its rows."""
     if X_BY_TMA:
         x_tile = x.load([tile.first_row, k])
     else:
-        pointer, row_stride = x
         offs_k, mask = k + tl.arange(0, spec.BLOCK_K)[None, :], True
         if spec.K % spec.BLOCK_K != 0:
             mask = offs_k < spec.K
-        # Spare rows repeat the first, so that they need no mask.
-        rows = tl.where(tile.row_mask, tile.rows, 0)[:, None].to(tl.int64)
-        x_tile = tl.load(pointer + rows * row_stride + offs_k, mask, other=0.0)
+        x_tile = tl.load(x + offs_k, mask, other=0.0)
     return x_tile
 
 
@@ -88,15 +98,22 @@ def load_w(w: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec) -> tl.tensor:
 def float_tile(
     x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec, X_BY_TMA: tl.constexpr
 ) -> tl.tensor:
+    inputs = x
+    if not X_BY_TMA:
+        # Spare rows repeat the first, so that they need no mask.
+        pointer, row_stride = x
+        inputs = pointer + tl.where(tile.row_mask, tile.rows, 0)[:, None].to(tl.int64) * row_stride
     # wgmma wants 64 rows on its left. With fewer tokens than that, the weights go there.
     SWAP_AB: tl.constexpr = spec.BLOCK_M < 64
     if SWAP_AB:
         acc = tl.zeros((spec.BLOCK_N, spec.BLOCK_M), tl.float32)
     else:
         acc = tl.zeros((spec.BLOCK_M, spec.BLOCK_N), tl.float32)
-    # The bound is always K. Told so, LLVM would unroll a short loop whole, and spill.
-    for k in range(0, spec.K - tl.minimum(tile.first_row, 0), spec.BLOCK_K):
-        x_tile, w_tile = load_x(x, tile, k, spec, X_BY_TMA), load_w(w, tile, k, spec)
+    # The bound is always K. Told so, LLVM would unroll a short loop whole, and spill. But Triton
+    # flattens a persistent loop only if the bound is the same for every tile.
+    end = spec.K if spec.PERSISTENT else spec.K - tl.minimum(tile.first_row, 0)
+    for k in range(0, end, spec.BLOCK_K):
+        x_tile, w_tile = load_x(inputs, tile, k, spec, X_BY_TMA), load_w(w, tile, k, spec)
         if SWAP_AB:
             acc = tl.dot(w_tile, tl.trans(x_tile), acc, input_precision=spec.PRECISION)
         else:

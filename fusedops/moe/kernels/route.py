@@ -9,8 +9,9 @@ from fusedops.moe.call import Router
 from fusedops.moe.configs import tokens_per_warp
 from fusedops.runtime.arguments import as_matrix, strided_or_none
 from fusedops.runtime.launch import launch
+from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_rows, load_vector
+from fusedops.runtime.tiles import load_rows, load_vector, pdl_wait
 
 _EXCLUDED = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -74,8 +75,9 @@ def route_kernel(
     num_tokens: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    IS_DENSE: tl.constexpr,
+    IS_DENSE: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
+    pdl_wait(USE_PDL)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = tl.arange(0, triton.next_power_of_2(EXPERTS))
     experts = columns[None, :]
@@ -126,6 +128,6 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         EXPERTS=num_experts, TOP_K=top_k, SIGMOID=scoring == "sigmoid", RENORMALIZE=renormalize,
         GROUPS=num_groups, TOP_GROUPS=top_groups, BLOCK_TOKENS=block_tokens,
         IS_DENSE=logits.is_contiguous(),
-        num_warps=1,
+        num_warps=1, **pdl_options(logits, num_tokens),
     )
     return weights, ids

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.call import SortedSlots
+from fusedops.moe.configs import choose_block_experts
 from fusedops.runtime.launch import launch
-from fusedops.runtime.sizes import ceil_div, next_power_of_2
+from fusedops.runtime.sizes import ceil_div
 
 _LOG_BLOCK = tl.constexpr(10)
 _BLOCK = tl.constexpr(1 << _LOG_BLOCK.value)
@@ -30,9 +31,8 @@ def load_experts(
 
 
 @triton.jit
-def count_experts(experts: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """How many slots each expert has, padded with zeros to a power of two and at least a warp."""
-    BINS: tl.constexpr = triton.next_power_of_2(EXPERTS if EXPERTS > 32 else 32)
+def count_experts(experts: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr) -> tl.tensor:
+    """How many slots each expert has."""
     return tl.histogram(experts, BINS, experts < EXPERTS)
 
 
@@ -58,7 +58,7 @@ def count_slots_kernel(
     counts = tl.zeros((BINS,), tl.int32)
     for block in range(span * blocks_per_span, (span + 1) * blocks_per_span):
         slots = block * _BLOCK + tl.arange(0, _BLOCK)
-        counts += count_experts(load_experts(ids, slots, num_slots, EXPERTS), EXPERTS)
+        counts += count_experts(load_experts(ids, slots, num_slots, EXPERTS), EXPERTS, BINS)
     tl.store(span_counts + span * BINS + tl.arange(0, BINS), counts)
 
 
@@ -84,7 +84,8 @@ def sort_slots_kernel(
 ) -> None:
     span, lanes, bins = tl.program_id(0), tl.arange(0, _BLOCK), tl.arange(0, BINS)
     if span_counts is None:
-        total, earlier = count_experts(load_experts(ids, lanes, num_slots, EXPERTS), EXPERTS), 0
+        total = count_experts(load_experts(ids, lanes, num_slots, EXPERTS), EXPERTS, BINS)
+        earlier = 0
     else:
         total, earlier = sum_spans(span_counts, BINS)
     ends = tl.cumsum(total)
@@ -93,7 +94,7 @@ def sort_slots_kernel(
     next_rows = ends - total + earlier  # [BINS]
     for block in range(span * blocks_per_span, (span + 1) * blocks_per_span):
         experts = load_experts(ids, block * _BLOCK + lanes, num_slots, EXPERTS)  # [BLOCK]
-        counts = total if span_counts is None else count_experts(experts, EXPERTS)
+        counts = total if span_counts is None else count_experts(experts, EXPERTS, BINS)
         keys = bitonic_sort(experts * _BLOCK + lanes)
         experts, slots = keys >> _LOG_BLOCK, block * _BLOCK + (keys & (_BLOCK - 1))
         # Sorted, an expert's slots are a run of lanes, which moves to its next rows as a whole.
@@ -113,7 +114,7 @@ def sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
     ids, slots = ids.contiguous(), empty_slots(ids, num_experts)
     num_blocks = max(ceil_div(ids.numel(), _BLOCK.value), 1)
     blocks_per_span = ceil_div(num_blocks, _MAX_SPANS)
-    num_spans, bins = ceil_div(num_blocks, blocks_per_span), next_power_of_2(max(num_experts, 32))
+    num_spans, bins = ceil_div(num_blocks, blocks_per_span), choose_block_experts(num_experts)
     sizes = ids.numel(), blocks_per_span
     options = {"EXPERTS": num_experts, "BINS": bins, "num_warps": 8}
     span_counts = None

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.moe.kernels.operands import Operands, Spec, find_tile
+from fusedops.moe.kernels.operands import Operands, Spec
+from fusedops.moe.kernels.outputs import zero_tail
+from fusedops.moe.kernels.schedule import find_tile, load_schedule
 from fusedops.runtime.arguments import strided
 from fusedops.runtime.launch import gemm_options, launch
 from fusedops.runtime.tiles import row_pointers
@@ -26,7 +28,7 @@ class TileEntry(NamedTuple):
     first_row: tl.tensor
     end_row: tl.tensor
     first_column: tl.tensor
-    k: tl.tensor  # 0 for a tile that computes nothing
+    k: tl.tensor  # 0 for a spare tile
     # A copy for the epilogue. Triton moves a descriptor's coordinate on by half a tile for the
     # second consumer, wherever that value is used, and halves the range too: rows would move twice.
     first_stored_row: tl.tensor
@@ -38,14 +40,18 @@ def own_entry(tiles: tl.tensor) -> TileEntry:
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def list_tiles_kernel(tiles: tl.tensor, offsets: tl.tuple, num_rows: tl.tensor, spec: Spec) -> None:
-    expert, first_row, end_row, first = find_tile(offsets, num_rows, 0, tl.num_programs(0), spec)
-    entry = own_entry(tiles)
-    # A spare tile, or one past the last expert, takes one step and drops it.
-    has_work = (first_row < end_row) & (expert < spec.EXPERTS)
-    tl.store(entry.w_row, tl.where(has_work, expert * spec.N + first, 0))
+def list_tiles_kernel(
+    tiles: tl.tensor, offsets: tl.tuple, y: tl.tensor, num_rows: tl.tensor, spec: Spec
+) -> None:
+    schedule, entry = load_schedule(offsets, num_rows, spec), own_entry(tiles)
+    zero_tail(y, tl.max(schedule.ends), num_rows, spec)
+    # A spare tile takes one step of the first, and stores no row.
+    has_work = tl.program_id(0) < schedule.num_tiles
+    index = tl.where(has_work, tl.program_id(0), 0)
+    expert, first_row, end_row, first = find_tile(schedule, index, spec)
+    tl.store(entry.w_row, expert * spec.N + first)
     tl.store(entry.first_row, first_row)
-    tl.store(entry.end_row, end_row)
+    tl.store(entry.end_row, tl.where(has_work, end_row, 0))
     tl.store(entry.first_column, first)
     tl.store(entry.k, tl.where(has_work, spec.K, 0))
     tl.store(entry.first_stored_row, first_row)
@@ -74,13 +80,14 @@ def grouped_gemm_specialized_kernel(
     first = tl.multiple_of(tl.load(entry.first_column), spec.BLOCK_N)
     columns = first + tl.arange(0, spec.BLOCK_N)[None, :]
     targets = y + rows.to(tl.int64) * spec.N + columns
-    tl.store(targets, tl.where(end > 0, acc, 0.0), (rows < end_row) & (columns < spec.N))
+    tl.store(targets, acc, (rows < end_row) & (columns < spec.N))
 
 
-def launch_specialized(operands: Operands, offsets: Tensor, y: Tensor, num_tiles: int) -> None:
+def launch_specialized(operands: Operands, offsets: Tensor, y: Tensor) -> None:
     """Run the GEMM into `y`. The weights must be contiguous, and there is no bias."""
+    num_tiles = operands.count_tiles(len(y))
     tiles = y.new_empty(num_tiles, _ENTRY_SIZE.value, dtype=torch.int32)
-    launch(list_tiles_kernel, (num_tiles,), tiles, strided(offsets), len(y), operands.spec)
+    launch(list_tiles_kernel, (num_tiles,), tiles, strided(offsets), y, len(y), operands.spec)
     launch(
         grouped_gemm_specialized_kernel, (num_tiles,),
         operands.x, operands.w[0], tiles, y, len(y), operands.spec,
