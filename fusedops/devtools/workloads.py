@@ -300,7 +300,7 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
 
     for producer in ("alone", "norm", "swiglu"):
         yield Workload("quantize_activation", model, producer, partial(quantizer, producer))
-    for tokens in (1, 32, 64, 128, 4096):
+    for tokens in (1, 4096, 32, 64, 128):
         yield Workload(
             "w4a4_linear", model, f"{tokens}-tokens", partial(linear, tokens, "integer"), tokens
         )

@@ -23,6 +23,7 @@ class GemmConfig:
     widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
     tma: bool = False  # for widened weights
     separate_quantizer: bool = False  # give it its own launch even where M is small
+    gluon: bool = False  # the kernel for Hopper, in the calls that it supports
 
 
 def _round_m(m: int) -> int:
@@ -58,7 +59,15 @@ def unsplit_config(m: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
     return _fitted((m if facts.has_wgmma else 128, 128, 8, 3), facts)
 
 
+def _widened(float_scales: int) -> GemmConfig:
+    # Float scales keep a second accumulator in registers.
+    return GemmConfig(128, 128 if float_scales else 256, 8, 4, widen="int8")
+
+
 def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
+    if m == 256 and facts.has_tensor_memory and not float_scales:
+        # Tiles that unpack are only 64 rows tall here, so unpacking would bound the loop.
+        return replace(_widened(float_scales), tma=True)
     config = unsplit_config(m, float_scales, facts)
     if m >= 128:
         return config
@@ -70,6 +79,8 @@ def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> Gemm
 def _alternatives(
     m: int, n: int, k: int, float_scales: int, facts: DeviceFacts
 ) -> Iterator[GemmConfig]:
+    if m == 256 and facts.has_wgmma and not float_scales:
+        yield replace(_rule(m, n, k, float_scales, facts), gluon=True)
     if m < 128:
         split_k = _rule(m, n, k, float_scales, facts).split_k
         for tile in ((m, 64, 4, 6), (m, 128, 8, 4), (m, 32, 2, 6)):
@@ -83,17 +94,16 @@ def _alternatives(
             _fitted(tile, facts) for tile in ([(128, 128, 8, 3)] if float_scales else tiles)
         )
     if m == 256:
-        rule = _rule(m, n, k, float_scales, facts)
-        yield from (replace(rule, group_m=group_m) for group_m in (2, 32))
+        packed = unsplit_config(m, float_scales, facts)
+        yield from (replace(packed, group_m=group_m) for group_m in (8, 2, 32))
     if m >= 128 and facts.has_tensor_memory and not float_scales:
         # These fit before Triton 3.8.
         taller = _fitted((128, 128, 8, 3), facts)
         yield from (
             replace(taller, group_m=group_m) for group_m in ((8, 2, 32) if m == 256 else (8,))
         )
-    if m == 256 and facts.has_wgmma:
-        # Float scales keep a second accumulator in registers.
-        widened = GemmConfig(128, 128 if float_scales else 256, 8, 4, widen="int8")
+    if m == 256 and (facts.has_wgmma or facts.has_tensor_memory):
+        widened = _widened(float_scales)
         yield from (widened, replace(widened, tma=True))
         if float_scales:
             yield from (replace(widened, widen="fp8", tma=tma) for tma in (False, True))

@@ -61,6 +61,11 @@ def _is_tuned_to_widen(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: 
     return bool(config_for(x.row_scales.numel(), w, facts).widen)
 
 
+def _is_tuned_for_gluon(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: object) -> bool:
+    suits_tma = all(each.numel() and each.data_ptr() % 16 == 0 for each in (x.values, w.codes))
+    return config_for(x.row_scales.numel(), w, facts).gluon and suits_tma
+
+
 def _save_gemm(
     y: Tensor,
     x: PackedInput,
@@ -89,6 +94,11 @@ int4_gemm = register(
         "_int4_gemm",
         reference.int4_gemm,
         [
+            Implementation(
+                "fusedops.gemm.kernels.hopper:hopper_gemm",
+                _is_tuned_for_gluon,
+                is_interpretable=False,
+            ),
             Implementation("fusedops.gemm.kernels.widened:widened_gemm", _is_tuned_to_widen),
             Implementation("fusedops.gemm.kernels.gemm:int4_gemm"),
         ],

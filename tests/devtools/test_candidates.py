@@ -18,7 +18,7 @@ from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
-SCHEDULE += ("separate_quantizer", "programs_per_sm")
+SCHEDULE += ("separate_quantizer", "programs_per_sm", "gluon")
 GROUPED = {"tma", "group_m", "persistent", "programs_per_sm", "warp_specialize"}
 
 
@@ -84,7 +84,7 @@ def decode(make):
         (paged, {"tma", "head_major"}),
         (grouped, GROUPED),
         (experts, GROUPED),
-        (partial(quantized, "integer"), {"tma", "group_m", "widen"}),
+        (partial(quantized, "integer"), {"tma", "group_m", "widen", "gluon"}),
         (partial(quantized, "float"), {"tma", "group_m", "widen"}),
         (decode, {"use_pdl", "separate_quantizer"}),
     ],
@@ -127,7 +127,7 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
             call()
         if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
             continue  # it gathers its rows, and so runs the rule
-        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG"}
+        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "gluon": "UTMALDG"}
         opcodes = [wanted[name] for name in changed if name in wanted and vars(config)[name]]
         if changed == ["use_pdl"]:
             assert not any(binary.count(("ACQBULK",)) for binary in binaries)

@@ -5,6 +5,7 @@ scripts/test runs this file under the oldest supported Triton as well as the pin
 
 import dataclasses
 import random
+import re
 
 import pytest
 import torch
@@ -243,3 +244,17 @@ def test_a_views_row_stride_compiles_nothing_new():
             y = fusedops.grouped_gemm(make.normal(64, length, 128)[:, -1], w, offsets)
             y.backward(y.detach())
     assert len({binary.compiled.hash for binary in binaries}) == len(binaries) // 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120", "sm_100"])
+def test_the_large_4_bit_gemm_is_double_buffered_on_other_cards(arch):
+    (workload,) = (each for each in MAIN if each.name == "w4a4_linear/llama-3-8b/4096-tokens")
+    binary = compiled(workload, arch)[-1]
+    buffers = re.findall(
+        r"local_alloc : \(\) -> !ttg.memdesc<(\d)x\d+x\d+xi8", binary.compiled.asm["ttgir"]
+    )
+    assert min(map(int, buffers)) >= 2
+    assert binary.spill_bytes == 0
+    if arch == "sm_100":
+        assert binary.count(("UTMALDG",))

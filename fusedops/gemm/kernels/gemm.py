@@ -21,11 +21,11 @@ from fusedops.gemm.kernels.mainloop import (
 from fusedops.gemm.kernels.quantize import quantize_activation
 from fusedops.gemm.kernels.quantize_row import Spec, quantizer_spec
 from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
-from fusedops.gemm.kernels.widened import widened_gemm
 from fusedops.runtime.arguments import as_matrix, strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
+from fusedops.runtime.registry import OPS
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import arrives_last, pdl_wait, prefetch_rows, swizzle_tile
 
@@ -101,9 +101,8 @@ def fused_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int)
 
 
 def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    packed = quantize_activation(x, quant_params(w, act_bits))
-    widens = config_for(packed.row_scales.numel(), w, device_facts(x)).widen
-    return (widened_gemm if widens else int4_gemm)(packed, w, bias, x.dtype, None)
+    args = quantize_activation(x, quant_params(w, act_bits)), w, bias, x.dtype, None
+    return OPS["_int4_gemm"].launcher_for(device_facts(x), args)(*args)
 
 
 def _launch_gemm(
