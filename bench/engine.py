@@ -24,6 +24,7 @@ _MAX_LENGTH = 8192
 RUNNERS: dict[str, Callable[..., Any]] = {
     OURS: partial(Ours, quantization=None),
     f"{OURS} w4a4": partial(Ours, quantization="w4a4"),
+    f"{OURS} w4a4, quantized head": partial(Ours, quantization="w4a4", quantize_lm_head=True),
     "transformers generate_batch, paged SDPA": GenerateBatch,
     "transformers generate, compiled": CompiledGenerate,
 }

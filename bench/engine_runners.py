@@ -18,8 +18,8 @@ def _greedy(count: int) -> SamplingParams:
 
 
 class Ours:
-    def __init__(self, folder: str, device: torch.device, quantization: str | None) -> None:
-        self.llm = LLM(folder, device=device, quantization=quantization, load_format="dummy")
+    def __init__(self, folder: str, device: torch.device, **options: Any) -> None:
+        self.llm = LLM(folder, device=device, load_format="dummy", **options)
         self.bytes_per_token = engine_of(self.llm).model.bytes_per_token
 
     def __call__(self, requests: list[Request]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from bench import targets
 from bench.cases import CASES
 from bench.cases.ceilings import FP32_GEMM, INT8_GEMM
 from bench.figures import Comparison, Row, ceilings, comparisons
@@ -36,6 +37,8 @@ def render_run(results: Results, plots: Sequence[str]) -> str:
         blocks.append(f"rho, int8 tensor-core over fp32 CUDA-core throughput: {rho:.1f}.")
     blocks += [f"![{plot}]({plot})" for plot in plots]
     cases = comparisons(results)
+    if standings := list(targets.target_rows(cases)):
+        blocks += ["### Targets for an H100", markdown_table(targets.COLUMNS, standings)]
     for family in (*CASES, "engine"):
         rows = [
             _cells(case, row)

@@ -1,4 +1,4 @@
-"""W4A4 against cuBLAS and torch's low-precision GEMMs. Quantizing the activations is timed too."""
+"""Our GEMMs against cuBLAS and torch's low-precision ones. Quantizing activations is timed too."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,12 +15,29 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B
 from fusedops.devtools.timing import Call
 from fusedops.engine.quantizing.recipes import RECIPES
+from fusedops.gemm.ops import gated_linear
 
 # Peers round differently, so they agree with 4-bit codes only to within those codes' error.
 QUANTIZATION_NOISE = 0.5
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    yield from _quantized_cases(settings)
+    (model,) = settings.models(LLAMA_3_8B)
+    n, k = 2 * model.intermediate, model.hidden
+    for tokens in settings.sizes(1, 16, 64):
+        yield Case(
+            f"gated_linear/{model.name}",
+            tokens,
+            partial(_inputs, tokens, n, k),
+            on_tensors(gated_linear),
+            {"cublas-bf16, then swiglu": on_tensors(lambda x, w: fusedops.swiglu(F.linear(x, w)))},
+            flops=2 * tokens * n * k,
+            nbytes=2 * n * k + tokens * (n + 2 * k),
+        )
+
+
+def _quantized_cases(settings: Settings) -> Iterator[Case]:
     for model in settings.models(LLAMA_3_8B, LLAMA_3_70B):
         layers = {
             "gate-up": (2 * model.intermediate, model.hidden),

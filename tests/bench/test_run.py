@@ -104,6 +104,22 @@ def test_a_loss_is_published_like_a_win(path, tmp_path):
     assert (tmp_path / "shipped/test-card.json").exists()
 
 
+def test_a_report_says_which_targets_are_met(path):
+    gemm, engine = "w4a4_linear/llama-3-8b/down", "engine/llama-3-8b/decode, a token"
+    rows = [
+        row("fusedops", 3, "ceiling/copy", "ceilings"),
+        row("fusedops", 4, engine, "engine", size=1),
+        *(row("fusedops", 2, gemm, "gemm", size=size) for size in (16, 4096)),
+        row("cublas-bf16", 7, gemm, "gemm", size=16),
+    ]
+    with store.updating(path) as results:
+        results["rows"] = {str(index): each for index, each in enumerate(rows)}
+    report = render_run(results, [])
+    assert "| 16 | 3.00x cublas-bf16 | 3.50x cublas-bf16 | yes |" in report
+    assert "| 4096 | 1.60x cublas-bf16 | unmeasured |" in report
+    assert "| 1 | 80% of the ceiling | 75% of the ceiling | no |" in report
+
+
 def test_the_performance_page_is_generated_from_the_kept_results():
     assert publish.PAGE.read_text(encoding="utf-8") == publish.render_page(publish.RESULTS)
 
