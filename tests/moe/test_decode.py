@@ -7,7 +7,7 @@ import torch
 
 import fusedops
 import gpusim
-from fusedops.engine.model.linear import DenseLinear
+from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.engine.model.moe import Moe, MoeSpec
 from fusedops.runtime.launch_plans import forget_launch_plans
 from tests.moe.test_experts import moe_inputs, plain_moe, random_ids
@@ -31,11 +31,16 @@ def test_the_module_takes_three_launches_from_its_logits(kernels, tokens):
     assert kernels_of(lambda: layer(x)) == KERNELS
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
-def test_so_does_the_engines_block(kernels, tokens):
-    x, *matrices, _ = moe_inputs(random_ids(tokens, 8, 2), 8, dtype=torch.bfloat16)
-    router = DenseLinear(randn(8, 48, dtype=x.dtype), None)
-    block = Moe(MoeSpec(48, 40, 8, 2), router, *(DenseLinear(w, None) for w in matrices))
+@pytest.mark.parametrize(("tokens", "act_bits"), [(1, None), (16, None), (1, 4), (16, 8)])
+def test_so_does_the_engines_block(kernels, tokens, act_bits):
+    x, *matrices, _ = moe_inputs(random_ids(tokens, 4, 2), 4, dtype=torch.bfloat16)
+    experts = (
+        QuantizedLinear(fusedops.quantize_weight(w), None, act_bits)
+        if act_bits
+        else DenseLinear(w, None)
+        for w in matrices
+    )
+    block = Moe(MoeSpec(48, 40, 4, 2), DenseLinear(randn(4, 48, dtype=x.dtype), None), *experts)
     assert kernels_of(lambda: block(x)) == KERNELS
 
 
@@ -44,9 +49,14 @@ def test_so_does_the_engines_block(kernels, tokens):
     [[[1, 1, 1]] * 15 + [[0, 1, 7]], [[2, -1, 0]], [[-1, 3, -1]] * 2],
     ids=["one-expert-fills-three-tiles", "one-token", "all-skipped"],
 )
-def test_the_result_is_that_of_the_separate_launches_to_the_bit(kernels, monkeypatch, rows):
+@pytest.mark.parametrize("scales", [None, "integer", "float"])
+def test_the_result_is_that_of_the_separate_launches_to_the_bit(kernels, monkeypatch, rows, scales):
     ids = ints(rows)
-    inputs = moe_inputs(ids, 3, hidden=144, width=72, dtype=torch.bfloat16)
+    x, *matrices, weights = moe_inputs(ids, 3, hidden=144, width=72, dtype=torch.bfloat16)
+    if scales:
+        matrices = [fusedops.quantize_weight(w, scales=scales) for w in matrices]
+        weights = weights.bfloat16().float()  # so that fusing a multiply and an add changes nothing
+    inputs = x, *matrices, weights
     results = []
     for seed in range(3 if gpusim.simulated_card() else 1):
         order = gpusim.interleaved(seed, 1 + 3 * seed) if gpusim.simulated_card() else None

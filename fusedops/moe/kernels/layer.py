@@ -35,11 +35,13 @@ def fused_moe(
 def fused_moe_quantized(
     x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, act_bits: int
 ) -> Tensor:
-    """Each GEMM's input is quantized in one more launch."""
-    max_rows = choose_block_m(call.ids.numel(), w_down.shape[0], len(x))
-    operands = quantized_operands(x, w_gate_up, act_bits, max_rows)
+    """Except in decode, each GEMM's input is quantized in one more launch."""
+    (num_tokens, top_k), num_experts = call.ids.shape, w_down.shape[0]
+    max_rows = choose_block_m(num_tokens * top_k, num_experts, num_tokens)
+    fuses_quantizer = is_decode(num_tokens, top_k, num_experts)
+    operands = quantized_operands(x, w_gate_up, act_bits, max_rows, fuses_quantizer)
     hidden, slots = _sort_and_gate_up(operands, x, call, None)
-    operands = quantized_operands(hidden, w_down, act_bits, max_rows)
+    operands = quantized_operands(hidden, w_down, act_bits, max_rows, fuses_quantizer)
     return _down_and_combine(operands, hidden, call, slots)
 
 

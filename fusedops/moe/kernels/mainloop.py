@@ -23,16 +23,12 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def input_source(x: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tuple:
-    """Sorted rows `x`, or under TMA their descriptor."""
-    source = x
-    if spec.TMA:
-        # A tile may run into the next expert's rows, whose results are not stored.
-        pointer, row_stride = x
-        source = tl.make_tensor_descriptor(
-            pointer, [num_rows, spec.K], [row_stride, 1], [spec.BLOCK_M, spec.BLOCK_K]
-        )
-    return source
+def input_descriptor(x: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tensor_descriptor:
+    """A tile may run into the next expert's rows, whose results are not stored."""
+    pointer, row_stride = x
+    return tl.make_tensor_descriptor(
+        pointer, [num_rows, spec.K], [row_stride, 1], [spec.BLOCK_M, spec.BLOCK_K]
+    )
 
 
 @triton.jit

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedWeight
+from fusedops.gemm.configs import unsplit_config
+from fusedops.gemm.formats import FORMATS, GroupedOperands, PackedWeight
+from fusedops.gemm.int4 import Int4Format
+from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, empty_input, padded, quant_params
+from fusedops.gemm.kernels.mainloop import input_operand, weight_operand
+from fusedops.gemm.kernels.quantize_row import quantizer_spec
 from fusedops.moe.configs import GroupedConfig, choose_block_experts, grouped_config
 from fusedops.runtime.arguments import as_matrix, constants, suits_tma
 from fusedops.runtime.launch import device_facts
@@ -50,6 +55,12 @@ class Operands(NamedTuple):
     w: Any  # the pointer and the expert stride, or a `Quantized`
     spec: Spec
     config: GroupedConfig
+    # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
+    to_quantize: tuple[Any, Any, Any] = (None, None, None)
+
+    @property
+    def quantizes_x(self) -> bool:
+        return self.to_quantize[0] is not None
 
     def count_tiles(self, num_rows: int) -> int:
         """Enough tiles however the rows fall to the experts. The spare ones are skipped."""
@@ -85,16 +96,29 @@ def float_operands(
     return Operands((x_rows, x_stride), (w, w.stride(0)), spec, config)
 
 
-def quantized_operands(x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> Operands:
-    """Quantize `x`, in a launch of its own, and pair it with the weights."""
-    grouped = FORMATS[w.format].grouped(x, w, act_bits, max_rows)
+def quantized_operands(
+    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+) -> Operands:
+    """Operands for quantized weights. Unless the GEMM can, a launch here quantizes `x`."""
+    weight_format = FORMATS[w.format]
+    to_quantize: tuple[Any, Any, Any] = (None, None, None)
+    if fuses_quantizer and isinstance(weight_format, Int4Format):
+        params = quant_params(w, act_bits)
+        to_quantize = as_matrix(x), params.smoothing, quantizer_spec(w.in_features, params)
+        grouped = GroupedOperands(
+            input_operand(empty_input(x, w.in_features, params)), weight_operand(w),
+            padded(w.in_features), w.group_size or RUN,
+            unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)),
+        )
+    else:
+        grouped = weight_format.grouped(x, w, act_bits, max_rows)
     dense, (num_experts, n, _) = grouped.config, w.shape
     config = GroupedConfig(dense.block_m, dense.block_n, 256, dense.num_warps, dense.num_stages)
     spec = _spec(
         config, EXPERTS=num_experts, N=n, K=grouped.padded_k, FORMAT=w.format,
         GROUP_SIZE=grouped.group_size, STRIDE_N=0, STRIDE_K=0, PRECISION="ieee",
     )
-    return Operands(grouped.x, grouped.w, spec, config)
+    return Operands(grouped.x, grouped.w, spec, config, to_quantize)
 
 
 def _spec(config: GroupedConfig, EXPERTS: int, N: int, **problem: int | str) -> Spec:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.moe.kernels.mainloop import input_descriptor
 from fusedops.moe.kernels.operands import Operands, Spec
 from fusedops.moe.kernels.outputs import zero_tail
 from fusedops.moe.kernels.schedule import find_tile, load_schedule
@@ -61,10 +62,7 @@ def list_tiles_kernel(
 def grouped_gemm_specialized_kernel(
     x: tl.tuple, w: tl.tensor, tiles: tl.tensor, y: tl.tensor, num_rows: tl.tensor, spec: Spec
 ) -> None:
-    pointer, row_stride = x
-    inputs = tl.make_tensor_descriptor(
-        pointer, [num_rows, spec.K], [row_stride, 1], [spec.BLOCK_M, spec.BLOCK_K]
-    )
+    inputs = input_descriptor(x, num_rows, spec)
     weights = tl.make_tensor_descriptor(
         w, [spec.EXPERTS * spec.N, spec.K], [spec.K, 1],
         [spec.BLOCK_N, spec.BLOCK_K],
