@@ -62,6 +62,11 @@ def experts(make):
     return lambda: (layer(), layer(interleaved=True, down_bias=x[:4]))
 
 
+def experts_in_decode(make):
+    matrices = make.weight(4, 80, 72), make.weight(4, 72, 40)
+    return partial(fusedops.fused_moe, make.normal(3, 72), *matrices, *make.routing(3, TINY))
+
+
 def quantized(scales, make):
     x, w = make.normal(1030, 320), make.weight(72, 320)
     weight = fusedops.quantize_weight(w, scales=scales)
@@ -84,15 +89,29 @@ def decode(make):
         (paged, {"tma", "head_major"}),
         (grouped, GROUPED),
         (experts, GROUPED),
+        (experts_in_decode, {"tma", "use_pdl"}),
         (partial(quantized, "integer"), {"tma", "group_m", "widen", "gluon"}),
         (partial(quantized, "float"), {"tma", "group_m", "widen"}),
         (decode, {"use_pdl", "separate_quantizer"}),
     ],
-    ids=["packed", "paged", "grouped", "experts", "integer-scales", "float-scales", "decode"],
+    ids=[
+        "packed",
+        "paged",
+        "grouped",
+        "experts",
+        "experts-in-decode",
+        "integer-scales",
+        "float-scales",
+        "decode",
+    ],
 )
 def test_each_schedule_gives_the_rules_result(kernels, monkeypatch, prepare, expected):
     # So few SMs that a persistent program takes several tiles, and keys aren't split.
     monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(num_sms=3))
+    monkeypatch.setattr(
+        "fusedops.moe.kernels.operands.device_facts",
+        lambda tensor: launch.device_facts(tensor)._replace(num_sms=3),
+    )
     call, seen = prepare(Inputs(DEVICE)), set()
     usual = call()
     with fusedops.backend("reference"):

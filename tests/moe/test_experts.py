@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fusedops
 from fusedops import fused_moe, grouped_gemm, quantize_weight, w4a4_linear
-from fusedops.runtime import launch
+from fusedops.runtime.launch import device_facts
 from fusedops.runtime.registry import trusted_arguments
 from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
 
@@ -268,9 +268,17 @@ def test_decode_reads_each_active_expert_once_in_tiles_of_16_rows(kernels, token
     assert sum(total.flops for total in totals) == active * 16 * 2 * 3 * 128 * 128
 
 
+@pytest.fixture
+def three_sms(monkeypatch):
+    """So few that a persistent program takes several tiles, on a GPU too."""
+    monkeypatch.setattr(
+        "fusedops.moe.kernels.operands.device_facts",
+        lambda tensor: device_facts(tensor)._replace(num_sms=3),
+    )
+
+
 @pytest.mark.parametrize("layout", ["halves", "gpt_oss"])
-def test_persistent_programs_take_several_ragged_tiles(kernels, monkeypatch, layout):
-    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(num_sms=3))
+def test_persistent_programs_take_several_ragged_tiles(kernels, three_sms, layout):
     # Experts of two full tiles, of no rows, of a tile and a row, and of one row. The rest skip.
     ids = ints([0] * 256 + [2] * 129 + [3] + [-1] * 14)[torch.randperm(400)].view(200, 2)
     x, *matrices, weights = moe_inputs(ids, 4, hidden=264, width=136, dtype=torch.bfloat16)
@@ -283,8 +291,8 @@ def test_persistent_programs_take_several_ragged_tiles(kernels, monkeypatch, lay
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(44, 40), (48, 36), (40, 8)])
-def test_large_batches_whose_sizes_tma_cant_take(kernels, hidden, width):
-    ids = random_ids(70, 2, 2)
+def test_large_batches_of_rows_that_are_short_or_dont_suit_tma(kernels, three_sms, hidden, width):
+    ids = random_ids(140, 2, 2)
     check_moe(moe_inputs(ids, 2, hidden, width, torch.float16), ids)
 
 
