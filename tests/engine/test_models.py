@@ -137,5 +137,5 @@ def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernel
             "quantize_activation",
         ),
         *("norm_quantize", "swiglu_quantize"),
-        *("w4a4_gemm", "route", "sort_slots", "gate_up", "grouped_gemm", "combine"),
+        *("w4a4_gemm", "route", "gate_up_decode", "down_decode"),
     }

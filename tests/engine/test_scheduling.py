@@ -11,6 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+import fusedops
 from fusedops import LLM, SamplingParams
 from fusedops.engine.running import staging
 from tests.engine.tiny import VOCAB, greedy, random_prompts, save_tiny, tokens_of
@@ -49,7 +50,7 @@ def assert_bookkeeping_is_exact(llm):
     [
         ("llama", False, 9),
         ("llama", True, 9),
-        ("gemma3_text", True, 6),
+        pytest.param("gemma3_text", True, 6, marks=pytest.mark.slow),
         pytest.param("mistral", True, 4, marks=pytest.mark.slow),
     ],
 )
@@ -149,8 +150,7 @@ def test_cached_prefixes_feed_the_plan_and_are_read_once(folder, kernels):
         llm = LLM(folder, device="cpu", enable_prefix_caching=is_cached)
         for index in range(4):
             llm.add_request(str(index), [*prefix, index], greedy(2))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fusedops.runtime.backends._chosen", "reference")
+        with fusedops.backend("reference"):
             llm.step()
         with counted() as launches:
             llm.step()

@@ -175,7 +175,7 @@ def go_astray(rank, size, folder):
     with pytest.raises(ValueError, match="rank 1 has other requests than rank 0"):
         llm.generate([[1, rank]])
     if rank == 1:
-        llm._engine.model.layers[1].mlp.gate_up_proj = lambda x: os.kill(
+        llm._engine.model.layers[1].mlp.down_proj.input_from_gate = lambda *_: os.kill(
             os.getpid(), signal.SIGKILL
         )
     with pytest.raises(RuntimeError, match="rank 1 has stopped"):

@@ -60,7 +60,7 @@ def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(tmp_path, repl
         with warnings.catch_warnings(action="error"), gpusim.count_launches() as launches:
             tokens = tokens_of(llm.generate(prompts, greedy(6)))
         assert len(replays) >= 4
-        assert "gate_up_kernel" in {launch.kernel for launch in launches}
+        assert "gate_up_decode_kernel" in {launch.kernel for launch in launches}
         assert tokens == reference_tokens(llm, prompts, 6)
 
 
