@@ -21,8 +21,10 @@ from fusedops.engine.params import SamplingParams
 from fusedops.gemm.ops import (
     Int4Weight,
     QuantizedActivation,
+    QuantizedWeight,
     quantize_activation,
     quantize_weight,
+    quantized_linear,
     w4a4_linear,
 )
 from fusedops.integrations.transformers import patch, unpatch
@@ -40,6 +42,7 @@ __all__ = [
     "Int4Weight",
     "Logprob",
     "QuantizedActivation",
+    "QuantizedWeight",
     "RequestOutput",
     "SamplingParams",
     "add_rms_norm",
@@ -58,6 +61,7 @@ __all__ = [
     "plan_attention",
     "quantize_activation",
     "quantize_weight",
+    "quantized_linear",
     "rms_norm",
     "rope",
     "route",

@@ -68,7 +68,10 @@ def moe_args(t):
 
 def int4_moe_args(t):
     x, w_gate_up, w_down, *routing = moe_args(t)
-    return x, fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down), *routing
+    w_gate_up, w_down = fo.quantize_weight(w_gate_up), fo.quantize_weight(w_down)
+    # Already on the grid, so that the straight-through gradient is taken at the same point.
+    x = fo.quantize_activation(x, w_gate_up, bits=8).dequantize()
+    return x, w_gate_up, w_down, *routing
 
 
 def fused_quantizers(x, norm_weight, weight):
@@ -144,7 +147,13 @@ EXAMPLES = {
         is_gemm=True,
     ),
     "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_gemm=True),
-    "int4_moe": Example(functools.partial(fo.fused_moe, act_bits=8), int4_moe_args, is_gemm=True),
+    "int4_moe": Example(
+        functools.partial(fo.fused_moe, act_bits=8),
+        int4_moe_args,
+        (0, 3),
+        is_gemm=True,
+        smooth_twin=lambda x, up, down, *rest: fo.fused_moe(x, up, down, *rest, act_bits=16),
+    ),
     "w4a4_linear": Example(
         fo.w4a4_linear,
         lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64)), randn(16)),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fusedops.activation.ops import swiglu
 from fusedops.gemm.tensors import (
     QuantizedActivation,
     QuantizedWeight,
@@ -10,6 +11,7 @@ from fusedops.gemm.tensors import (
     unwrap_weight,
     wrap_input,
 )
+from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import FLOATS, check_choice, check_dtype, check_not_scalar
 from fusedops.runtime.precision import autocast
 
@@ -24,14 +26,17 @@ def quantize_activation(
 
     Args:
         x: [..., K]. An infinity or a NaN spoils its own row only.
-        bits: 4, in the weight's groups; or 8, with one scale per token.
+        bits: 4, in the weight's groups; or 8, with one scale per token. An NVFP4 weight
+            takes 4, and an FP8 weight 8.
     """
     check_fit(x, weight, bits)
+    if bits == 16:
+        raise ValueError("bits is 16, which needs no quantizing: pass x itself to the linear layer")
     x, source = autocast(x), None
     if x.requires_grad:
         x, source = x.detach(), x if torch.is_grad_enabled() else None
     packed = format_of(weight).quantize_input(x, unwrap_weight(weight), bits)
-    return wrap_input(packed, weight, x.dtype, source)
+    return wrap_input(packed, weight, bits, x.dtype, source)
 
 
 def norm_quantize(
@@ -41,28 +46,38 @@ def norm_quantize(
     eps: float,
     weight: QuantizedWeight,
     bits: int,
-) -> tuple[QuantizedActivation, Tensor]:
+) -> tuple[QuantizedActivation | Tensor, Tensor]:
     """Run `add_rms_norm` and `quantize_activation` in one launch, for the engine.
 
-    With no residual nothing is added, and `x` comes back as the new residual.
+    With no residual nothing is added, and `x` comes back as the new residual. Where there is
+    nothing to fuse, the norm's floats come back.
     """
     check_fit(x, weight, bits)
-    packed, new_residual = format_of(weight).norm_quantize(
-        x, residual, norm_weight, eps, unwrap_weight(weight), bits
-    )
-    return wrap_input(packed, weight, x.dtype), new_residual
+    arguments = x, residual, norm_weight, eps, unwrap_weight(weight), bits
+    if bits != 16 and (fused := format_of(weight).norm_quantize(*arguments)):
+        return wrap_input(fused[0], weight, bits, x.dtype), fused[1]
+    if residual is None:
+        return rms_norm(x, norm_weight, eps), x
+    return add_rms_norm(x, residual, norm_weight, eps)
 
 
-def swiglu_quantize(gate_up: Tensor, weight: QuantizedWeight, bits: int) -> QuantizedActivation:
-    """Run `swiglu` and `quantize_activation` in one launch, for the engine."""
+def swiglu_quantize(
+    gate_up: Tensor, weight: QuantizedWeight, bits: int
+) -> QuantizedActivation | Tensor:
+    """Run `swiglu` and `quantize_activation` in one launch, for the engine; or `swiglu` alone."""
     check_fit(gate_up, weight, bits, copies=2)
-    packed = format_of(weight).swiglu_quantize(gate_up, unwrap_weight(weight), bits)
-    return wrap_input(packed, weight, gate_up.dtype)
+    arguments = gate_up, unwrap_weight(weight), bits
+    if bits != 16 and (packed := format_of(weight).swiglu_quantize(*arguments)):
+        return wrap_input(packed, weight, bits, gate_up.dtype)
+    return swiglu(gate_up)
 
 
 def check_is_quantized(weight: QuantizedWeight) -> None:
     if not isinstance(weight, QuantizedWeight):
-        raise TypeError(f"weight is a {type(weight).__name__}, expected an Int4Weight")
+        raise TypeError(
+            f"weight is a {type(weight).__name__}, "
+            "expected an Int4Weight or another QuantizedWeight"
+        )
 
 
 def check_fit(x: Tensor, weight: QuantizedWeight, bits: int, copies: int = 1) -> None:

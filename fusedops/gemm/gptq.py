@@ -1,5 +1,6 @@
 """GPTQ (Frantar et al.): round a weight so that each column makes up for the errors before it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,12 @@ def inverse_hessian(inputs: Tensor, smoothing: Tensor, rotation: int) -> Inverse
     return InverseHessian(order, torch.linalg.cholesky(inverse, upper=True).float())
 
 
-def gptq_round(rotated: Tensor, steps: Tensor, h_inverse: InverseHessian) -> Tensor:
+def gptq_round(
+    rotated: Tensor,
+    steps: Tensor,
+    h_inverse: InverseHessian,
+    nearest: Callable[[Tensor], Tensor] = nearest_code,
+) -> Tensor:
     """Round a column at a time, and make up for each error in the columns still to come."""
     order, factor = h_inverse
     # Transposed, so that a column is contiguous.
@@ -50,7 +56,7 @@ def gptq_round(rotated: Tensor, steps: Tensor, h_inverse: InverseHessian) -> Ten
             values = torch.addmv(
                 remaining[column], errors[:done].T, factor[start:column, column], alpha=-1
             )
-            codes[column] = nearest_code(values / steps[column])
+            codes[column] = nearest(values / steps[column])
             errors[done] = (values - codes[column] * steps[column]) / factor[column, column]
         remaining[end:].addmm_(factor[start:end, end:].T, errors, alpha=-1)
     return codes[order.argsort()].T

@@ -11,7 +11,9 @@ from fusedops.gemm import int4_layout, int4_ops, int4_stored, reference
 from fusedops.gemm.formats import FORMATS, GroupedOperands, PackedInput, PackedWeight, WeightFormat
 from fusedops.gemm.int4_layout import FLOAT_SCALES, INTEGER_SCALES, quant_params
 from fusedops.gemm.int4_stored import Parts
-from fusedops.gemm.tensors import BASIS_FIELDS, QuantizedWeight, unwrap_weight, wrap_weight
+from fusedops.gemm.packing import owned
+from fusedops.gemm.tensors import WEIGHT_CONSTANTS, QuantizedWeight, unwrap_weight, wrap_weight
+from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.pytrees import register_pytree
 
 
@@ -36,7 +38,7 @@ class Int4Weight(QuantizedWeight):
         )
 
 
-register_pytree(Int4Weight, constants=BASIS_FIELDS)
+register_pytree(Int4Weight, constants=WEIGHT_CONSTANTS)
 
 
 def pack_int4(parts: Parts) -> Int4Weight:
@@ -49,34 +51,27 @@ class Int4Format(WeightFormat):
     """int4 codes that are multiplied on int8 tensor cores. int4_layout.py has the layout."""
 
     name: str
-    act_bits: tuple[int, ...] = (4, 8)
+    family: str = INTEGER_SCALES
+    act_bits: tuple[int, ...] = (4, 8, 16)
+
+    def has_tensor_cores(self, facts: DeviceFacts) -> bool:
+        return True
 
     def dequantize(self, w: PackedWeight) -> Tensor:
         return reference.dequantize(w)
 
-    def shard(self, w: PackedWeight, dim: int, rank: int, world_size: int) -> PackedWeight:
-        cuts_k = dim == len(w.shape) - 1 and world_size > 1
-        unit = max(w.group_size or 1, w.rotation) if cuts_k else 1
-        if w.shape[dim] % (world_size * unit):
+    def slice_features(self, w: PackedWeight, start: int, size: int) -> PackedWeight:
+        if size % (unit := max(w.group_size or 1, w.rotation)):
             raise ValueError(
-                f"world_size is {world_size}, which doesn't cut {w.shape[dim]} "
+                f"world_size is {w.in_features // size}, which doesn't cut {w.in_features} "
                 f"into multiples of {unit}"
             )
-
-        def cut(tensor: Tensor, along: int = dim) -> Tensor:
-            size = tensor.shape[along] // world_size
-            return tensor.narrow(along, rank * size, size)
-
-        parts = _unpack(w)
-        group_scales, row_scales, smoothing = parts.group_scales, parts.row_scales, parts.smoothing
-        if cuts_k:
-            group_scales = cut(group_scales) if w.group_size else group_scales
-            smoothing = None if smoothing is None else cut(smoothing, 0)
-        elif world_size > 1:
-            group_scales, row_scales = cut(group_scales), cut(row_scales)
-        return _pack(
-            Parts(cut(parts.codes), group_scales, row_scales, smoothing, w.group_size, w.rotation)
-        )
+        parts, features = _unpack(w), slice(start, start + size)
+        if w.group_size:
+            groups = slice(start // w.group_size, (start + size) // w.group_size)
+            parts = parts._replace(group_scales=parts.group_scales[..., groups])
+        smoothing = None if w.smoothing is None else w.smoothing[features]
+        return _pack(parts._replace(codes=parts.codes[..., features], smoothing=smoothing))
 
     def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput:
         return int4_ops.quantize_activation(x, quant_params(w, act_bits))
@@ -93,6 +88,7 @@ class Int4Format(WeightFormat):
         x: PackedInput,
         w: PackedWeight,
         bias: Tensor | None,
+        act_bits: int,
         dtype: torch.dtype,
         source: Tensor | None,
     ) -> Tensor:
@@ -129,9 +125,6 @@ FORMATS.update({name: Int4Format(name) for name in (INTEGER_SCALES, FLOAT_SCALES
 
 
 def _pack(parts: Parts) -> PackedWeight:
-    def owned(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-
     in_features, group_scales = parts.codes.shape[-1], parts.group_scales.detach()
     return PackedWeight(
         format=FLOAT_SCALES if group_scales.is_floating_point() else INTEGER_SCALES,

@@ -22,18 +22,14 @@ from einops import rearrange
 from torch import Tensor
 
 from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.runtime.sizes import ceil_div
+from fusedops.gemm.packing import RUN, as_bytes, as_words, padded
 
 GROUP_SIZES = (32, 64, 128)
 MAX_GROUP_SCALE = 16
 MIN_FLOAT_SCALE = 2.0**-10
 # A group's largest value over its step. 7 would never clip; clipping at 0.9 loses less overall.
 STEPS_IN_ABSMAX = {4: 7 / 0.9, 8: 127.0}
-MIN_ABSMAX = 2.0**-100  # keeps the reciprocal of a step finite
-RUN = 128
 _BYTE_SPAN = 64
-# A row must fit in a program's registers, and its int32 accumulator must not overflow.
-MAX_FEATURES = 65536
 
 # The two formats' names.
 INTEGER_SCALES, FLOAT_SCALES = "int4", "int4 with float scales"
@@ -70,10 +66,6 @@ def quant_params(w: PackedWeight, bits: int) -> QuantParams:
     return QuantParams(w.smoothing, w.group_size, w.rotation, w.format == FLOAT_SCALES, bits)
 
 
-def padded(features: int) -> int:
-    return ceil_div(features, RUN) * RUN
-
-
 def empty_input(x: Tensor, features: int, params: QuantParams) -> PackedInput:
     """Allocate int8 values, row scales and float group scales for the rows of `x`."""
     rows = x.shape[:-1]
@@ -88,12 +80,12 @@ def pack_codes(codes: Tensor) -> Tensor:
     """Pack int8 codes [..., N, K] into words."""
     biased = (F.pad(codes, (0, -codes.shape[-1] % RUN)) + 8).to(torch.uint8)
     low, high = rearrange(biased, "... (r h j) -> h ... (r j)", h=2, j=RUN // 2)
-    return _as_words(low | (high << 4))
+    return as_words(low | (high << 4))
 
 
 def unpack_codes(words: Tensor) -> Tensor:
     """Unpack words into int8 codes [..., N, padded K]."""
-    pairs = _as_bytes(words).unflatten(-1, (-1, 1, RUN // 2))
+    pairs = as_bytes(words).unflatten(-1, (-1, 1, RUN // 2))
     return torch.cat([pairs & 15, pairs >> 4], dim=-2).view(torch.int8).flatten(-3) - 8
 
 
@@ -106,7 +98,7 @@ def pack_group_scales(scales: Tensor, group_size: int | None, features: int) -> 
             scales = (scales[..., ::2] - 1) | ((scales[..., 1::2] - 1) << 4)
         else:
             scales = scales.repeat_interleave(span // _BYTE_SPAN, -1)
-        scales = _as_words(F.pad(scales, (0, -scales.shape[-1] % 4)))
+        scales = as_words(F.pad(scales, (0, -scales.shape[-1] % 4)))
     return scales.mT.clone(memory_format=torch.contiguous_format)
 
 
@@ -114,16 +106,7 @@ def unpack_group_scales(packed: Tensor, group_size: int | None, features: int) -
     """Unpack into uint8 or fp32 [..., N, padded K / group size], or one per run without groups."""
     if packed.is_floating_point():
         return packed.mT
-    scales, span = _as_bytes(packed.mT)[..., : padded(features) // _BYTE_SPAN], group_size or RUN
+    scales, span = as_bytes(packed.mT)[..., : padded(features) // _BYTE_SPAN], group_size or RUN
     if span < _BYTE_SPAN:
         return torch.stack([scales & 15, scales >> 4], dim=-1).flatten(-2) + 1
     return scales[..., :: span // _BYTE_SPAN]
-
-
-def _as_words(pairs: Tensor) -> Tensor:
-    return pairs.flatten().view(torch.int32).view(*pairs.shape[:-1], pairs.shape[-1] // 4)
-
-
-def _as_bytes(words: Tensor) -> Tensor:
-    flat = words.clone(memory_format=torch.contiguous_format) if words.stride(-1) != 1 else words
-    return flat.flatten().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])

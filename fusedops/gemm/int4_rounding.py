@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.gemm.gptq import gptq_round, inverse_hessian, nearest_code
-from fusedops.gemm.int4_layout import MAX_GROUP_SCALE, MIN_ABSMAX, MIN_FLOAT_SCALE, STEPS_IN_ABSMAX
+from fusedops.gemm.int4_layout import MAX_GROUP_SCALE, MIN_FLOAT_SCALE, STEPS_IN_ABSMAX
 from fusedops.gemm.int4_stored import Parts
+from fusedops.gemm.packing import MIN_ABSMAX
 from fusedops.gemm.reference import hadamard
 from fusedops.gemm.smoothing import VALUES_PER_SLICE, smoothing_scales
 

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.activation.reference import gated_activation, swiglu
-from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
 from fusedops.gemm.int4_layout import (
-    MIN_ABSMAX,
     MIN_FLOAT_SCALE,
     STEPS_IN_ABSMAX,
     QuantParams,
@@ -19,6 +18,7 @@ from fusedops.gemm.int4_layout import (
     unpack_codes,
     unpack_group_scales,
 )
+from fusedops.gemm.packing import MIN_ABSMAX
 from fusedops.norm.reference import rms_norm
 
 
@@ -104,6 +104,11 @@ def int4_gemm(
 
 def int4_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
     return int4_gemm(quantize_activation(x, quant_params(w, act_bits)), w, bias, x.dtype, None)
+
+
+def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    y = F.linear(x.float(), FORMATS[w.format].dequantize(w))
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:

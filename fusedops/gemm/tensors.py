@@ -1,18 +1,21 @@
 """The quantized weight and activation that users hold, in any format. Their fields are private."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight, WeightFormat
-from fusedops.runtime.checks import check_range
+from fusedops.runtime.backends import runs_kernels
+from fusedops.runtime.checks import check_choice, check_range
 from fusedops.runtime.compat import pytree
+from fusedops.runtime.devices import facts_of
 from fusedops.runtime.pytrees import register_pytree
 
 BASIS_FIELDS = ("_format", "_in_features", "_group_size", "_rotation", "_smoothing_digest")
+WEIGHT_CONSTANTS = (*BASIS_FIELDS, "_act_bits")
 _DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 
 
@@ -35,9 +38,22 @@ class _Quantized:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight(_Quantized):
-    """A quantized weight [N, K], or experts' [E, N, K]."""
+    """A quantized weight [N, K], or experts' [E, N, K], in any format. It stays packed."""
 
     _codes: Tensor
+    _order: Tensor | None
+    _input_scale: Tensor | None
+    _act_bits: int
+
+    @property
+    def format(self) -> str:
+        """``"int4"``, ``"uint4"``, ``"nvfp4"``, ``"mxfp4"`` or ``"fp8"``."""
+        return format_of(self).family
+
+    @property
+    def act_bits(self) -> int:
+        """The width of the activations that the weight was made for."""
+        return self._act_bits
 
     @property
     def group_size(self) -> int | None:
@@ -65,7 +81,16 @@ class QuantizedWeight(_Quantized):
         check_range("dim", dim, -len(self.shape), len(self.shape) - 1)
         check_range("rank", rank, 0, world_size - 1)
         part = format_of(self).shard(unwrap_weight(self), dim % len(self.shape), rank, world_size)
-        return wrap_weight(type(self), part)
+        return replace(wrap_weight(type(self), part), _act_bits=self._act_bits)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedWeight(shape={list(self.shape)}, format={self.format!r}, "
+            f"group_size={self.group_size}, act_bits={self.act_bits}, device={self.device})"
+        )
+
+
+register_pytree(QuantizedWeight, constants=WEIGHT_CONSTANTS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +98,7 @@ class QuantizedActivation(_Quantized):
     """Activations [..., K], ready for one or more weights. See `quantize_activation`."""
 
     _values: Tensor
+    _bits: int
     _dtype_name: str
     # The activations themselves, only if they need a gradient. Backward never saves them.
     _source: Tensor | None
@@ -94,13 +120,35 @@ class QuantizedActivation(_Quantized):
         return f"QuantizedActivation(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-register_pytree(QuantizedActivation, constants=(*BASIS_FIELDS, "_dtype_name"))
+register_pytree(QuantizedActivation, constants=(*BASIS_FIELDS, "_bits", "_dtype_name"))
 
 Weight = TypeVar("Weight", bound=QuantizedWeight)
 
 
 def format_of(quantized: _Quantized) -> WeightFormat:
     return FORMATS[quantized._format]
+
+
+def supported_act_bits(weight: QuantizedWeight) -> tuple[int, ...]:
+    return format_of(weight).act_bits
+
+
+def with_act_bits(weight: Weight, act_bits: int) -> Weight:
+    """The same tensors, marked as made for other activations."""
+    check_choice("act_bits", act_bits, supported_act_bits(weight))
+    return replace(weight, _act_bits=act_bits)
+
+
+def has_tensor_cores(weight: QuantizedWeight, act_bits: int, device: torch.device) -> bool:
+    """Whether `device` multiplies such activations by this weight with no emulation."""
+    if act_bits == 16:
+        return True
+    is_possible = device.type == "cuda" and act_bits in supported_act_bits(weight)
+    return (
+        is_possible
+        and runs_kernels(device)
+        and format_of(weight).has_tensor_cores(facts_of(device))
+    )
 
 
 def basis_of(quantized: _Quantized) -> dict[str, object]:
@@ -117,7 +165,7 @@ def basis_of(quantized: _Quantized) -> dict[str, object]:
 def unwrap_weight(w: QuantizedWeight) -> PackedWeight:
     return PackedWeight(
         w._format, w._codes, w._row_scales, w._group_scales, w._smoothing, w._in_features,
-        w._group_size, w._rotation,
+        w._group_size, w._rotation, w._order, w._input_scale,
     )  # fmt: skip
 
 
@@ -126,9 +174,10 @@ def wrap_weight(cls: type[Weight], w: PackedWeight, like: QuantizedWeight | None
     digest = None if like is None else like._smoothing_digest
     if like is None and w.smoothing is not None:
         digest = hashlib.sha256(w.smoothing.cpu().numpy().tobytes()).hexdigest()[:12]
+    act_bits = FORMATS[w.format].act_bits[0] if like is None else like._act_bits
     return cls(
         w.row_scales, w.group_scales, w.smoothing, w.format, w.in_features, w.group_size,
-        w.rotation, digest, w.codes,
+        w.rotation, digest, w.codes, w.order, w.input_scale, act_bits,
     )  # fmt: skip
 
 
@@ -138,9 +187,9 @@ def unwrap_input(x: QuantizedActivation) -> tuple[PackedInput, Tensor | None]:
 
 
 def wrap_input(
-    x: PackedInput, w: QuantizedWeight, dtype: torch.dtype, source: Tensor | None = None
+    x: PackedInput, w: QuantizedWeight, bits: int, dtype: torch.dtype, source: Tensor | None = None
 ) -> QuantizedActivation:
     return QuantizedActivation(
         x.row_scales, x.group_scales, w._smoothing, w._format, w._in_features, w._group_size,
-        w._rotation, w._smoothing_digest, x.values, _DTYPE_NAMES[dtype], source,
+        w._rotation, w._smoothing_digest, x.values, bits, _DTYPE_NAMES[dtype], source,
     )  # fmt: skip

@@ -1,13 +1,16 @@
 """Quantizing a weight."""
 
-from typing import Literal
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from fusedops.gemm.int4 import Int4Weight, pack_int4
-from fusedops.gemm.int4_layout import GROUP_SIZES, MAX_FEATURES, RUN
+from fusedops.gemm.int4_layout import GROUP_SIZES
 from fusedops.gemm.int4_rounding import round_weight
+from fusedops.gemm.packing import MAX_FEATURES, RUN
+from fusedops.gemm.scaled_rounding import round_fp8, round_mxfp4, round_nvfp4, round_uint4
+from fusedops.gemm.tensors import QuantizedWeight
 from fusedops.runtime.checks import (
     FLOATS,
     check_choice,
@@ -17,35 +20,69 @@ from fusedops.runtime.checks import (
     check_types,
 )
 
-_AUTO_GROUP_SIZE = 64
+# The first of each is what "auto" means.
+_GROUP_SIZES: dict[str, tuple[int | None, ...]] = {
+    "int4": (64, *GROUP_SIZES, None),
+    "uint4": (128, *GROUP_SIZES, None),
+    "nvfp4": (16,),
+    "mxfp4": (32,),
+    "fp8": (128, *GROUP_SIZES, None),
+}
+_ROUNDERS = {"uint4": round_uint4, "nvfp4": round_nvfp4, "mxfp4": round_mxfp4, "fp8": round_fp8}
 
 
+@overload
 def quantize_weight(
     w: Tensor,
     *,
+    format: Literal["int4"] = ...,
+    group_size: int | Literal["auto"] | None = ...,
+    scales: str = ...,
+    rotate: bool = ...,
+    inputs: Tensor | None = ...,
+) -> Int4Weight: ...
+@overload
+def quantize_weight(
+    w: Tensor,
+    *,
+    format: str,
+    group_size: int | Literal["auto"] | None = ...,
+    scales: str = ...,
+    rotate: bool = ...,
+    inputs: Tensor | None = ...,
+) -> QuantizedWeight: ...
+def quantize_weight(
+    w: Tensor,
+    *,
+    format: str = "int4",
     group_size: int | Literal["auto"] | None = "auto",
     scales: str = "integer",
     rotate: bool = True,
     inputs: Tensor | None = None,
-) -> Int4Weight:
-    """Round a weight to 4-bit codes. The result is frozen: it takes no gradient.
+) -> QuantizedWeight:
+    """Round a weight to 4-bit or 8-bit codes. The result is frozen: it takes no gradient.
 
     Args:
         w: [N, K], or [E, N, K] for experts. K is at most 65,536.
-        group_size: how many features share a scale: 32, 64, 128, ``"auto"`` (64), or ``None``
-            for one scale per output channel, and one per token.
-        scales: ``"integer"``, a float per row times an integer from 1 to 16 per group; or
-            ``"float"``.
-        rotate: apply a Hadamard transform to both operands, which spreads outliers. Its blocks
-            are the largest power of two that divides K, up to the group size.
-        inputs: [n, K], sample activations. With them the weight is smoothed and rounded by GPTQ,
-            which needs several K by K matrices; without them, to nearest.
+        format: ``"int4"``, which gives an `Int4Weight`; ``"nvfp4"``; ``"fp8"``; or, for 16-bit
+            activations only, ``"uint4"``, which has zero points, or ``"mxfp4"``.
+        group_size: how many features share a scale: 32, 64, 128, or ``None`` for one scale per
+            output channel, and one per token. ``"auto"`` is 64 for int4, and 128 for uint4 and
+            FP8. NVFP4's is always 16, and MXFP4's 32.
+        scales: for int4: ``"integer"``, a float per row times an integer from 1 to 16 per group;
+            or ``"float"``.
+        rotate: for int4: apply a Hadamard transform to both operands, which spreads outliers. Its
+            blocks are the largest power of two that divides K, up to the group size.
+        inputs: [n, K], sample activations. With them the weight is rounded by GPTQ, which needs
+            several K by K matrices; without them, to nearest. They also give int4 its smoothing,
+            and NVFP4 its activations' global scale.
     """
     check_types({"w": "Tensor", "inputs": "Tensor?"}, (w, inputs))
     if w.ndim not in (2, 3):
         raise ValueError(f"w has shape {list(w.shape)}, expected [N, K] or [E, N, K]")
     check_dtype("w", w, FLOATS)
-    check_choice("group_size", group_size, ("auto", *GROUP_SIZES, None))
+    check_choice("format", format, _GROUP_SIZES)
+    check_choice("group_size", group_size, ("auto", *_GROUP_SIZES[format]))
     check_choice("scales", scales, ("integer", "float"))
     features = w.shape[-1]
     check_range("w's last dimension", features, 1, MAX_FEATURES)
@@ -58,8 +95,10 @@ def quantize_weight(
         if tensor is not None and not tensor.is_meta and not tensor.isfinite().all():
             raise ValueError(f"{name} holds an infinity or a NaN, expected finite values")
 
-    group = _AUTO_GROUP_SIZE if group_size == "auto" else group_size and int(group_size)
+    group = _GROUP_SIZES[format][0] if group_size == "auto" else group_size and int(group_size)
     rotation = min(features & -features, group or RUN) if rotate else 1
     float_scales = scales == "float" and group is not None
     with torch.no_grad(), torch.autocast("cuda" if w.is_cuda else "cpu", enabled=False):
+        if format != "int4":
+            return _ROUNDERS[format](w, group, inputs)
         return pack_int4(round_weight(w, group, float_scales, rotation, inputs))

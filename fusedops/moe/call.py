@@ -28,6 +28,13 @@ class MoeCall(NamedTuple):
     interleaved: bool
 
 
+class ActBits(NamedTuple):
+    """The width of each quantized GEMM's activations."""
+
+    gate_up_bits: int
+    down_bits: int
+
+
 class SortedSlots(NamedTuple):
     """A slot is a (token, choice) pair, and a row is its index once slots are sorted by expert."""
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fusedops.activation.reference import GATES
 from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.tensors import QuantizedWeight, format_of, unwrap_weight
+from fusedops.gemm.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
 from fusedops.moe import reference, sharding
-from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, SortedSlots, is_transposed
+from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots, is_transposed
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
     FLOATS,
@@ -38,17 +38,17 @@ def fused_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     interleaved: bool = False,
-    act_bits: int = 4,
+    act_bits: int | None = 4,
 ) -> Tensor:
     """Send each token through its experts' gated MLPs, and add their weighted outputs.
 
-    No token is dropped, and nothing is read on the host. Every float tensor gets its gradient,
-    except that a layer of quantized experts is for inference.
+    No token is dropped, and nothing is read on the host. Every float tensor gets its gradient.
+    Quantized experts are frozen, and the gradients go straight through them.
 
     Args:
         x: [T, H].
         w_gate_up: [E, 2I, H], gate first, with any strides. E is at most 1,024.
-        w_down: [E, H, I], with any strides. Both are tensors, or both are from `quantize_weight`.
+        w_down: [E, H, I], with any strides. Both are tensors, or both are `QuantizedWeight`.
         weights: [T, k].
         ids: [T, k]. An id outside [0, E) skips its slot.
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, or ``"gpt_oss"``: the clamped gate
@@ -56,25 +56,31 @@ def fused_moe(
         gate_up_bias: [E, 2I].
         down_bias: [E, H], added before the routing weight multiplies.
         interleaved: gate and up alternate along 2I, in the weight and in its bias.
-        act_bits: 4 or 8, for quantized experts.
+        act_bits: for quantized experts, as in `quantized_linear`. To a format that has no 4-bit
+            activations, the default means what the weight was made for.
 
     Returns:
         [T, H], in ``x``'s dtype.
     """
     x, call = autocast(x), MoeCall(weights, gate_up_bias, down_bias, ids, activation, interleaved)
-    if isinstance(w_gate_up, QuantizedWeight) and isinstance(w_down, QuantizedWeight):
-        for weight in (w_gate_up, w_down):
-            check_choice("act_bits", act_bits, format_of(weight).act_bits)
-        return _fused_moe_quantized(
-            x, unwrap_weight(w_gate_up), unwrap_weight(w_down), call, act_bits
-        )
-    if isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
-        raise TypeError("one of w_gate_up and w_down is an Int4Weight, expected both or neither")
-    check_choice("act_bits", act_bits, (4, 8))
-    w_gate_up, w_down = autocast(w_gate_up), autocast(w_down)
     floats = x, w_gate_up, w_down, weights, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in floats)
-    return _fused_moe(x, w_gate_up, w_down, call, needs_grad).y
+    if isinstance(w_gate_up, QuantizedWeight) and isinstance(w_down, QuantizedWeight):
+        bits = ActBits(_act_bits_for(w_gate_up, act_bits), _act_bits_for(w_down, act_bits))
+        packed = unwrap_weight(w_gate_up), unwrap_weight(w_down)
+        return _fused_moe_quantized(x, *packed, call, bits, needs_grad).y
+    if isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
+        raise TypeError("one of w_gate_up and w_down is quantized, expected both or neither")
+    check_choice("act_bits", act_bits, (4, 8, 16, None))
+    return _fused_moe(x, autocast(w_gate_up), autocast(w_down), call, needs_grad).y
+
+
+def _act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
+    supported = supported_act_bits(weight)
+    if act_bits is None or (act_bits == 4 and 4 not in supported):
+        return weight.act_bits
+    check_choice("act_bits", act_bits, supported)
+    return act_bits
 
 
 def _check_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) -> None:
@@ -106,9 +112,7 @@ def _check(x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_back
     check_dtype("w_down", w_down, (x.dtype,))
 
 
-def _fake(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
-) -> MoeResult:
+def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, for_backward: bool) -> MoeResult:
     (num_experts, gate_up_size, _), slots = w_gate_up.shape, call.ids.numel()
     indices = (x.new_empty(size, dtype=torch.int32) for size in (num_experts, slots, slots))
     pre_activation = x.new_empty(slots if for_backward else 0, gate_up_size)
@@ -215,15 +219,83 @@ _fused_moe_backward = register(
     )
 )
 
+
+def _save_quantized(
+    result: MoeResult,
+    x: Tensor,
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    bits: ActBits,
+    for_backward: bool,
+) -> tuple[Any, ...]:
+    # Frozen weights need no x, except to run forward again.
+    saved = (None, result.pre_activation) if for_backward else (x, None)
+    return w_gate_up, w_down, call, bits, *saved, result.slots
+
+
+def _backward_quantized(
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    bits: ActBits,
+    x: Tensor,
+    pre_activation: Tensor | None,
+    slots: SortedSlots,
+    grad_y: Tensor,
+    needed: set[str],
+) -> Grads:
+    if pre_activation is None:  # the call was exported for inference
+        result = _fused_moe_quantized(x, w_gate_up, w_down, call, bits, True)
+        pre_activation, slots = result.pre_activation, result.slots
+    flags = [name in needed for name in MoeGrads._fields]
+    return _fused_moe_quantized_backward(
+        grad_y, w_gate_up, w_down, call, pre_activation, slots, flags
+    )._asdict()
+
+
+def _fake_quantized_backward(
+    grad_y: Tensor,
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    pre_activation: Tensor,
+    slots: SortedSlots,
+    needed: Sequence[bool],
+) -> MoeGrads:
+    unused = grad_y  # a frozen weight's gradient is never needed
+    return _fake_backward(
+        grad_y, unused, unused, call, pre_activation, slots, grad_y, needed, (False, False)
+    )
+
+
 _fused_moe_quantized = register(
     Op(
         "_fused_moe_quantized",
         reference.fused_moe_quantized,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized")],
-        fake=lambda x, w_gate_up, w_down, call, act_bits: x.new_empty(x.shape),
-        check=lambda x, w_gate_up, w_down, call, act_bits: _check_shapes(
+        fake=lambda x, w_gate_up, w_down, call, bits, for_backward: _fake(
+            x, w_gate_up, w_down, call, for_backward
+        ),
+        check=lambda x, w_gate_up, w_down, call, bits, for_backward: _check_shapes(
             x, w_gate_up, w_down, call
         ),
-        flops=lambda x, w_gate_up, w_down, call, act_bits: 3 * _projection_flops(w_down, call),
+        flops=lambda x, w_gate_up, w_down, call, bits, for_backward: (
+            3 * _projection_flops(w_down, call)
+        ),
+        gradient=Gradient(_save_quantized, _backward_quantized, num_outputs=1),
+    )
+)
+
+_fused_moe_quantized_backward = register(
+    Op(
+        "_fused_moe_quantized_backward",
+        reference.fused_moe_quantized_backward,
+        [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized_backward")],
+        fake=_fake_quantized_backward,
+        flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, slots, needed: (
+            (1 + 2 * MoeGrads(*needed).x) * _projection_flops(w_down, call)
+        ),
+        is_backward=True,
     )
 )

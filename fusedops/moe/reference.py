@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fusedops.activation.reference import gate_and_up, gated, gated_backward
 from fusedops.gemm.formats import FORMATS, PackedWeight
-from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, Router, SortedSlots
+from fusedops.gemm.reference import weight_only_linear
+from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, Router, SortedSlots
 from fusedops.runtime.precision import widen
 
 # From an expert's rows and its index, one of its projections.
@@ -94,20 +95,42 @@ def fused_moe(
 
 
 def fused_moe_quantized(
-    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, act_bits: int
-) -> Tensor:
-    def linear(w: PackedWeight, bias: Tensor | None) -> ExpertLinear:
-        weight_format = FORMATS[w.format]
-        return lambda x, e: weight_format.linear(
-            weight_format.quantize_input(x, w, act_bits),
-            w.expert(e),
-            None if bias is None else bias[e],
-            x.dtype,
-            None,
-        )
+    x: Tensor,
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    bits: ActBits,
+    for_backward: bool,
+) -> MoeResult:
+    def linear(w: PackedWeight, biases: Tensor | None, act_bits: int) -> ExpertLinear:
+        def run(x: Tensor, expert: int) -> Tensor:
+            bias = None if biases is None else biases[expert].detach()
+            if act_bits == 16:
+                return weight_only_linear(x, w.expert(expert), bias)
+            return FORMATS[w.format].quantize_linear(x.detach(), w.expert(expert), bias, act_bits)
 
-    gate_up, down = linear(w_gate_up, call.gate_up_bias), linear(w_down, call.down_bias)
-    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward=False).y
+        return run
+
+    gate_up = linear(w_gate_up, call.gate_up_bias, bits.gate_up_bits)
+    down = linear(w_down, call.down_bias, bits.down_bits)
+    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward)
+
+
+def fused_moe_quantized_backward(
+    grad_y: Tensor,
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    pre_activation: Tensor,
+    slots: SortedSlots,
+    needed: Sequence[bool],
+) -> MoeGrads:
+    """Straight through: the backward of float experts that hold the dequantized weights."""
+    gate_up, down = (FORMATS[w.format].dequantize(w).to(grad_y.dtype) for w in (w_gate_up, w_down))
+    # Only the weights' own gradients would read x, so grad_y stands in for its shape.
+    return fused_moe_backward(
+        grad_y, gate_up, down, call, pre_activation, slots, grad_y, needed, (False, False)
+    )
 
 
 def fused_moe_backward(

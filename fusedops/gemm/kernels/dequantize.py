@@ -48,7 +48,13 @@ def dequantize_kernel(
     codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor, smoothing: tl.tensor,
     matrix: tl.tensor, N: tl.constexpr, K: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr,
     GROUP_SIZE: tl.constexpr, ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK_N: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
 ) -> None:
+    expert = tl.program_id(2).to(tl.int64)
+    codes += expert * N * 16 * tl.num_programs(1)
+    row_scales += expert * N
+    group_scales += expert * SCALES_STRIDE
+    matrix += expert * N * K
     offs_n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     mask_n, run = offs_n < N, tl.program_id(1)
     values = load_codes(codes, offs_n, N)
@@ -61,14 +67,19 @@ def dequantize_kernel(
     tl.store(matrix + offs_n * K + offs_k, values, mask_n & (offs_k < K))
 
 
-def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
-    n, k = w.shape
-    matrix = grad_y.new_empty(n, k)
+def dequantize(w: PackedWeight, like: Tensor) -> Tensor:
+    """The weight, in `like`'s dtype."""
+    (n, k), matrix = w.shape[-2:], like.new_empty(w.shape)
     launch(
         dequantize_kernel,
-        (ceil_div(n, _BLOCK_N), ceil_div(k, RUN)),
+        (ceil_div(n, _BLOCK_N), ceil_div(k, RUN), w.shape[:-2].numel()),
         w.codes, w.row_scales, w.group_scales, w.smoothing, matrix,
         N=n, K=k, HAS_FLOAT_SCALES=w.format == FLOAT_SCALES, GROUP_SIZE=w.group_size or RUN,
         ROTATION=w.rotation, NORM=w.rotation**-0.5, BLOCK_N=_BLOCK_N,
+        SCALES_STRIDE=w.group_scales.shape[-2:].numel(),
     )
-    return grad_y @ matrix
+    return matrix
+
+
+def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
+    return grad_y @ dequantize(w, grad_y)

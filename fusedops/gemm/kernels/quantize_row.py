@@ -9,7 +9,6 @@ from torch import Tensor
 from fusedops.gemm.configs import quantizer_warps
 from fusedops.gemm.formats import PackedInput
 from fusedops.gemm.int4_layout import (
-    MIN_ABSMAX,
     MIN_FLOAT_SCALE,
     RUN,
     STEPS_IN_ABSMAX,
@@ -17,6 +16,7 @@ from fusedops.gemm.int4_layout import (
     empty_input,
     padded,
 )
+from fusedops.gemm.packing import MIN_ABSMAX
 from fusedops.runtime.arguments import constants
 from fusedops.runtime.launch import launch
 from fusedops.runtime.pdl import pdl_options

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedops.gemm.formats import PackedWeight
-from fusedops.moe.call import MoeCall, MoeGrads, MoeResult, SortedSlots
+from fusedops.gemm.kernels.dequantize import dequantize
+from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots
 from fusedops.moe.configs import choose_block_m, is_decode
 from fusedops.moe.kernels import decode
 from fusedops.moe.kernels.activation_grad import activation_grad
@@ -33,16 +34,30 @@ def fused_moe(
 
 
 def fused_moe_quantized(
-    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, act_bits: int
-) -> Tensor:
+    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, bits: ActBits,
+    for_backward: bool,
+) -> MoeResult:
     """Except in decode, each GEMM's input is quantized in one more launch."""
     (num_tokens, top_k), num_experts = call.ids.shape, w_down.shape[0]
     max_rows = choose_block_m(num_tokens * top_k, num_experts, num_tokens)
     fuses_quantizer = is_decode(num_tokens, top_k, num_experts)
-    operands = quantized_operands(x, w_gate_up, act_bits, max_rows, fuses_quantizer)
-    hidden, slots = _sort_and_gate_up(operands, x, call, None)
-    operands = quantized_operands(hidden, w_down, act_bits, max_rows, fuses_quantizer)
-    return _down_and_combine(operands, hidden, call, slots)
+    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, w_gate_up.shape[1])
+    operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows, fuses_quantizer)
+    hidden, slots = _sort_and_gate_up(operands, x, call, pre_activation if for_backward else None)
+    operands = quantized_operands(hidden, w_down, bits.down_bits, max_rows, fuses_quantizer)
+    return MoeResult(_down_and_combine(operands, hidden, call, slots), pre_activation, *slots)
+
+
+def fused_moe_quantized_backward(
+    grad_y: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall,
+    pre_activation: Tensor, slots: SortedSlots, needed: Sequence[bool],
+) -> MoeGrads:
+    """The layer's experts are dequantized into scratch, for the float kernels."""
+    gate_up, down = (dequantize(w, grad_y) for w in (w_gate_up, w_down))
+    # Only the weights' own gradients would read x.
+    return fused_moe_backward(
+        grad_y, gate_up, down, call, pre_activation, slots, grad_y, needed, (False, False)
+    )
 
 
 def fused_moe_backward(
