@@ -30,6 +30,8 @@ class Target(NamedTuple):
 TARGETS = [
     Target("w4a4_linear/llama-3-8b/", (4096,), 1.6, "cublas-bf16"),
     Target("w4a4_linear/llama-3-8b/", (1, 16), 3.0, "cublas-bf16"),
+    Target("linear_cross_entropy/llama-3-8b/train", (8192,), 1.0, "liger"),
+    Target("linear_cross_entropy/llama-3-8b/train", (8192,), 1 / 1.4, "torch.compile"),
     Target("engine/llama-3-8b/decode, a token", (1,), 0.8),
 ]
 COLUMNS = ("Case", "Size", "Target", "Measured", "Met")

@@ -28,6 +28,7 @@ from fusedops.gemm.ops import (
     w4a4_linear,
 )
 from fusedops.integrations.transformers import patch, unpatch
+from fusedops.loss.ops import linear_cross_entropy, linear_logprobs
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.backends import backend
@@ -53,6 +54,8 @@ __all__ = [
     "fused_moe",
     "grouped_gemm",
     "integrations",
+    "linear_cross_entropy",
+    "linear_logprobs",
     "merge_attention",
     "nn",
     "packed_attention",

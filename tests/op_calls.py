@@ -10,6 +10,7 @@ import fusedops as fo
 from fusedops.attention.ops import norm_rope_append
 from fusedops.devtools.inputs import Inputs
 from fusedops.gemm.ops import gated_linear, norm_quantize, swiglu_quantize
+from fusedops.loss.ops import linear_logits
 from fusedops.sampling.ops import sample
 from tests.support import DEVICE, ints, randn
 
@@ -20,6 +21,7 @@ class Example:
     make_args: object  # from a number of tokens
     differentiable: tuple = ()  # the arguments that take gradients
     is_gemm: bool = False
+    gives_fp32: bool = False  # also under autocast
     is_exportable: bool = True
     smooth_twin: object = None  # what a straight-through gradient is the gradient of
 
@@ -72,6 +74,19 @@ def int4_moe_args(t):
     # Already on the grid, so that the straight-through gradient is taken at the same point.
     x = fo.quantize_activation(x, w_gate_up, bits=8).dequantize()
     return x, w_gate_up, w_down, *routing
+
+
+def head_args(t):
+    return randn(t, 32), randn(40, 32, std=0.2), randn(40), ints([-100, *range(1, t)])
+
+
+def logprobs_and_entropy(x, weight, bias, targets):
+    return fo.linear_logprobs(x, weight, targets, bias=bias, temperature=0.7, return_entropy=True)
+
+
+def smoothed_loss(x, weight, bias, targets):
+    options = {"softcap": 3.0, "label_smoothing": 0.1, "z_loss": 0.01}
+    return fo.linear_cross_entropy(x, weight, targets, bias=bias, **options)
 
 
 def fused_quantizers(x, norm_weight, weight):
@@ -161,6 +176,13 @@ EXAMPLES = {
         smooth_twin=lambda x, weight, bias: x @ weight.dequantize().T + bias,
         is_gemm=True,
     ),
+    "linear_logprobs": Example(
+        logprobs_and_entropy, head_args, (0, 1, 2), is_gemm=True, gives_fp32=True
+    ),
+    "linear_cross_entropy": Example(
+        smoothed_loss, head_args, (0, 1, 2), is_gemm=True, gives_fp32=True
+    ),
+    "linear_logits": Example(linear_logits, lambda t: (randn(t, 32), randn(40, 32))),
     "gated_linear": Example(gated_linear, lambda t: (randn(t, 32), randn(48, 32), randn(48))),
     "quantize_activation": Example(
         lambda x, weight: fo.w4a4_linear(fo.quantize_activation(x, weight), weight),

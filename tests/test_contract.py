@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
 from fusedops.gemm.ops import gated_linear
+from fusedops.loss.ops import linear_logits
 from fusedops.runtime.registry import OPS
 from tests.op_calls import EXAMPLES, clone, fused_quantizers
 from tests.support import DEVICE, as_tuple
@@ -93,7 +94,11 @@ def flops_of(function, args):
 
 @every_example
 def test_only_gemms_have_flops(example):
-    has_gemms = example.is_gemm or example.function in (fused_quantizers, gated_linear)
+    has_gemms = example.is_gemm or example.function in (
+        fused_quantizers,
+        gated_linear,
+        linear_logits,
+    )
     assert (flops_of(example.function, example.args(grad=True)) > 0) == has_gemms
 
 
@@ -103,6 +108,7 @@ def test_only_gemms_have_flops(example):
         ("packed_attention", 4 * (2 * 2 + 3 * 3) * 4 * 16, 3.5),
         ("planned_attention", 4 * (1 * 3 + 4 * 7) * 4 * 16, 3.5),
         ("grouped_gemm", 2 * 5 * 32 * 16, 3),
+        ("linear_logprobs", 2 * 5 * 32 * 40, 4),
         ("fused_moe", 6 * 10 * 32 * 16, 3),
     ],
 )
@@ -152,7 +158,8 @@ def test_autocast_narrows_only_gemms(example, backend):
     with torch.autocast(DEVICE, torch.bfloat16):
         result = as_tuple(example.function(*args))[0]
     if example.is_gemm:
-        assert result.dtype == torch.bfloat16
+        assert result.dtype == (torch.float32 if example.gives_fp32 else torch.bfloat16)
+        assert not torch.equal(result.float(), expected)
         assert torch.cosine_similarity(result.flatten().float(), expected.flatten(), dim=0) > 0.99
     else:
         assert torch.equal(result, expected)

@@ -30,6 +30,7 @@ FREE_CUTS = {
     "packed_attention": [(1, 1, 1, None)],
     "paged_attention": [(1, 2, 2, None, None, None)],
     "merge_attention": [(0, 0, 0, 0), (1, 1, 1, 1)],
+    "linear_logprobs": [(0, None, None, 0)],
     "route": [(0,)],
     "grouped_gemm": [(None, 1, None), (1, 2, None)],
     "fused_moe": [(0, None, None, 0, 0)],

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from bench.case import Case, Settings
-from bench.cases import attention, ceilings, comm, gemm, moe, sampling, streaming, training
+from bench.cases import attention, ceilings, comm, gemm, loss, moe, sampling, streaming, training
 
 CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "ceilings": ceilings.cases,
     "attention": attention.cases,
     "moe": moe.cases,
     "gemm": gemm.cases,
+    "loss": loss.cases,
     "norm": streaming.norm_cases,
     "activation": streaming.activation_cases,
     "sampling": sampling.cases,

@@ -191,12 +191,15 @@ def _every_step(
     """
     body = {at: opcode for at, opcode in opcodes.items() if start <= at <= end}
     whole = Loop(body.values())
-    if not (_count(whole, TENSOR_CORE) and _count(whole, ("STG", "UTMASTG"))):
+    if not _count(whole, TENSOR_CORE):
         return whole
+    has_stores = _count(whole, ("STG", "UTMASTG"))
     for target, source in jumps:
         if start <= source < target <= end:
             skipped = [at for at in body if source < at < target]
-            if not any(body[at].startswith(TENSOR_CORE) for at in skipped):
+            # An epilogue that stores nothing is known by its wait for the accumulator.
+            is_per_tile = has_stores or any(body[at].startswith("WARPGROUP.DEP") for at in skipped)
+            if is_per_tile and not any(body[at].startswith(TENSOR_CORE) for at in skipped):
                 body = {at: opcode for at, opcode in body.items() if not source < at < target}
     return Loop(body.values())
 

@@ -59,6 +59,12 @@ class Inputs:
         best, ids = logits.topk(model.top_k)
         return best.softmax(-1).to(self.device), self.indices(ids)
 
+    def targets(self, num_tokens: int, vocab: int, ignored_share: float = 0.0) -> Tensor:
+        """int64 labels, with -100 for those that are ignored."""
+        ids = torch.randint(vocab, (num_tokens,), generator=self._host_rng)
+        is_ignored = torch.rand(num_tokens, generator=self._host_rng) < ignored_share
+        return ids.masked_fill(is_ignored, -100).to(self.device)
+
     def sampling(self, rows: int, vocab: int, top_k: int, top_p: float) -> tuple[Tensor, ...]:
         """`sample`'s arguments, at a temperature of 1."""
         ones = torch.ones(rows, device=self.device)

@@ -28,6 +28,7 @@ from fusedops.gemm.ops import (
     swiglu_quantize,
     w4a4_linear,
 )
+from fusedops.loss.ops import linear_cross_entropy, linear_logits, linear_logprobs
 from fusedops.moe.ops import fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice
@@ -40,6 +41,7 @@ FAMILIES = {
     "attention": ("paged_attention", "packed_attention", "merge_attention", "rope", "append_kv"),
     "moe": ("route", "grouped_gemm", "fused_moe"),
     "gemm": ("quantize_activation", "w4a4_linear", "gated_linear"),
+    "loss": ("linear_cross_entropy", "linear_logprobs", "linear_logits"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
     "sampling": ("sample",),
@@ -70,6 +72,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         *[_experts] * bool(model.num_experts),
         _quantized,
         _gated,
+        _lm_head,
         _streaming,
         _between_ranks,
     ]
@@ -317,6 +320,35 @@ def _gated(model: ModelShape) -> Iterator[Workload]:
 
     for tokens in (1, 32, 64):
         yield Workload("gated_linear", model, f"{tokens}-tokens", partial(layer, tokens), tokens)
+
+
+def _lm_head(model: ModelShape) -> Iterator[Workload]:
+    def operands(tokens: int, make: Inputs) -> tuple[Tensor, Tensor]:
+        return make.normal(tokens, model.hidden), make.weight(model.vocab, model.hidden)
+
+    # Where they are only checked, fewer tokens reach the same tiles.
+    tokens = 8192 if model.max_length > 8192 else model.max_length // 7
+
+    def cross_entropy(make: Inputs) -> Call:
+        loss = partial(linear_cross_entropy, targets=make.targets(tokens, model.vocab))
+        return with_backward(loss, *operands(tokens, make))
+
+    def logprobs(make: Inputs) -> Call:
+        targets = make.targets(tokens, model.vocab, ignored_share=0.25)
+
+        def head(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+            return linear_logprobs(
+                x, weight, targets, bias=bias, temperature=0.7, softcap=30.0, return_entropy=True
+            )
+
+        return with_backward(head, *operands(tokens, make), make.normal(model.vocab))
+
+    def logits(make: Inputs) -> Call:
+        return partial(linear_logits, *operands(min(tokens, 256), make))
+
+    yield Workload("linear_cross_entropy", model, "train", cross_entropy)
+    yield Workload("linear_logprobs", model, "train-with-every-option", logprobs)
+    yield Workload("linear_logits", model, "prompt-logprobs", logits)
 
 
 def _between_ranks(model: ModelShape) -> Iterator[Workload]:

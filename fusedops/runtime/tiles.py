@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
@@ -110,3 +112,12 @@ def load_clamped(
     pointer, stride = vector
     values = tl.load(pointer + indices.to(tl.int64) * stride, mask, other=0)
     return tl.where(mask, tl.minimum(tl.maximum(values, low), high), low).to(tl.int32)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh through exp2. Near zero that form cancels, and the Taylor series takes over."""
+    square = x * x
+    series = -17.0 / 315.0 + square * (62.0 / 2835.0 - square * (1382.0 / 155925.0))
+    series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
+    return tl.where(square < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * _LOG2_E)) + 1.0))

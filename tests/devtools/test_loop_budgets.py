@@ -28,6 +28,12 @@ BUDGETS = {
         "activation_grad": 81,
         "weight_grad": 150,
     },
+    "linear_cross_entropy/llama-3-8b/train": {
+        "log_softmax": 100,
+        "logits_grad": 106,
+        "head_input_grad": 77,
+        "head_weight_grad": 101,
+    },
     "w4a4_linear/llama-3-8b/1-tokens": {"w4a4_gemm": 255},
     "w4a4_linear/llama-3-8b/4096-tokens": {"w4a4_gemm": 306},
 }
@@ -37,7 +43,8 @@ def hot_binaries(name):
     (workload,) = (each for each in select_workloads(None, None) if each.name == name)
     with compile_for("sm_90") as binaries:
         workload.prepare(Inputs("meta"))()
-    hot = [(b.name.removesuffix("_kernel"), b) for b in binaries if b.tensor_loops]
+    distinct = {binary.compiled.hash: binary for binary in binaries}.values()
+    hot = [(b.name.removesuffix("_kernel"), b) for b in distinct if b.tensor_loops]
     assert {kernel for kernel, _ in hot} == set(BUDGETS[name])
     return hot
 
@@ -57,7 +64,10 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name):
             assert 2 * loop["WARPGROUP.DEPBAR.LE"] <= wgmmas, kernel
 
 
-@pytest.mark.parametrize("name", [name for name in BUDGETS if name.endswith("train")])
+# The LM head's peers run cuBLAS, whose code is not counted.
+@pytest.mark.parametrize(
+    "name", [name for name in BUDGETS if name.endswith("train") and "entropy" not in name]
+)
 def test_a_gemm_takes_fewer_instructions_than_the_peers(name):
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}
     for _, binary in hot_binaries(name):

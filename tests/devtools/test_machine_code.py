@@ -30,8 +30,10 @@ GEMM_KERNELS = (
     "activation_grad",
     "weight_grad",
     "w4a4_gemm",
+    *("log_softmax", "logits", "head_input_grad", "head_weight_grad"),
 )
 MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_grad")
+MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
@@ -45,7 +47,8 @@ def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
     with compile_for(arch) as binaries:
         workload.prepare(Inputs("meta", dtype))()
     assert binaries
-    return binaries
+    # Each one once, since disassembling is slow.
+    return list({binary.compiled.hash: binary for binary in binaries}.values())
 
 
 def check_for_hopper(workload, needs_wgmma=True):
@@ -56,17 +59,24 @@ def check_for_hopper(workload, needs_wgmma=True):
             assert binary.uses_wgmma, binary.name
         # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
         # The 32-bit loads that remain are of indices and scales.
-        biases = "gpt-oss" in workload.case  # a tile's bias is at most one value a thread
+        # A tile's bias is at most one value a thread.
+        biases = "gpt-oss" in workload.case or "every-option" in workload.case
         assert binary.count(NARROW_LOADS) <= biases, binary.name
         # Float groups of activations come with a scale for every token, each in a row of its own.
         if (
             not binary.name.startswith(MOSTLY_INDICES + MOSTLY_SETTINGS)
             and "float-scales" not in workload.case
+            # The epilogue reads the bias in the accumulator's layout, a pair of columns at a time.
+            and not ("every-option" in workload.case and binary.name == "logits_grad_kernel")
         ):
             assert binary.bulk_load_share >= 0.5, binary.name
 
 
-@each(MAIN)
+# These take long to compile, and Llama's cross-entropy has the same main loops.
+OTHER_HEADS = [w for w in MAIN if w.family == "loss" and "entropy/llama" not in w.name]
+
+
+@each([workload for workload in MAIN if workload not in OTHER_HEADS])
 def test_sm_90(workload):
     check_for_hopper(workload)
 
@@ -88,7 +98,7 @@ def test_sm_90_in_fp32(workload):
 
 
 @pytest.mark.slow
-@each(workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
+@each(OTHER_HEADS + workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
 def test_sm_90_at_larger_models(workload):
     check_for_hopper(workload)
 

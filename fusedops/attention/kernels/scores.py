@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, apply_kv_scale
 from fusedops.attention.kernels.varlen import visible_keys
+from fusedops.runtime.tiles import tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
@@ -35,15 +36,6 @@ def load_score_params(
     first_key, end_key = visible_keys(rows.positions, end, sizes, spec)
     scale = apply_kv_scale(operands.scale, operands.k_scale, kv_head)
     return ScoreParams(rows.positions, first_key, end_key, scale, slopes)
-
-
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """tanh through exp2. Near zero that form cancels, and the Taylor series takes over."""
-    square = x * x
-    series = -17.0 / 315.0 + square * (62.0 / 2835.0 - square * (1382.0 / 155925.0))
-    series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
 
 
 @triton.jit

@@ -97,6 +97,8 @@ def _replacements() -> _Replacements:
     new[tl.tensor, "__index__"] = lambda scalar: int(scalar.handle.data.item())
     for name in _OPERATORS:
         new[tl.constexpr, name] = _yielding_to_tensors(getattr(tl.constexpr, name))
+    # A kernel's own constexpr parameters are plain numbers here, and a Spec's fields are not.
+    new[tl.constexpr, "__rmod__"] = lambda divisor, number: tl.constexpr(number % divisor.value)
     for jitted in _JITTED:
         new[jitted, "__call__"] = _call
     return new

@@ -1,0 +1,1 @@
+"""The LM head fused with log-softmax."""

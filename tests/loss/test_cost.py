@@ -1,0 +1,129 @@
+"""What the fused LM head costs, counted: memory, FLOPs and bytes. And its largest sizes."""
+
+import weakref
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedops as fo
+from fusedops.loss import reference
+from fusedops.loss.call import LossCall, Needs
+from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.launch import send_meta_launches_to
+from gpusim import simulated_card
+from tests.support import DEVICE, assert_accurate, counted, needs_triton, randn
+
+BF16 = torch.bfloat16
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made in the block hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.live |= storages_in(result) - storages_in(args)
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+def storages_in(nest):
+    return {each.untyped_storage() for each in pytree.tree_leaves(nest) if torch.is_tensor(each)}
+
+
+def working_bytes(forward, backward, tokens, hidden, vocab, device):
+    """The peak of forward and backward, less the weight's gradient. x's is counted in."""
+    x, weight = (torch.zeros(rows, hidden, dtype=BF16, device=device) for rows in (tokens, vocab))
+    call = LossCall(x.new_zeros(tokens, dtype=torch.int64), None, None, 1.0, -100, True, False)
+    with PeakMemory() as memory:
+        stats = forward(x, weight, call)
+        backward(x, weight, call, stats, stats, Needs(True, True, False))
+    return memory.peak - weight.nbytes
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_the_kernels_memory_grows_with_tokens_and_not_with_the_vocabulary(arch):
+    from fusedops.loss.kernels.backward import linear_log_softmax_backward
+    from fusedops.loss.kernels.forward import linear_log_softmax
+
+    count = partial(working_bytes, linear_log_softmax, linear_log_softmax_backward, device="meta")
+    with send_meta_launches_to(SimpleNamespace(facts=KNOWN_DEVICES[arch], take=lambda *_: None)):
+        at_llama_3 = count(8192, 4096, 128256)
+        assert 3 * 8192 * 4096 * 2 < at_llama_3 < 0.48e9
+        assert count(8192, 4096, 8 * 128256) == at_llama_3
+        assert count(4 * 8192, 4096, 128256) <= 4 * at_llama_3
+
+
+def test_the_reference_never_holds_the_logits_either():
+    functions = reference.linear_log_softmax, reference.linear_log_softmax_backward
+    small, large = (working_bytes(*functions, 64, 8, vocab, "cpu") for vocab in (8192, 65536))
+    assert small == large < 64 * 65536 * 4 / 4
+
+
+def launches_of(targets, trains_x=True, trains_weight=True):
+    x = torch.randn(len(targets), 256, dtype=BF16, requires_grad=trains_x)
+    weight = torch.randn(256, 256, dtype=BF16, requires_grad=trains_weight)
+    with counted() as launches:
+        fo.linear_cross_entropy(x, weight, targets).backward()
+    return {launch.kernel.removesuffix("_kernel"): launch.total for launch in launches}
+
+
+@pytest.mark.parametrize(
+    ("frozen", "gemms"), [({}, 4), ({"trains_weight": False}, 3), ({"trains_x": False}, 3)]
+)
+def test_gemms_run_only_for_kept_tokens_and_needed_gradients(kernels, frozen, gemms):
+    launches = launches_of(torch.tensor([5, -100] * 128), **frozen)
+    assert sum(work.flops for work in launches.values()) == gemms * 2 * 128 * 256 * 256
+    # Forward stores a maximum, a sum and the target's logit for each kept token.
+    assert launches["log_softmax"].stored.total() == 3 * 4 * 128
+
+
+def plain_in_chunks(x, weight, targets, seeds):
+    """Each token's loss, x's gradient, and the weight's, which is summed in float64."""
+    losses, grad_x, grad_weight = [], [], 0
+    for rows, own_targets, own_seeds in zip(
+        *(each.split(256) for each in (x, targets, seeds)), strict=True
+    ):
+        logits = (rows @ weight.T).requires_grad_()
+        wide = logits if logits.itemsize > 2 else logits.float()
+        losses.append(F.cross_entropy(wide, own_targets, reduction="none"))
+        (grad,) = torch.autograd.grad(losses[-1], logits, own_seeds.to(wide.dtype))
+        grad_x.append(grad @ weight)
+        grad_weight = grad_weight + grad.double().T @ rows.double()
+    return torch.cat(losses).detach(), torch.cat(grad_x), grad_weight.to(weight.dtype)
+
+
+def check_at(tokens, hidden, vocab):
+    assert tokens * vocab > 2**31
+    x, weight = (
+        randn(tokens, hidden, dtype=BF16),
+        randn(vocab, hidden, dtype=BF16, std=hidden**-0.5),
+    )
+    targets, seeds = torch.randint(vocab, (tokens,)).to(DEVICE), randn(tokens)
+    leaves = [each.detach().requires_grad_() for each in (x, weight)]
+    losses = fo.linear_cross_entropy(*leaves, targets, reduction="none")
+    ours = losses.detach(), *torch.autograd.grad(losses, leaves, seeds)
+    plain = plain_in_chunks(x, weight, targets, seeds)
+    exact = plain_in_chunks(x.double(), weight.double(), targets, seeds)
+    for *trio, factor in zip(ours, plain, exact, (2, 3, 3), strict=True):
+        assert_accurate(*trio, factor)
+
+
+@pytest.mark.slow
+def test_more_logits_than_32_bits_can_number():
+    check_at(16411, 16, 131101)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(simulated_card()), reason="takes hours to simulate")
+def test_the_same_at_a_real_models_width():
+    check_at(16411, 2048, 131101)
