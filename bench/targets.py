@@ -1,48 +1,103 @@
 """The project's speed targets on an H100, and how a run stands against each."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from bench.case import OURS
 from bench.figures import Comparison
 
 
-class Target(NamedTuple):
-    series: str  # how the names of its series begin
-    sizes: tuple[int, ...]
+class ShareOfCeiling(NamedTuple):
     goal: float
-    peer: str | None = None  # the goal is a speedup over it; without one, a share of the ceiling
 
-    def reached_in(self, case: Comparison) -> float | None:
-        """None if a row that it needs was not measured."""
-        if case.ours["status"] != "ok":
-            return None
-        if self.peer is None:
-            return case.rate_and_share(case.ours)[1]
-        peers = (row for row in case.peers if row["implementation"] == self.peer)
-        return next(
-            (r["seconds"] / case.ours["seconds"] for r in peers if r["status"] == "ok"), None
-        )
+    def reached_in(self, case: Comparison, cases: list[Comparison]) -> float | None:
+        return case.rate_and_share(case.ours)[1]
 
     def describe(self, figure: float) -> str:
-        return f"{figure:.2f}x {self.peer}" if self.peer else f"{figure:.0%} of the ceiling"
+        return f"{figure:.0%} of the ceiling"
+
+
+class Teraflops(NamedTuple):
+    goal: float
+
+    def reached_in(self, case: Comparison, cases: list[Comparison]) -> float | None:
+        return case.ours["flops"] / case.ours["seconds"] / 1e12
+
+    def describe(self, figure: float) -> str:
+        return f"{figure:.0f} TFLOP/s"
+
+
+class Speedup(NamedTuple):
+    goal: float
+    peer: str
+
+    def reached_in(self, case: Comparison, cases: list[Comparison]) -> float | None:
+        seconds = _seconds_of(self.peer, case)
+        return seconds and seconds / case.ours["seconds"]
+
+    def describe(self, figure: float) -> str:
+        return f"{figure:.2f}x {self.peer}"
+
+
+class BackwardSpeedup(NamedTuple):
+    """Backward's time is a "-train" row's less that of the forward row of the same name."""
+
+    goal: float
+    peer: str
+
+    def reached_in(self, case: Comparison, cases: list[Comparison]) -> float | None:
+        wanted = case.ours["series"].removesuffix("-train"), case.ours["size"]
+        forward = next((c for c in cases if (c.ours["series"], c.ours["size"]) == wanted), None)
+        backward = []
+        for name in (self.peer, OURS):
+            both, first = _seconds_of(name, case), forward and _seconds_of(name, forward)
+            if not both or not first or both <= first:
+                return None
+            backward.append(both - first)
+        return backward[0] / backward[1]
+
+    def describe(self, figure: float) -> str:
+        return f"{figure:.2f}x {self.peer} in backward"
+
+
+def _seconds_of(implementation: str, case: Comparison) -> float | None:
+    rows = (row for row in (case.ours, *case.peers) if row["implementation"] == implementation)
+    return next((row["seconds"] for row in rows if row["status"] == "ok"), None)
+
+
+class Target(NamedTuple):
+    series: str  # a pattern for the names of its series, with * for any text
+    sizes: tuple[int, ...]
+    # Its `reached_in` is None if a row that it needs was not measured.
+    measure: ShareOfCeiling | Teraflops | Speedup | BackwardSpeedup
 
 
 TARGETS = [
-    Target("w4a4_linear/llama-3-8b/", (4096,), 1.6, "cublas-bf16"),
-    Target("w4a4_linear/llama-3-8b/", (1, 16), 3.0, "cublas-bf16"),
-    Target("linear_cross_entropy/llama-3-8b/train", (8192,), 1.0, "liger"),
-    Target("linear_cross_entropy/llama-3-8b/train", (8192,), 1 / 1.4, "torch.compile"),
-    Target("engine/llama-3-8b/decode, a token", (1,), 0.8),
+    Target("packed_attention/llama-3-8b/prefill", (8192,), Speedup(1.0, "sdpa-cudnn")),
+    Target("packed_attention/llama-3-8b/prefill", (8192,), Teraflops(685)),
+    Target(
+        "packed_attention/llama-3-8b/prefill-train", (8192,), BackwardSpeedup(0.9, "sdpa-cudnn")
+    ),
+    Target("paged_attention/llama-3-8b/decode-2k-keys*", (128,), ShareOfCeiling(0.9)),
+    Target("fused_moe/*/forward", (8192,), Teraflops(550)),
+    Target("route_and_fused_moe/*", (1,), ShareOfCeiling(1 / 1.3)),
+    Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.6, "cublas-bf16")),
+    Target("w4a4_linear/llama-3-8b/*", (1, 16), Speedup(3.0, "cublas-bf16")),
+    Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1.0, "liger")),
+    Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.4, "torch.compile")),
+    Target("engine/llama-3-8b/decode, a token*", (1,), ShareOfCeiling(0.8)),
 ]
 COLUMNS = ("Case", "Size", "Target", "Measured", "Met")
 
 
 def target_rows(cases: list[Comparison]) -> Iterator[list[object]]:
-    for target in TARGETS:
+    for pattern, sizes, measure in TARGETS:
         for case in cases:
             series, size = case.ours["series"], case.ours["size"]
-            if series.startswith(target.series) and size in target.sizes:
+            if fnmatchcase(series, pattern) and size in sizes:
+                figure = measure.reached_in(case, cases) if case.ours["status"] == "ok" else None
                 outcome = ["unmeasured", None]
-                if (figure := target.reached_in(case)) is not None:
-                    outcome = [target.describe(figure), "yes" if figure >= target.goal else "no"]
-                yield [series, size, target.describe(target.goal), *outcome]
+                if figure is not None:
+                    outcome = [measure.describe(figure), "yes" if figure >= measure.goal else "no"]
+                yield [series, size, measure.describe(measure.goal), *outcome]

@@ -1,5 +1,6 @@
 """Causal attention: prefill, decode, and ragged batches from a request trace."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -10,7 +11,14 @@ from bench.cases.peers import on_tensors
 from bench.cases.streaming import cache_cases
 from fusedops import AttentionPlan
 from fusedops.devtools.inputs import Inputs, PagedBatch
-from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B_A3B, ModelShape
+from fusedops.devtools.shapes import (
+    GEMMA_3_12B,
+    LLAMA_3_2_1B,
+    LLAMA_3_8B,
+    LLAMA_3_70B,
+    QWEN3_30B_A3B,
+    ModelShape,
+)
 from fusedops.devtools.timing import Call
 
 Lengths = Sequence[tuple[int, int]]  # queries and keys
@@ -23,6 +31,10 @@ def cases(settings: Settings) -> Iterator[Case]:
             for size in settings.sizes(256):
                 yield _planning("trace-decode", settings.trace.decoding(size))
                 yield _planning("trace-mixed", settings.trace.mixed(size))
+        if model is LLAMA_3_8B:
+            for other_head_size in (GEMMA_3_12B, LLAMA_3_2_1B):
+                yield _packed(other_head_size, "prefill", 8192, [8192], train=False)
+                yield _packed(other_head_size, "prefill-train", 8192, [8192], train=True)
     yield from cache_cases(settings)
     if not settings.smoke:
         yield from _series(settings, LLAMA_3_8B, shrink=4)
@@ -35,12 +47,14 @@ def _series(settings: Settings, model: ModelShape, shrink: int) -> Iterator[Case
     )
     prefix, sharers = (128, 3) if settings.smoke else (4096 // shrink, 32)
     yield _packed(model, "prefill", prompt, [prompt], train=False)
-    yield _paged(model, "decode-2k-keys", few, [(1, settings.sizes(2048)[0])] * few)
+    yield _packed(model, "prefill-train", prompt, [prompt], train=True)
+    decoding = [(1, settings.sizes(2048)[0])] * few
+    yield _paged(model, "decode-2k-keys", few, decoding)
+    yield _fp8_decode(model, decoding)
     yield _paged(model, "decode-one-request", context, [(1, context)])
     yield _paged(model, "trace-mixed", many, settings.trace.mixed(many), planned=True)
     lengths = [(1, prefix + 32)] * sharers
     yield _paged(model, "shared-prefix", prefix, lengths, planned=True, shared_keys=prefix)
-    yield _packed(model, "prefill-train", prompt, [prompt], train=True)
     yield _paged(model, "prefill-pages-of-128", prompt, [(prompt, prompt)], page_size=128)
     yield _paged(model, "prefill", prompt, [(prompt, prompt)])
     yield _paged(model, "trace-decode", many, settings.trace.decoding(many), planned=True)
@@ -70,6 +84,17 @@ def _packed(model: ModelShape, label: str, size: int, lengths: list[int], train:
         # Backward counts as five GEMMs to forward's two, as in FlashAttention's papers.
         flops * 7 // 2 if train else flops,
         nbytes * 3 if train else nbytes,
+    )
+
+
+def _fp8_decode(model: ModelShape, lengths: Lengths) -> Case:
+    case = _paged(model, "decode-2k-keys-fp8", len(lengths), lengths)
+    cached_values = 2 * sum(len_k for _, len_k in lengths) * model.kv_heads * model.head_dim
+    return dataclasses.replace(
+        case,
+        make=lambda make: (case.make(make)[0].with_fp8_cache(), None),
+        peers={"flashinfer": case.peers["flashinfer"]},
+        nbytes=case.nbytes - cached_values,
     )
 
 

@@ -128,7 +128,7 @@ def flashinfer(batch: PagedBatch) -> Call:
     wrapper: Any
     if len(batch.q) == len(counts):
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
-        wrapper.plan(*pages, *sizes, q_data_type=batch.q.dtype)
+        wrapper.plan(*pages, *sizes, q_data_type=batch.q.dtype, kv_data_type=batch.k_cache.dtype)
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace)
         wrapper.plan(batch.cu_seqlens_q, *pages, *sizes, causal=True, q_data_type=batch.q.dtype)

@@ -59,7 +59,7 @@ def packed_attention(
     past the last sequence are padding, with output 0, lse -inf and gradient 0.
 
     Args:
-        q: [Tq, Hq, D]. Hq is a multiple of Hkv (GQA). D and Dv are at most 256.
+        q: [Tq, Hq, D]. Hq is a multiple of Hkv (GQA). D and Dv are at most 512.
         k: [Tk, Hkv, D].
         v: [Tk, Hkv, Dv].
         cu_seqlens_q: [B + 1], where each sequence's queries start and the last one's end.

@@ -21,7 +21,7 @@ from fusedops.runtime.checks import (
 from fusedops.runtime.precision import is_autocasting
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 _LONGEST_WINDOW = 2**30  # so that a position plus a window fits in 32 bits
 
 

@@ -1,10 +1,9 @@
-"""Tile sizes for attention, RoPE and cache writes."""
+"""Tile sizes for attention forward, RoPE and cache writes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
-from fusedops.runtime.devices import DeviceFacts
+from fusedops.runtime.devices import KIB, DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
@@ -13,6 +12,8 @@ MAX_SPLITS = 128
 PLAN_KEYS = 64
 # Below this, a split's partial result and its merge cost more than the split saves.
 MIN_KEYS_PER_SPLIT = 256
+# The head sizes that the Gluon kernel takes. Its tile names the warps of one warp group.
+HOPPER_TILES = {64: (128, 128, 4, 4), 128: (128, 128, 4, 2), 256: (128, 64, 4, 2)}
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,11 @@ class AttentionConfig:
     # The heaviest causal tiles always go first: of all heads, or of one KV head after another,
     # whose keys then stay in L2.
     head_major: bool = False
+    warp_specialize: bool = False  # the Gluon kernel for Hopper
+    one_pass: bool = False  # backward's dK/dV kernel also adds up dQ
 
 
-_STORED_AS = {
+STORED_AS = {
     "max_rows": "rows",
     "head_dim_v": "value_dim",
     "block_m": "block_rows",
@@ -63,45 +66,70 @@ def _fitted(
     )
 
 
+def pointer_config(
+    max_rows: int, head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
+    """Forward's config without TMA. `max_rows` comes from `choose_block_m`.
+
+    A tile is (BLOCK_M, BLOCK_N, warps, stages).
+    """
+    width = max(head_dim, head_dim_v)
+    if width > 256:
+        is_roomy = itemsize == 2 and facts.shared_bytes > 128 * KIB
+        tile = (min(max_rows, 32), 32, 8, 3) if is_roomy else (16, 16, 8, 2)
+    elif itemsize == 4:
+        # True fp32 runs on CUDA cores, with both operands in registers.
+        tile = (min(max_rows, 32), 32 if width <= 64 else 16, 8, 2)
+    elif max_rows == 128 and (facts.has_wgmma or width <= 128):
+        tile = (128, 64, 8, 3)  # the addresses of 128 keys would spill
+    elif width <= 128:
+        tile = (max_rows, 64, 4, 3)
+    else:
+        tile = (min(max_rows, 64), 32, 8, 3)  # wide heads need eight warps' registers
+    return _fitted(tile, head_dim, head_dim_v, itemsize, facts)
+
+
 def _rule(
     max_rows: int, head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
 ) -> AttentionConfig:
-    """`max_rows` comes from `choose_block_m`. A tile is (BLOCK_M, BLOCK_N, warps, stages)."""
-    wide_heads = max(head_dim, head_dim_v) > 128
-    keys = 32 if wide_heads else 64  # 128 would spill
-    if itemsize == 4:
-        # True fp32 runs on CUDA cores, with both operands in registers.
-        tile = (min(max_rows, 32), 32 if max(head_dim, head_dim_v) <= 64 else 16, 8, 2)
-    elif max_rows == 128 and (facts.has_wgmma or not wide_heads):
-        tile = (max_rows, 16, 8, 4) if wide_heads else (max_rows, keys, 8, 3)
-    else:
-        # Wide heads need eight warps' registers.
-        tile = (min(max_rows, 64), keys, 8 if wide_heads else 4, 3)
-    return _fitted(tile, head_dim, head_dim_v, itemsize, facts)
+    config = pointer_config(max_rows, head_dim, head_dim_v, itemsize, facts)
+    if config.block_m < 128 or not (facts.has_wgmma or facts.has_tensor_memory):
+        return config
+    # TMA frees the registers that 128 keys need. On sm_100 their scores would spill.
+    keys = 128 if facts.has_wgmma and max(head_dim, head_dim_v) <= 128 else 64
+    return replace(_fitted((128, keys, 8, 3), head_dim, head_dim_v, itemsize, facts), tma=True)
 
 
 def _alternatives(
     max_rows: int, head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
 ) -> Iterator[AttentionConfig]:
+    """The most promising come first."""
+    key = max_rows, head_dim, head_dim_v, itemsize, facts
+    width, is_hopper_prefill = max(head_dim, head_dim_v), max_rows == 128 and facts.has_wgmma
+    if itemsize == 4 or width > 256:
+        return
+    if is_hopper_prefill and head_dim == head_dim_v and head_dim in HOPPER_TILES:
+        gluon = AttentionConfig(*HOPPER_TILES[head_dim], tma=True, warp_specialize=True)
+        yield from (gluon, replace(gluon, head_major=True))
+    yield (by_pointers := pointer_config(*key))
+    if width > 128:
+        yield from [AttentionConfig(128, 16, 8, 4)] * is_hopper_prefill
+        return
+    if max_rows == 128:
+        yield from (replace(config, head_major=True) for config in (_rule(*key), by_pointers))
+    if is_hopper_prefill:
+        yield replace(by_pointers, tma=True)
     tiles = {
         16: [(16, 64, 4, 4), (16, 128, 4, 3), (16, 32, 2, 4), (16, 64, 2, 3)],
         64: [(64, 64, 4, 2), (64, 128, 4, 2), (32, 64, 4, 3)],
         128: [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 4), (64, 64, 4, 3), (64, 64, 4, 2)],
     }
-    if itemsize == 2 and max(head_dim, head_dim_v) <= 128:
-        for tile in tiles[max_rows]:
-            yield _fitted(tile, head_dim, head_dim_v, itemsize, facts)
-        rule = _rule(max_rows, head_dim, head_dim_v, itemsize, facts)
-        if max_rows == 128:
-            yield replace(rule, head_major=True)
-        if max_rows == 128 and facts.has_wgmma:
-            # Descriptors free the registers that 128 keys need.
-            for keys, stages in ((64, 3), (128, 2), (128, 3)):
-                yield replace(rule, block_n=keys, num_stages=stages, tma=True)
+    for tile in tiles[max_rows]:
+        yield _fitted(tile, head_dim, head_dim_v, itemsize, facts)
 
 
 # Head sizes come padded.
-attention_config = Tunable("attention", _rule, _alternatives, _STORED_AS)
+attention_config = Tunable("attention", _rule, _alternatives, STORED_AS)
 
 
 def _planned_rule(
@@ -112,7 +140,7 @@ def _planned_rule(
         return _fitted((64, 32, 4, 5), head_dim, head_dim_v, itemsize, facts)
     if (max_rows, itemsize, max(head_dim, head_dim_v)) == (64, 2, 256):
         return _fitted((64, 16, 8, 4), head_dim, head_dim_v, itemsize, facts)
-    return _rule(max_rows, head_dim, head_dim_v, itemsize, facts)
+    return pointer_config(max_rows, head_dim, head_dim_v, itemsize, facts)
 
 
 def _planned_alternatives(
@@ -126,53 +154,7 @@ def _planned_alternatives(
     )
 
 
-planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives, _STORED_AS)
-
-
-def _backward_alternatives(
-    tiles: list[tuple[int, int, int, int]],
-    head_dim: int,
-    head_dim_v: int,
-    itemsize: int,
-    facts: DeviceFacts,
-) -> Iterator[AttentionConfig]:
-    if itemsize == 2 and max(head_dim, head_dim_v) <= 128 and facts.has_wgmma:
-        yield from (AttentionConfig(*tile) for tile in tiles)
-
-
-def _query_grad_rule(
-    head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
-) -> AttentionConfig:
-    if itemsize == 4:
-        return AttentionConfig(16, 16, 8, 2)
-    if max(head_dim, head_dim_v) > 128:
-        return AttentionConfig(64, 32, 8, 2) if facts.has_wgmma else AttentionConfig(32, 16, 4, 2)
-    return AttentionConfig(128, 32, 8, 4) if facts.has_wgmma else AttentionConfig(64, 32, 4, 2)
-
-
-def _key_grad_rule(
-    head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
-) -> AttentionConfig:
-    """The two gradients of a tile of keys stay in registers, and the queries stream past."""
-    if itemsize == 4:
-        return AttentionConfig(16, 16, 8, 2)
-    if max(head_dim, head_dim_v) > 128:
-        return AttentionConfig(32, 32, 8, 2 if facts.has_wgmma else 1)
-    return AttentionConfig(32, 128, 8, 3) if facts.has_wgmma else AttentionConfig(32, 64, 8, 2)
-
-
-query_grad_config = Tunable(
-    "attention_query_grad",
-    _query_grad_rule,
-    partial(_backward_alternatives, [(128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)]),
-    _STORED_AS,
-)
-key_grad_config = Tunable(
-    "attention_key_grad",
-    _key_grad_rule,
-    partial(_backward_alternatives, [(64, 128, 8, 2), (64, 128, 8, 3), (32, 64, 4, 3)]),
-    _STORED_AS,
-)
+planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives, STORED_AS)
 
 
 def choose_num_splits(

@@ -8,6 +8,7 @@ from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8
 from fusedops.attention.plan import check_plan_values
+from fusedops.attention.tiling import wants_hopper_kernel
 from fusedops.runtime.gradients import Gradient, Grads, refuse_gradients
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -77,7 +78,14 @@ attention = register(
     Op(
         "_attention",
         reference.attention,
-        [Implementation("fusedops.attention.kernels.forward:attention")],
+        [
+            Implementation(
+                "fusedops.attention.kernels.hopper_forward:attention",
+                supports=wants_hopper_kernel,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.attention.kernels.forward:attention"),
+        ],
         fake=_fake,
         check=check_call,
         check_values=check_call_values,

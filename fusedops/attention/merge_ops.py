@@ -32,7 +32,7 @@ def merge_attention(
 def _check(parts: MergeParts) -> None:
     out_a, lse_a, out_b, lse_b = parts
     check_heads("out_a", out_a, T=None, H=None, Dv=None)
-    check_range("the value head size Dv", out_a.shape[2], 1, 4 * MAX_HEAD_DIM)
+    check_range("the value head size Dv", out_a.shape[2], 1, 2 * MAX_HEAD_DIM)
     check_same_shape("out_b", out_b, "out_a", out_a)
     check_dtype("out_b", out_b, (out_a.dtype,))
     for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):

@@ -2,9 +2,11 @@
 
 The ideas are PackInfer's and FlashInfer's. A *tile* is some query tokens and the keys they see:
 a run of one sequence's tokens, or tokens of several sequences and the prefix that they share. A
-*unit* is a tile for one KV head. The units' costs are laid end to end and cut into equal spans, one
-per worker, and an *item* is the part of a unit inside one span. So long requests are split, and
-short ones packed. Where a token has more than one item, their partial results are merged.
+*unit* is a tile for one KV head. Prefill's units are dealt out whole, in rounds, so that workers
+read the same keys at the same time and find them in L2. The other units' costs are laid end to end
+and cut into spans that bring every worker to the same total, and an *item* is the part of a unit
+inside one span. So long requests are split, and short ones packed. Where a token has more than one
+item, their partial results are merged.
 """
 
 from typing import NamedTuple
@@ -111,8 +113,13 @@ def make_schedule(
     runs = np.concatenate([seqlens_q, group_tokens])
     tiles = _cut_tiles(problem, runs, entries, summary, tile_rows // problem.gqa_group)
     is_shared = summary.prefix_keys[tiles.seq_idx] > 0
-    first_items, items, splits = _assign_to_workers(problem, tiles, is_shared, num_tokens)
+    costs = np.tile(1 + _key_steps(tiles.first_key, tiles.end_key), problem.kv_heads)
+    is_prefill = (seqlens_q[tiles.seq_idx] * problem.gqa_group > tile_rows) & ~is_shared
+    rounds = _deal_prefill(problem, costs, is_prefill)
+    first_items, items, splits = _cut_spans(problem, tiles, costs, rounds, is_shared, num_tokens)
     merges = _list_merges(problem, tiles, entries, columns_of(items, Item), splits, num_tokens)
+    if len(rounds):
+        first_items, items = _put_dealt_first(first_items, items, splits.cumsum()[rounds] - 1)
     workers = np.append(first_items, Totals(len(items), len(merges), num_tokens))
     return Schedule(summary_table, workers, items, entry_table, merges)
 
@@ -155,15 +162,56 @@ def _cut_tiles(
     return Tiles(first_entry, num_entries, seq_idx, first_key, end_key)
 
 
-def _assign_to_workers(
-    problem: Problem, tiles: Tiles, is_shared: np.ndarray, num_tokens: int
+def _deal_prefill(problem: Problem, costs: np.ndarray, is_prefill: np.ndarray) -> np.ndarray:
+    """[rounds, workers] of whole units, for as long as no worker gets more than its share.
+
+    The order is the unplanned kernel's: a sequence's heaviest tile first, for every head.
+    """
+    num_workers, (tiles,) = problem.num_workers, is_prefill.nonzero()
+    units = (tiles[::-1, None] + len(is_prefill) * np.arange(problem.kv_heads)).ravel()
+    rounds = units[: len(units) // num_workers * num_workers].reshape(-1, num_workers)
+    loads, share = np.zeros(num_workers, np.int64), costs.sum() // num_workers
+    for index, dealt in enumerate(rounds):
+        # The heaviest unit goes to the worker that has least.
+        dealt[loads.argsort(kind="stable")] = dealt[(-costs[dealt]).argsort(kind="stable")]
+        loads += costs[dealt]
+        if loads.max() > share:
+            return rounds[:index]
+    return rounds
+
+
+def _put_dealt_first(
+    first_items: np.ndarray, item_table: np.ndarray, dealt_items: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Move each dealt item, of [rounds, workers], ahead of its worker's span."""
+    num_rounds, num_workers = dealt_items.shape
+    workers = first_items.searchsorted(np.arange(len(item_table)), "right") - 1
+    places = np.full(len(item_table), num_rounds)
+    workers[dealt_items] = np.arange(num_workers)
+    places[dealt_items] = np.arange(num_rounds)[:, None]
+    order = np.lexsort((places, workers))
+    return workers[order].searchsorted(np.arange(num_workers)), item_table[order]
+
+
+def _cut_spans(
+    problem: Problem,
+    tiles: Tiles,
+    costs: np.ndarray,
+    rounds: np.ndarray,
+    is_shared: np.ndarray,
+    num_tokens: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each worker's first item, the items, and each unit's number of items. Heads are outermost."""
-    num_tiles = len(tiles.num_entries)
-    costs = np.tile(1 + _key_steps(tiles.first_key, tiles.end_key), problem.kv_heads)
+    """Each span's first item, the items, and each unit's number of items. Heads are outermost.
+
+    A unit that `rounds` has dealt takes no room in a span, and shortens its worker's.
+    """
+    num_tiles, loads = len(tiles.num_entries), costs[rounds].sum(axis=0)
+    cuts = np.arange(problem.num_workers) * costs.sum() // problem.num_workers
+    cuts -= loads.cumsum() - loads
+    costs = costs.copy()
+    costs[rounds] = 0
     ends = costs.cumsum()
     begins = ends - costs
-    cuts = np.arange(problem.num_workers) * costs.sum() // problem.num_workers
     inside = cuts[: cuts.searchsorted(costs.sum())]
     cut_units = ends.searchsorted(inside, "right")
     cut_steps = inside - begins[cut_units] - 1

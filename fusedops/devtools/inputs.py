@@ -12,6 +12,7 @@ from fusedops.attention.ops import AttentionPlan, plan_attention
 from fusedops.comm.memory import bytes_needed, regions_of
 from fusedops.comm.ops import Communicator
 from fusedops.devtools.shapes import ModelShape
+from fusedops.runtime.launch import device_facts
 from fusedops.runtime.sizes import ceil_div
 
 
@@ -24,6 +25,12 @@ class PagedBatch(NamedTuple):
     page_table: Tensor
     cu_seqlens_q: Tensor
     seqlens_k: Tensor
+
+    def with_fp8_cache(self) -> "PagedBatch":
+        """In e4m3, or in e5m2 on a card without it."""
+        has_e4m3 = device_facts(self.q).has_e4m3
+        dtype = torch.float8_e4m3fn if has_e4m3 else torch.float8_e5m2
+        return self._replace(k_cache=self.k_cache.to(dtype), v_cache=self.v_cache.to(dtype))
 
 
 class Inputs:

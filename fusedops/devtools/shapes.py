@@ -22,6 +22,8 @@ class ModelShape:
 
 LLAMA_3_8B = ModelShape("llama-3-8b", 4096, 14336, 32, 8)
 LLAMA_3_70B = ModelShape("llama-3-70b", 8192, 28672, 64, 8)
+LLAMA_3_2_1B = ModelShape("llama-3.2-1b", 2048, 8192, 32, 8, 64)
+GEMMA_3_12B = ModelShape("gemma-3-12b", 3840, 15360, 16, 8, 256, qk_norm=True, vocab=262208)
 QWEN3_30B_A3B = ModelShape("qwen3-30b-a3b", 2048, 768, 32, 4, 128, 128, 8, True, 151936)
 MIXTRAL_8X7B = ModelShape("mixtral-8x7b", 4096, 14336, 32, 8, 128, 8, 2, vocab=32000)
 # Small enough for the interpreter, to rehearse what a GPU would run.
@@ -31,6 +33,5 @@ SMALL = ModelShape(
     "small", 1024, 256, 8, 2, 128, 8, 2, True, 5000, max_length=1100, max_sequences=8
 )
 
-MODELS = {
-    shape.name: shape for shape in (LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B_A3B, MIXTRAL_8X7B, TINY)
-}
+_DENSE = LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_2_1B, GEMMA_3_12B
+MODELS = {shape.name: shape for shape in (*_DENSE, QWEN3_30B_A3B, MIXTRAL_8X7B, TINY)}

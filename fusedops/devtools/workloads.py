@@ -186,13 +186,22 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
             paged_attention, *batch, causal=True, plan=make.plan(batch) if planned else None
         )
 
+    def fp8_decode(make: Inputs) -> Call:
+        batch = batch_of(128, 1, 2048, 16, make).with_fp8_cache()
+        return partial(paged_attention, *batch, causal=True)
+
     def paged_training(make: Inputs) -> Call:
         batch = batch_of(4, 1024, 2048, 16, make)
         indices: dict[str, Any] = dict(zip(batch._fields[3:], batch[3:], strict=True))
         return with_backward(partial(paged_attention, **indices, causal=True), *batch[:3])
 
-    def packed_training(make: Inputs) -> Call:
-        attend = partial(packed_attention, cu_seqlens_q=make.boundaries([tokens]), causal=True)
+    def packed_training(is_deterministic: bool, make: Inputs) -> Call:
+        attend = partial(
+            packed_attention,
+            cu_seqlens_q=make.boundaries([tokens]),
+            causal=True,
+            batch_invariant=is_deterministic,
+        )
         counts = model.q_heads, model.kv_heads, model.kv_heads
         return with_backward(attend, *(make.normal(tokens, n, model.head_dim) for n in counts))
 
@@ -201,13 +210,15 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
         lse = partial(make.normal, tokens, model.q_heads, dtype=torch.float32)
         return with_backward(merge_attention, out(), lse(), out(), lse())
 
+    # The tuner goes in this order, and only it can turn on the Gluon kernel for prefill.
+    yield Workload("packed_attention", model, "train", partial(packed_training, False))
     # Sequences, queries, keys and the page size.
     for case, sizes, planned in (
+        ("prefill", (1, 4096, 4096, 16), False),
+        ("prefill-pages-of-128", (1, 4096, 4096, 128), False),
         ("decode", (128, 1, 2048, 16), False),
         ("decode-split", (1, 1, 32768, 16), False),
         ("short-chunks", (64, 8, 2048, 16), False),
-        ("prefill", (1, 4096, 4096, 16), False),
-        ("prefill-pages-of-128", (1, 4096, 4096, 128), False),
         ("planned-decode", (128, 1, 2048, 16), True),
         ("planned-short-chunks", (64, 8, 2048, 16), True),
         ("planned-prefill", (4, 512, 2048, 16), True),
@@ -215,7 +226,8 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
         yield Workload(
             "paged_attention", model, case, partial(paged, sizes, planned), sizes[1] * group
         )
-    yield Workload("packed_attention", model, "train", packed_training)
+    yield Workload("paged_attention", model, "decode-fp8", fp8_decode, group)
+    yield Workload("packed_attention", model, "train-deterministic", partial(packed_training, True))
     yield Workload("paged_attention", model, "train", paged_training)
     yield Workload("merge_attention", model, "train", merge)
 

@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 
 @functools.lru_cache(maxsize=None, typed=True)
 def constants(spec: Any, **values: float | str) -> Any:
     """Fill the NamedTuple `spec` with compile-time constants, to pass them as one argument."""
+    import triton.language as tl
+
     return spec(**{name: tl.constexpr(value) for name, value in values.items()})
 
 

@@ -20,6 +20,11 @@ class DeviceFacts(NamedTuple):
         return self.arch.startswith("sm_")
 
     @property
+    def runs_ptx(self) -> bool:
+        """Whether kernels may hold inline PTX."""
+        return self.is_nvidia and self.name != INTERPRETER.name
+
+    @property
     def capability(self) -> int:
         """An NVIDIA card's compute capability, such as 90 for sm_90."""
         return int(self.arch.removeprefix("sm_"))
@@ -39,8 +44,12 @@ class DeviceFacts(NamedTuple):
         """Whether tensor cores read tiles from registers, as on Ampere, Ada and the RTX 50s."""
         return self.is_nvidia and not (self.has_wgmma or self.has_tensor_memory)
 
+    @property
+    def has_e4m3(self) -> bool:
+        return not self.is_nvidia or self.capability >= 89
+
     def check_supports(self, name: str, dtype: torch.dtype) -> None:
-        if dtype == torch.float8_e4m3fn and self.is_nvidia and self.capability < 89:
+        if dtype == torch.float8_e4m3fn and not self.has_e4m3:
             raise TypeError(
                 f"{name} has dtype {dtype}, which {self.arch} can't convert: use torch.float8_e5m2"
             )

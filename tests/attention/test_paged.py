@@ -34,6 +34,8 @@ def test_prefill_chunks_and_decode_in_one_batch(backend, dtype, causal):
         ((9, 3), (64, 64), 128),
         ((2, 1), (192, 128), 5),
         ((2, 1), (256, 256), 64),
+        ((2, 1), (192, 192), 128),
+        ((2, 1), (512, 512), 16),
         ((40, 1), (8, 8), 16),
     ],
     ids=str,
@@ -155,6 +157,27 @@ def test_fp8_cache(backend, fp8):
         )[0],
         q, gradients=True,
     )  # fmt: skip
+
+
+@every_fp8
+@pytest.mark.parametrize(
+    ("dtype", "dims"), [(torch.bfloat16, (128, 64)), (torch.float16, (64, 64))], ids=str
+)
+def test_decode_from_an_fp8_cache_with_queries_of_any_size(kernels, fp8, dtype, dims):
+    q, k_cache, v_cache, *indices = paged_inputs(
+        [(1, 300), (2, 70), (1, 9)], dims=dims, dtype=dtype
+    )
+    k_cache, v_cache = k_cache.to(fp8), v_cache.to(fp8)
+    # In bf16, far above and far below what fp16 holds. The scale makes up for it.
+    for size in (1.0, 2.0**40, 2.0**-40) if dtype == torch.bfloat16 else (1.0,):
+        options = {"causal": True, "scale": 0.1 / size}
+        check_against_plain(
+            lambda q: paged_attention(q, k_cache, v_cache, *indices, **options),  # noqa: B023
+            lambda q: plain_paged(
+                q, k_cache.to(q.dtype), v_cache.to(q.dtype), *indices, **options  # noqa: B023
+            )[0],
+            q * size,
+        )  # fmt: skip
 
 
 def test_batch_invariant_bits(backend):

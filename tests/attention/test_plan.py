@@ -1,3 +1,6 @@
+import functools
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -153,13 +156,36 @@ def test_workers_finish_together(model, kind, requests):
     assert max(work) <= 1.1 * sum(work) / 132
 
 
+def test_prefill_workers_read_their_keys_in_step():
+    """A model of L2: every worker reads 64 keys per step, and a quarter of all the keys fit."""
+    tokens, heads = 8192, LLAMA_3_8B.kv_heads
+    make = Inputs("meta")
+    batch = make.paged_batch(LLAMA_3_8B, [tokens], [tokens], 16)
+    plan = plan_for((*batch[:3], *make._host_indices), num_workers=132)
+    reads = [
+        [
+            (head, block)
+            for _, _, head, _, first_key, end_key, _, _ in plan._items[first:end].tolist()
+            for block in range(first_key // 64, -(-end_key // 64))
+        ]
+        for first, end in itertools.pairwise(plan._workers[:133].tolist())
+    ]
+    cache = functools.lru_cache(heads * tokens // 64 // 4)(lambda block: None)
+    for step in itertools.zip_longest(*reads):
+        for block in filter(None, step):
+            cache(block)
+    hits, misses, *_ = cache.cache_info()
+    assert misses / (hits + misses) <= 0.15
+    assert max(plan.work) <= 1.01 * sum(plan.work) / 132
+
+
 def test_work_is_what_the_interpreter_counts(kernels):
     inputs = [x.cpu() for x in mixed_batch(padding=0)]
     plan = plan_for(inputs, num_workers=9)
     with counted() as launches:
         paged_attention(*inputs, causal=True, plan=plan)
     attention, _merge = launches
-    flops_a_step, bytes_an_item = 4 * 128 * 64 * 32, 8 * 4
+    flops_a_step, bytes_an_item = 4 * 128 * 64 * 32, 12 * 4  # four fields are read again
     assert plan.work == [
         work.flops / flops_a_step + work.loaded["items"] / bytes_an_item
         for work in attention.programs.values()

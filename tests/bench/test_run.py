@@ -106,11 +106,16 @@ def test_a_loss_is_published_like_a_win(path, tmp_path):
 
 def test_a_report_says_which_targets_are_met(path):
     gemm, engine = "w4a4_linear/llama-3-8b/down", "engine/llama-3-8b/decode, a token"
+    prefill = "packed_attention/llama-3-8b/prefill"
     rows = [
         row("fusedops", 3, "ceiling/copy", "ceilings"),
         row("fusedops", 4, engine, "engine", size=1),
         *(row("fusedops", 2, gemm, "gemm", size=size) for size in (16, 4096)),
         row("cublas-bf16", 7, gemm, "gemm", size=16),
+        row("fusedops", 2, prefill, "attention", size=8192) | {"flops": 1.4e9},
+        row("sdpa-cudnn", 3, prefill, "attention", size=8192),
+        row("fusedops", 12, f"{prefill}-train", "attention", size=8192),
+        row("sdpa-cudnn", 11, f"{prefill}-train", "attention", size=8192),
     ]
     with store.updating(path) as results:
         results["rows"] = {str(index): each for index, each in enumerate(rows)}
@@ -118,6 +123,8 @@ def test_a_report_says_which_targets_are_met(path):
     assert "| 16 | 3.00x cublas-bf16 | 3.50x cublas-bf16 | yes |" in report
     assert "| 4096 | 1.60x cublas-bf16 | unmeasured |" in report
     assert "| 1 | 80% of the ceiling | 75% of the ceiling | no |" in report
+    assert "| 685 TFLOP/s | 700 TFLOP/s | yes |" in report
+    assert "| 0.80x sdpa-cudnn in backward | no |" in report
 
 
 def test_the_performance_page_is_generated_from_the_kept_results():

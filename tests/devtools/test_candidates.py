@@ -85,8 +85,8 @@ def decode(make):
 @pytest.mark.parametrize(
     ("prepare", "expected"),
     [
-        (packed, {"tma", "head_major"}),
-        (paged, {"tma", "head_major"}),
+        (packed, {"tma", "head_major", "warp_specialize"}),
+        pytest.param(paged, {"tma", "head_major"}, marks=pytest.mark.slow),
         (grouped, GROUPED),
         (experts, GROUPED),
         (experts_in_decode, {"tma", "use_pdl"}),
@@ -125,7 +125,7 @@ def test_each_schedule_gives_the_rules_result(kernels, monkeypatch, prepare, exp
 
 
 COMPILED = (
-    "paged_attention/qwen3-30b-a3b/prefill-pages-of-128",
+    pytest.param("paged_attention/qwen3-30b-a3b/prefill-pages-of-128", marks=pytest.mark.slow),
     "paged_attention/qwen3-30b-a3b/planned-decode",
     "fused_moe/qwen3-30b-a3b/8192-tokens-forward",
     "w4a4_linear/qwen3-30b-a3b/1-tokens",

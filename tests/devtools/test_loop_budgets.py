@@ -12,8 +12,10 @@ from fusedops.devtools.workloads import select_workloads
 COUNTS = Path(__file__).parents[2] / "bench/results/counts.json"
 # Instructions a thread, about 3% above the most that Triton 3.6 to 3.8 give.
 BUDGETS = {
-    "packed_attention/llama-3-8b/train": {
-        "attention": 368,
+    # Forward takes 128 keys in a step, and backward five GEMMs.
+    "packed_attention/llama-3-8b/train": {"attention": 490, "attention_key_grad": 396},
+    "packed_attention/llama-3-8b/train-deterministic": {
+        "attention": 376,
         "attention_query_grad": 216,
         "attention_key_grad": 315,
     },
@@ -59,14 +61,16 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name):
         assert binary.compiled.metadata.num_stages >= 3
         if binary.uses_wgmma:
             # No conversion of layouts through shared memory, and no wait after every wgmma.
-            assert not [op for op in loop if op.startswith("STS")], kernel
+            # One-pass backward must store dS there, as an operand of the dQ GEMM.
+            if not any(op.startswith("RED") for op in loop):
+                assert not [op for op in loop if op.startswith("STS")], kernel
             wgmmas = sum(count for op, count in loop.items() if "GMMA" in op)
             assert 2 * loop["WARPGROUP.DEPBAR.LE"] <= wgmmas, kernel
 
 
 # The LM head's peers run cuBLAS, whose code is not counted.
 @pytest.mark.parametrize(
-    "name", [name for name in BUDGETS if name.endswith("train") and "entropy" not in name]
+    "name", [name for name in BUDGETS if "train" in name and "entropy" not in name]
 )
 def test_a_gemm_takes_fewer_instructions_than_the_peers(name):
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}

@@ -42,6 +42,11 @@ def each(workloads):
     return pytest.mark.parametrize("workload", workloads, ids=lambda workload: workload.name)
 
 
+def slow_unless(is_quick, workloads):
+    params = [pytest.param(w, marks=() if is_quick(w) else pytest.mark.slow) for w in workloads]
+    return pytest.mark.parametrize("workload", params, ids=lambda workload: workload.name)
+
+
 def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
     """Compiling fails by itself if a kernel needs more shared memory than the card has."""
     with compile_for(arch) as binaries:
@@ -72,11 +77,13 @@ def check_for_hopper(workload, needs_wgmma=True):
             assert binary.bulk_load_share >= 0.5, binary.name
 
 
-# These take long to compile, and Llama's cross-entropy has the same main loops.
-OTHER_HEADS = [w for w in MAIN if w.family == "loss" and "entropy/llama" not in w.name]
+def is_representative(workload):
+    """Qwen3 is there for its experts, and `linear_logprobs` has cross-entropy's main loops."""
+    is_llama = workload.model is LLAMA_3_8B
+    return workload.family == "moe" or (is_llama and workload.op != "linear_logprobs")
 
 
-@each([workload for workload in MAIN if workload not in OTHER_HEADS])
+@slow_unless(is_representative, MAIN)
 def test_sm_90(workload):
     check_for_hopper(workload)
 
@@ -86,19 +93,30 @@ def attention_at(head_dim):
     return [w for w in workloads(model) if w.op.startswith("pa") and "-of-128" not in w.case]
 
 
-@each(attention_at(64) + attention_at(256))
+@slow_unless(lambda w: w.case in ("decode", "prefill"), attention_at(64) + attention_at(256))
 def test_sm_90_at_other_head_sizes(workload):
-    # At 256, the two gradients of 64 keys are more than the registers hold.
-    check_for_hopper(workload, (workload.model.head_dim, workload.case) != (256, "train"))
+    case = workload.case if workload.model.head_dim == 256 else None
+    if case not in ("train", "planned-prefill"):
+        check_for_hopper(workload, needs_wgmma=case != "train-deterministic")
+        return
+    # Accumulators take half the registers here. What spills stays out of the main loop.
+    for binary in compiled(workload):
+        assert binary.spill_bytes <= 256, binary.name
+        if binary.tensor_loops:
+            assert binary.uses_wgmma, binary.name
+            assert not [op for op in binary.main_loop if op.startswith(("LDL", "STL"))]
 
 
-@each(select_workloads(["qwen3-30b-a3b"], ["attention", "moe"]))
+@slow_unless(
+    lambda w: "1-tokens" in w.case or w.case == "decode",
+    select_workloads(["qwen3-30b-a3b"], ["attention", "moe"]),
+)
 def test_sm_90_in_fp32(workload):
     assert [b.name for b in compiled(workload, dtype=torch.float32) if b.spill_bytes] == []
 
 
 @pytest.mark.slow
-@each(OTHER_HEADS + workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
+@each(workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
 def test_sm_90_at_larger_models(workload):
     check_for_hopper(workload)
 
@@ -211,6 +229,7 @@ def test_e4m3_is_refused_by_name_where_the_card_lacks_it():
             fusedops.append_kv(k, k, cache, cache, make.indices([0]))
 
 
+@pytest.mark.slow
 def test_200_batches_need_a_small_fixed_set_of_binaries():
     model, make, rng = QWEN3_30B_A3B, Inputs("meta"), random.Random(0)
     experts = make.weight(128, 1536, 2048), make.weight(128, 2048, 768)

@@ -61,7 +61,8 @@ VERSION_1 = {
 
 @pytest.fixture(autouse=True)
 def every_tunable():
-    for module in (*(f"{family}.configs" for family in FAMILIES), "runtime.pdl"):
+    others = "runtime.pdl", "attention.backward_configs"
+    for module in (*(f"{family}.configs" for family in FAMILIES), *others):
         importlib.import_module(f"fusedops.{module}")
 
 

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.simulator
 
 # Only the tuner picks these. tests/devtools/test_candidates.py runs them.
 OPT_IN = {
+    "attention_hopper_kernel",
     *("widen_kernel", "w4a4_widened_kernel", "w4a4_hopper_kernel"),
     *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
 }

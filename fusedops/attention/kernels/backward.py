@@ -1,54 +1,92 @@
-"""Attention backward: one kernel for dQ, and then one for dK and dV.
+"""Attention backward's launches.
 
-Each kernel recomputes the scores and owns its outputs, so packed attention needs no atomics.
+By default one pass of five GEMMs gives dQ, dK and dV, and programs add into fp32 with atomics. In
+deterministic mode dQ has a kernel of its own, for seven GEMMs, and each result has one writer.
 """
 
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedops.attention.backward_configs import choose_row_splits, key_grad_config, one_pass_config
 from fusedops.attention.call import AttentionCall, AttentionGrads
-from fusedops.attention.configs import key_grad_config, query_grad_config
-from fusedops.attention.kernels.heads import token_heads
-from fusedops.attention.kernels.key_grad import RowInputs, attention_key_grad_kernel
-from fusedops.attention.kernels.operands import as_cache, head_class, operands_of, spec_for
-from fusedops.attention.kernels.query_grad import attention_query_grad_kernel
+from fusedops.attention.configs import AttentionConfig
+from fusedops.attention.kernels.delta import RowInputs, compute_delta
+from fusedops.attention.kernels.key_grad import attention_key_grad_kernel
+from fusedops.attention.kernels.operands import as_cache, operands_of, spec_for
+from fusedops.attention.kernels.query_grad import query_grad
 from fusedops.attention.kernels.varlen import count_tiles
+from fusedops.attention.tiling import head_class, max_keys_of
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
+
+
+class _KeyPass(NamedTuple):
+    """What every launch of the dK/dV kernel in one backward shares."""
+
+    call: AttentionCall
+    inputs: RowInputs
+    config: AttentionConfig
+    dq_acc: Tensor | None  # fp32, and without the softmax scale; None if dQ has its own kernel
+    num_splits: int
 
 
 def attention_backward(
     call: AttentionCall, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor,
     needs_kv: bool,
 ) -> AttentionGrads:
-    operands, sizes = operands_of(call)
-    q, kv_heads = call.q, call.k.shape[-2]
-    grad_q, sink_terms = q.new_empty(q.shape), lse.new_empty(lse.shape)
-    inputs = RowInputs(token_heads(grad_out), lse.new_empty(lse.shape), lse.new_empty(lse.shape))
-    config = query_grad_config(*head_class(call), device_facts(q))
-    num_rows = len(q) * (q.shape[1] // kv_heads)
-    launch(
-        attention_query_grad_kernel,
-        (count_tiles(num_rows, call.batch, config.block_m) * kv_heads,),
-        grad_q, inputs.lse, inputs.delta, sink_terms, token_heads(out), lse.contiguous(),
-        inputs.grad_out, grad_lse.contiguous(), operands, spec_for(call, config), *sizes,
-        **gemm_options(config),
-    )
+    q = call.q
+    inputs, sink_terms = compute_delta(out, lse, grad_out, grad_lse, call.sinks)
     grad_sinks = q.new_empty(0) if call.sinks is None else column_sum(sink_terms, call.sinks.dtype)
     if not needs_kv:
-        grad_k, grad_v = q.new_empty(0), q.new_empty(0)
-    elif call.page_table is None:
-        grad_k, grad_v = call.k.new_empty(call.k.shape), call.v.new_empty(call.v.shape)
-        _launch_key_grad(call, inputs, [grad_k, grad_v], None, range(call.batch))
+        return AttentionGrads(query_grad(call, inputs), q.new_empty(0), q.new_empty(0), grad_sinks)
+
+    key_pass = _plan_key_pass(call, inputs)
+    grad_k, grad_v = _packed_grads(key_pass) if call.page_table is None else _cache_grads(key_pass)
+    if key_pass.dq_acc is None:
+        grad_q = query_grad(call, inputs)
     else:
-        grad_k, grad_v = _cache_grads(call, inputs)
+        grad_q = torch.mul(key_pass.dq_acc, call.softmax_scale, out=q.new_empty(q.shape))
     return AttentionGrads(grad_q, grad_k, grad_v, grad_sinks)
 
 
-def _cache_grads(call: AttentionCall, inputs: RowInputs) -> list[Tensor]:
+def _is_deterministic(call: AttentionCall) -> bool:
+    return call.batch_invariant or torch.are_deterministic_algorithms_enabled()
+
+
+def _plan_key_pass(call: AttentionCall, inputs: RowInputs) -> _KeyPass:
+    q, facts = call.q, device_facts(call.q)
+    is_deterministic = _is_deterministic(call)
+    config = None if is_deterministic else one_pass_config(*head_class(call), facts)
+    if config is not None and config.one_pass:
+        dq_acc = q.new_zeros(q.shape, dtype=torch.float32)
+    else:
+        config, dq_acc = key_grad_config(*head_class(call), facts), None
+    if is_deterministic:
+        return _KeyPass(call, inputs, config, None, 1)
+    kv_heads = call.k.shape[-2]
+    num_keys = max_keys_of(call) * (1 if call.page_table is None else call.batch)
+    num_tiles = max(ceil_div(num_keys, config.block_n), call.batch) * kv_heads
+    rows_per_sequence = len(q) * (q.shape[1] // kv_heads) // max(call.batch, 1)
+    splits = choose_row_splits(num_tiles, rows_per_sequence, facts)
+    return _KeyPass(call, inputs, config, dq_acc, splits)
+
+
+def _packed_grads(key_pass: _KeyPass) -> list[Tensor]:
+    call = key_pass.call
+    if key_pass.num_splits == 1:
+        grads = [x.new_empty(x.shape) for x in (call.k, call.v)]
+    else:
+        grads = [x.new_zeros(x.shape, dtype=torch.float32) for x in (call.k, call.v)]
+    _launch_key_grad(key_pass, grads, None, range(call.batch))
+    return [grad.to(call.k.dtype) for grad in grads]
+
+
+def _cache_grads(key_pass: _KeyPass) -> list[Tensor]:
     """The KV cache's gradients, accumulated in fp32 in no more pages than the table names."""
+    call = key_pass.call
     assert call.page_table is not None
     caches, table = (call.k, call.v), call.page_table
     num_pages = len(call.k)
@@ -64,10 +102,10 @@ def _cache_grads(call: AttentionCall, inputs: RowInputs) -> list[Tensor]:
     size = min(num_pages, table.numel())
     accs = [cache.new_zeros(size, *cache.shape[1:], dtype=torch.float32) for cache in caches]
 
-    # Atomics add in any order, unless each launch has a single sequence.
-    step = 1 if torch.are_deterministic_algorithms_enabled() else call.batch
+    # Sequences may share a page, and then add in any order unless each has a launch of its own.
+    step = 1 if _is_deterministic(call) else call.batch
     for first in range(0, call.batch, step):
-        _launch_key_grad(call, inputs, accs, grad_table, range(first, first + step))
+        _launch_key_grad(key_pass, accs, grad_table, range(first, first + step))
     grads = [acc.to(call.k.dtype) for acc in accs]
     if not is_compact:
         return grads
@@ -78,19 +116,19 @@ def _cache_grads(call: AttentionCall, inputs: RowInputs) -> list[Tensor]:
 
 
 def _launch_key_grad(
-    call: AttentionCall, inputs: RowInputs, grads: list[Tensor], grad_table: Tensor | None,
-    sequences: range,
+    key_pass: _KeyPass, grads: list[Tensor], grad_table: Tensor | None, sequences: range
 ) -> None:
+    call, inputs, config, dq_acc, num_splits = key_pass
     operands, sizes = operands_of(call)
-    config = key_grad_config(*head_class(call), device_facts(call.q))
     if grad_table is None:
         tiles = count_tiles(sizes.max_keys, call.batch, config.block_n)
     else:
         tiles = len(sequences) * ceil_div(sizes.max_keys, config.block_n)
     launch(
         attention_key_grad_kernel,
-        (tiles * call.k.shape[-2],),
-        *map(as_cache, grads), grad_table, inputs, operands, spec_for(call, config),
-        0 if grad_table is None else grad_table.shape[1], sequences.start, len(sequences), *sizes,
-        **gemm_options(config),
+        (tiles * call.k.shape[-2] * num_splits,),
+        *map(as_cache, grads), dq_acc, grad_table, inputs, operands, spec_for(call, config),
+        0 if grad_table is None else grad_table.shape[1], sequences.start, len(sequences),
+        num_splits, *sizes,
+        ADDS=grad_table is not None or num_splits > 1, **gemm_options(config),
     )

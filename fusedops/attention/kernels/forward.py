@@ -12,11 +12,8 @@ from torch import Tensor
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.configs import (
     MIN_KEYS_PER_SPLIT,
-    AttentionConfig,
-    attention_config,
-    choose_block_m,
-    choose_num_splits,
 )
+from fusedops.attention.kernels.head_tiles import store_rows
 from fusedops.attention.kernels.kv_tiles import view_kv
 from fusedops.attention.kernels.merge_splits import merge_splits
 from fusedops.attention.kernels.online_softmax import attend
@@ -25,31 +22,20 @@ from fusedops.attention.kernels.operands import (
     Sizes,
     Spec,
     flat_rows,
-    head_class,
-    operands_of,
-    spec_for,
-    store_rows,
+    forward_arguments,
 )
 from fusedops.attention.kernels.varlen import (
     count_tiles,
+    describe_rows,
     find_query_tile,
     keys_of_tile,
-    rows_of_tile,
+    range_of_split,
 )
+from fusedops.attention.tiling import choose_tiling
 from fusedops.runtime.launch import device_facts, gemm_options, launch
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import uniform
 
 _MIN_KEYS_PER_SPLIT = tl.constexpr(MIN_KEYS_PER_SPLIT)
-
-
-@triton.jit
-def keys_of_split(first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """This program's part of the keys in [first, end), cut at whole blocks."""
-    base = first // BLOCK_N * BLOCK_N
-    length = tl.maximum(tl.cdiv(end - base, tl.num_programs(1)), _MIN_KEYS_PER_SPLIT)
-    length = tl.cdiv(length, BLOCK_N) * BLOCK_N
-    start = base + tl.program_id(1) * length
-    return tl.maximum(start, first), tl.minimum(start + length, end)
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -64,14 +50,18 @@ def attention_kernel(
     seq, first_row, kv_head = find_query_tile(operands, sizes, spec)
     if first_row >= seq.seqlen_q * spec.GQA_GROUP:
         return
-    rows = rows_of_tile(seq, first_row, kv_head, spec)
+    rows = describe_rows(seq, first_row + tl.arange(0, spec.BLOCK_M), kv_head, spec)
     first_key, end_key, first_unmasked, end_unmasked = keys_of_tile(seq, first_row, sizes, spec)
-    first_key, end_key = keys_of_split(first_key, end_key, spec.BLOCK_N)
+    first_key, end_key = range_of_split(
+        first_key, end_key, tl.program_id(1), tl.num_programs(1), spec.BLOCK_N, _MIN_KEYS_PER_SPLIT
+    )
     kv = view_kv(operands, sizes, seq.idx, seq.k_start, kv_head, first_key, end_key)
     has_sink = (seq.idx < batch) & (tl.program_id(1) == 0)  # only one split may count it
     tile_out, tile_lse = attend(
         operands, sizes, rows, kv_head, kv, first_unmasked, end_unmasked, has_sink, spec
     )
+    # Described anew, from a value that the compiler can't match, the rows hold no registers above.
+    rows = describe_rows(seq, uniform(first_row) + tl.arange(0, spec.BLOCK_M), kv_head, spec)
     out_rows = flat_rows(rows, spec) * tl.num_programs(1) + tl.program_id(1)  # [BLOCK_M]
     tl.store(lse + out_rows, tile_lse, rows.mask)
     store_rows(out, out_rows, rows.mask, tile_out, spec.HEAD_DIM_V)
@@ -82,8 +72,8 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     num_tokens, q_heads, _ = q.shape
     kv_heads, head_dim_v = call.v.shape[-2:]
     num_rows = num_tokens * (q_heads // kv_heads)  # per KV head
-    operands, sizes = operands_of(call)
-    config, splits = _choose_tiling(call, num_rows, sizes.max_keys)
+    config, splits = choose_tiling(call, device_facts(q))
+    operands, spec, sizes = forward_arguments(call, config)
 
     shape = (num_tokens, q_heads) if splits == 1 else (num_tokens, q_heads, splits)
     out = q.new_empty(*shape, head_dim_v, dtype=q.dtype if splits == 1 else torch.float32)
@@ -91,21 +81,6 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     launch(
         attention_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads, splits),
-        out, lse, operands, spec_for(call, config), *sizes, **gemm_options(config),
+        out, lse, operands, spec, *sizes, **gemm_options(config),
     )
     return (out, lse) if splits == 1 else merge_splits(out, lse, q.dtype)
-
-
-def _choose_tiling(
-    call: AttentionCall, num_rows: int, max_keys: int
-) -> tuple[AttentionConfig, int]:
-    """The tile sizes, and the number of KV splits."""
-    facts, num_tokens = device_facts(call.q), len(call.q)
-    if call.batch_invariant:
-        # Both set the order of the sums, so neither may depend on the batch.
-        return attention_config(64, *head_class(call), facts), 1
-    config = attention_config(choose_block_m(num_rows, call.batch), *head_class(call), facts)
-    num_tiles = max(ceil_div(num_rows, config.block_m), min(call.batch, num_tokens))
-    if call.window_left >= 0:
-        max_keys = min(max_keys, call.window_left + num_tokens)
-    return config, choose_num_splits(num_tiles * call.v.shape[-2], max_keys, config, facts)

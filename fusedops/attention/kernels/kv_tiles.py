@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedops.attention.kernels.fp8_cache import unpack_pairs
+from fusedops.attention.kernels.head_tiles import feature_offsets
 from fusedops.attention.kernels.operands import Operands, Sizes, Spec
 
 
@@ -46,27 +48,36 @@ def load_page_ids(kv: KvView, n_block: tl.tensor, spec: Spec) -> tl.tensor:
     start = n_block * spec.BLOCK_N
     if spec.PAGE_SIZE == 0:
         page_ids = start  # unused
+    elif spec.PAGE_SIZE % spec.BLOCK_N == 0:
+        page_ids = load_page_id(kv, start, start < kv.end, spec)
+    elif spec.BLOCK_N % spec.PAGE_SIZE == 0:
+        # One load for each page, and not for each key, takes fewer registers.
+        starts = start + spec.PAGE_SIZE * tl.arange(0, spec.BLOCK_N // spec.PAGE_SIZE)
+        mask = starts < kv.end
+        if spec.SLIDING_WINDOW:
+            mask &= starts + spec.PAGE_SIZE > kv.first
+        page_ids = load_page_id(kv, starts, mask, spec)[:, None]
+        page_ids = tl.broadcast_to(page_ids, (page_ids.shape[0], spec.PAGE_SIZE))
+        page_ids = tl.reshape(page_ids, (spec.BLOCK_N,))
     else:
-        pointer, stride = kv.page_table
-        if spec.PAGE_SIZE % spec.BLOCK_N == 0:
-            offs_n = start
-            mask = start < kv.end
-        else:
-            offs_n = start + tl.arange(0, spec.BLOCK_N)
-            mask = offs_n < kv.end
-            if spec.SLIDING_WINDOW:
-                mask &= offs_n >= kv.first
-        column = (offs_n.to(tl.uint32) // spec.PAGE_SIZE).to(tl.int32)
-        page_ids = tl.load(pointer + column * stride, mask, other=0)
+        keys = block_keys(n_block, spec)
+        page_ids = load_page_id(kv, keys, may_read(kv, keys, spec), spec)
     return page_ids
 
 
 @triton.jit
+def load_page_id(kv: KvView, keys: tl.tensor, mask: tl.tensor, spec: Spec) -> tl.tensor:
+    pointer, stride = kv.page_table
+    column = (keys.to(tl.uint32) // spec.PAGE_SIZE).to(tl.int32)
+    return tl.load(pointer + column * stride, mask, other=0)
+
+
+@triton.jit
 def tile_pointers(
-    cache: tl.tuple, kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, spec: Spec,
-    BLOCK: tl.constexpr,
+    cache: tl.tuple, kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, offs_d: tl.tensor,
+    spec: Spec,
 ) -> tl.tensor:
-    """[BLOCK_N, BLOCK] pointers into `cache`, which is `kv.k` or `kv.v`."""
+    """Pointers to the features `offs_d` of a block of keys in `cache`, which is kv.k or kv.v."""
     pointer, page_stride, slot_stride, feature_stride = cache
     lanes = tl.arange(0, spec.BLOCK_N)
     start = n_block * spec.BLOCK_N
@@ -74,8 +85,7 @@ def tile_pointers(
         pointer += start.to(tl.int64) * page_stride
         offsets = lanes.to(tl.int64) * page_stride
     else:
-        # As unsigned, one minimum keeps both a negative id and a large one inside the cache.
-        page_offsets = tl.minimum(page_ids.to(tl.uint32), kv.last_page).to(tl.int64) * page_stride
+        page_offsets = clamp_page_ids(page_ids, kv) * page_stride
         # The first two cases keep the slots' arithmetic out of the loop.
         if spec.PAGE_SIZE % spec.BLOCK_N == 0:
             pointer += page_offsets + (start % spec.PAGE_SIZE).to(tl.int64) * slot_stride
@@ -84,22 +94,44 @@ def tile_pointers(
             offsets = page_offsets + (lanes % spec.PAGE_SIZE).to(tl.int64) * slot_stride
         else:
             offsets = page_offsets + ((start + lanes) % spec.PAGE_SIZE).to(tl.int64) * slot_stride
-    return pointer + offsets[:, None] + tl.arange(0, BLOCK)[None, :].to(tl.int64) * feature_stride
+    return pointer + offsets[:, None] + offs_d.to(tl.int64) * feature_stride
 
 
 @triton.jit
-def tile_mask(
-    kv: KvView, n_block: tl.tensor, spec: Spec, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tensor:
-    """Masks a head's padding, and if MASKED also the keys outside [kv.first, kv.end)."""
-    mask = tl.arange(0, BLOCK)[None, :] < DIM
-    if MASKED:
-        offs_n = n_block * spec.BLOCK_N + tl.arange(0, spec.BLOCK_N)[:, None]
-        mask &= offs_n < kv.end
-        if spec.SLIDING_WINDOW:
-            mask &= offs_n >= kv.first
+def clamp_page_ids(page_ids: tl.tensor, kv: KvView) -> tl.tensor:
+    """As unsigned, one minimum keeps both a negative id and a large one inside the cache."""
+    return tl.minimum(page_ids.to(tl.uint32), kv.last_page).to(tl.int64)
+
+
+@triton.jit
+def may_read(kv: KvView, offs_n: tl.tensor, spec: Spec) -> tl.tensor:
+    """Whether each key is in [kv.first, kv.end)."""
+    mask = offs_n < kv.end
+    if spec.SLIDING_WINDOW:
+        mask &= offs_n >= kv.first
     return mask
+
+
+@triton.jit
+def block_keys(n_block: tl.tensor, spec: Spec) -> tl.tensor:
+    return n_block * spec.BLOCK_N + tl.arange(0, spec.BLOCK_N)
+
+
+@triton.jit
+def load_keys(
+    cache: tl.tuple, kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, spec: Spec,
+    DIM: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Load a head tile [BLOCK_N, DIM] of K or V. If MASKED, keys that can't be read are zeros."""
+    tile: tl.tuple = ()
+    offs_d = feature_offsets(DIM)
+    for i in tl.static_range(len(offs_d)):
+        mask = offs_d[i] < DIM
+        if MASKED:
+            mask &= may_read(kv, block_keys(n_block, spec), spec)[:, None]
+        pointers = tile_pointers(cache, kv, page_ids, n_block, offs_d[i], spec)
+        tile += (tl.load(pointers, mask, other=0.0),)
+    return tile
 
 
 @triton.jit
@@ -107,39 +139,53 @@ def load_kv(
     kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, spec: Spec, dtype: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Load K [BLOCK_N, BLOCK_D] and V [BLOCK_N, BLOCK_DV], and convert them to `dtype`."""
-    k_mask = tile_mask(kv, n_block, spec, spec.HEAD_DIM, spec.BLOCK_D, MASKED)
-    v_mask = tile_mask(kv, n_block, spec, spec.HEAD_DIM_V, spec.BLOCK_DV, MASKED)
-    k = tl.load(tile_pointers(kv.k, kv, page_ids, n_block, spec, spec.BLOCK_D), k_mask, other=0.0)
-    v = tl.load(tile_pointers(kv.v, kv, page_ids, n_block, spec, spec.BLOCK_DV), v_mask, other=0.0)
-    return k.to(dtype), v.to(dtype)
+    """Load K [BLOCK_N, D] and V [BLOCK_N, Dv], and convert them to `dtype`."""
+    PER_ELEMENT: tl.constexpr = 1 if spec.FP8_PAIRS == "" else 2
+    k = load_keys(kv.k, kv, page_ids, n_block, spec, spec.HEAD_DIM // PER_ELEMENT, MASKED)
+    v = load_keys(kv.v, kv, page_ids, n_block, spec, spec.HEAD_DIM_V // PER_ELEMENT, MASKED)
+    if spec.FP8_PAIRS != "":
+        k, v = unpack_pairs(k[0], spec), unpack_pairs(v[0], spec)
+    return [part.to(dtype) for part in k], [part.to(dtype) for part in v]
 
 
 @triton.jit
-def make_tma_descriptor(
-    cache: tl.tuple, kv: KvView, spec: Spec, DIM: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor_descriptor:
+def make_tma_descriptors(cache: tl.tuple, kv: KvView, spec: Spec, DIM: tl.constexpr) -> tl.tuple:
+    """One descriptor for each part of a head tile of `cache`, which is kv.k or kv.v."""
     pointer, page_stride, slot_stride, _ = cache
     if spec.PAGE_SIZE == 0:
-        descriptor = tl.make_tensor_descriptor(
-            pointer, [tl.maximum(kv.end, 1), DIM], [page_stride, 1], [spec.BLOCK_N, BLOCK]
-        )
+        # It spans only the keys that may be read, so TMA fills in zeros for the others.
+        pointer += kv.first.to(tl.int64) * page_stride
+        shape = [tl.maximum(kv.end - kv.first, 1), DIM]
+        descriptors = [
+            tl.make_tensor_descriptor(pointer, shape, [page_stride, 1], [spec.BLOCK_N, d.shape[1]])
+            for d in feature_offsets(DIM)
+        ]
     else:
-        descriptor = tl.make_tensor_descriptor(
-            pointer, [kv.last_page.to(tl.int32) + 1, spec.PAGE_SIZE, DIM],
-            [page_stride, slot_stride, 1], [1, spec.BLOCK_N, BLOCK],
-        )
-    return descriptor
+        descriptors = [
+            tl.make_tensor_descriptor(
+                pointer, [kv.last_page.to(tl.int32) + 1, spec.PAGE_SIZE, DIM],
+                [page_stride, slot_stride, 1], [1, spec.BLOCK_N, d.shape[1]],
+            )
+            for d in feature_offsets(DIM)
+        ]
+    return descriptors
 
 
 @triton.jit
 def load_by_tma(
-    descriptor: tl.tensor_descriptor, page_id: tl.tensor, n_block: tl.tensor, spec: Spec
-) -> tl.tensor:
-    """Load a K or V tile that needs no mask. A page outside the cache reads as zeros."""
-    if spec.PAGE_SIZE == 0:
-        tile = descriptor.load([n_block * spec.BLOCK_N, 0])
-    else:
-        tile = descriptor.load([page_id.to(tl.int32), n_block * spec.BLOCK_N % spec.PAGE_SIZE, 0])
-        tile = tl.reshape(tile, (tile.shape[1], tile.shape[2]))
+    descriptors: tl.tuple, kv: KvView, page_id: tl.tensor, n_block: tl.tensor, spec: Spec,
+    dtype: tl.constexpr,
+) -> tl.tuple:
+    """Load a head tile of K or V. From a page it takes every slot, used or not."""
+    start = n_block * spec.BLOCK_N
+    tile: tl.tuple = ()
+    for i in tl.static_range(len(descriptors)):
+        feature = i * descriptors[0].block_shape[-1]
+        if spec.PAGE_SIZE == 0:
+            part = descriptors[i].load([start - kv.first, feature])
+        else:
+            # A page outside the cache reads as zeros.
+            part = descriptors[i].load([page_id.to(tl.int32), start % spec.PAGE_SIZE, feature])
+            part = tl.reshape(part, (part.shape[1], part.shape[2]))
+        tile += (part.to(dtype),)
     return tile

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops.attention.call import MergeParts
 from fusedops.attention.kernels.heads import token_heads
-from fusedops.attention.kernels.operands import Rows, load_heads, store_rows
+from fusedops.attention.kernels.operands import Rows, head_starts
 from fusedops.attention.kernels.scores import NEG_INF
 from fusedops.runtime.arguments import strided
 from fusedops.runtime.launch import launch
@@ -23,6 +23,22 @@ def load_per_row(tensor: tl.tuple, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
+def load_whole_heads(tensor: tl.tuple, rows: Rows, DIM: tl.constexpr) -> tl.tensor:
+    """One fp32 tile [BLOCK_ROWS, DIM], since padding costs nothing without a GEMM."""
+    offs_d = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    mask = rows.mask[:, None] & (offs_d < DIM)
+    return tl.load(head_starts(tensor, rows)[:, None] + offs_d, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_whole_heads(
+    target: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
+) -> None:
+    offs_d = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(target + rows[:, None] * DIM + offs_d, tile, row_mask[:, None] & (offs_d < DIM))
+
+
+@triton.jit
 def load_parts(
     parts: tl.tuple, num_rows: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr,
@@ -31,8 +47,7 @@ def load_parts(
     out_a, lse_a, out_b, lse_b = parts
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     rows = Rows(offs_m // HEADS, offs_m % HEADS, offs_m, offs_m, offs_m < num_rows)
-    a = load_heads(out_a, rows, DIM, triton.next_power_of_2(DIM)).to(tl.float32)
-    b = load_heads(out_b, rows, DIM, triton.next_power_of_2(DIM)).to(tl.float32)
+    a, b = load_whole_heads(out_a, rows, DIM), load_whole_heads(out_b, rows, DIM)
     log_a, log_b = load_per_row(lse_a, rows), load_per_row(lse_b, rows)
     row_max = tl.maximum(log_a, log_b)
     row_max = tl.where(row_max == NEG_INF, 0.0, row_max)
@@ -54,7 +69,7 @@ def merge_pair_kernel(
     offs_m, rows, a, p_a, b, p_b, merged = load_parts(
         parts, num_rows, HEADS, DIM, BLOCK_ROWS
     )
-    store_rows(out, offs_m, rows.mask, a * p_a[:, None] + b * p_b[:, None], DIM)
+    store_whole_heads(out, offs_m, rows.mask, a * p_a[:, None] + b * p_b[:, None], DIM)
     tl.store(lse + offs_m, merged, rows.mask)
 
 
@@ -65,11 +80,11 @@ def merge_pair_backward_kernel(
 ) -> None:
     grad_a, grad_lse_a, grad_b, grad_lse_b = outputs
     offs_m, rows, a, p_a, b, p_b, _ = load_parts(parts, num_rows, HEADS, DIM, BLOCK_ROWS)
-    grads = load_heads(grad_out, rows, DIM, a.shape[1]).to(tl.float32)
+    grads = load_whole_heads(grad_out, rows, DIM)
     grad_merged = load_per_row(grad_lse, rows)
     cross = p_a * p_b * tl.sum(grads * (a - b), axis=1)
-    store_rows(grad_a, offs_m, rows.mask, grads * p_a[:, None], DIM)
-    store_rows(grad_b, offs_m, rows.mask, grads * p_b[:, None], DIM)
+    store_whole_heads(grad_a, offs_m, rows.mask, grads * p_a[:, None], DIM)
+    store_whole_heads(grad_b, offs_m, rows.mask, grads * p_b[:, None], DIM)
     tl.store(grad_lse_a + offs_m, p_a * grad_merged + cross, rows.mask)
     tl.store(grad_lse_b + offs_m, p_b * grad_merged - cross, rows.mask)
 

@@ -5,12 +5,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedops.attention.kernels.fp8_cache import even_and_odd, scale_to_fp16
+from fusedops.attention.kernels.head_tiles import (
+    dot_accumulate,
+    dot_transposed,
+    scale_tile,
+    zero_tile,
+)
 from fusedops.attention.kernels.kv_tiles import (
     KvView,
+    block_keys,
     load_by_tma,
     load_kv,
     load_page_ids,
-    make_tma_descriptor,
+    make_tma_descriptors,
+    may_read,
 )
 from fusedops.attention.kernels.operands import (
     Operands,
@@ -31,83 +40,40 @@ from fusedops.attention.kernels.varlen import block_ranges
 from fusedops.runtime.tiles import load_vector
 
 
-class SoftmaxState(NamedTuple):
+class Softmax(NamedTuple):
     """The online softmax over the keys so far, with P = exp(score - row_max)."""
 
-    acc: tl.tensor  # [BLOCK_M, BLOCK_DV], the sum of P @ V
     row_sum: tl.tensor  # [BLOCK_M], the sum of P
     row_max: tl.tensor  # [BLOCK_M]
 
 
 @triton.jit
-def inner_loop(
-    state: SoftmaxState, q: tl.tensor, operands: Operands, kv: KvView, params: ScoreParams,
-    first_block: tl.tensor, end_block: tl.tensor, spec: Spec, MASKED: tl.constexpr,
-) -> SoftmaxState:
-    """Fold the key blocks in [first_block, end_block) into the softmax."""
-    acc, row_sum, row_max = state
-    to_log2 = scale_log2(params, spec)
-    # Page ids are fetched one block ahead. Fetched in step, they would cost a pipeline stage and
-    # leave K and V single-buffered.
-    page_ids = load_page_ids(kv, first_block, spec)
-    USE_TMA: tl.constexpr = spec.TMA and not MASKED
-    if USE_TMA:
-        k_desc = make_tma_descriptor(kv.k, kv, spec, spec.HEAD_DIM, spec.BLOCK_D)
-        v_desc = make_tma_descriptor(kv.v, kv, spec, spec.HEAD_DIM_V, spec.BLOCK_DV)
-    for n_block in range(first_block, end_block):
-        if USE_TMA:
-            k = load_by_tma(k_desc, page_ids, n_block, spec).to(q.dtype)  # [BLOCK_N, BLOCK_D]
-            v = load_by_tma(v_desc, page_ids, n_block, spec).to(q.dtype)  # [BLOCK_N, BLOCK_DV]
-        else:
-            k, v = load_kv(kv, page_ids, n_block, spec, q.dtype, MASKED)
-        page_ids = load_page_ids(kv, n_block + 1, spec)
-        qk = tl.dot(q, tl.trans(k), input_precision=spec.PRECISION)  # [BLOCK_M, BLOCK_N]
-        scores, _ = compute_scores(qk, operands, params, n_block, spec, KEY_AXIS=1, MASKED=MASKED)
-
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1))  # [BLOCK_M]
-        safe_max = new_max
-        if MASKED:
-            # A row that has seen no key yet would compute -inf - -inf.
-            safe_max = tl.where(new_max == NEG_INF, 0.0, new_max)
-        if q.dtype == tl.float32:
-            p = tl.exp2((scores - safe_max[:, None]) * to_log2)  # [BLOCK_M, BLOCK_N]
-        else:
-            # One FMA per score. Its rounding error is far below 16-bit precision.
-            p = tl.exp2(scores * to_log2 - (safe_max * to_log2)[:, None])
-        alpha = tl.exp2((row_max - safe_max) * to_log2)  # rescales what is already summed
-        row_sum = row_sum * alpha + tl.sum(p, axis=1)
-        acc = tl.dot(p.to(q.dtype), v, acc * alpha[:, None], input_precision=spec.PRECISION)
-        row_max = new_max
-    return SoftmaxState(acc, row_sum, row_max)
+def update_softmax(
+    softmax: Softmax, scores: tl.tensor, to_log2: tl.tensor, dtype: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Take in a tile of scores. Return the new state, P, and the factor that rescales `acc`."""
+    row_max = tl.maximum(softmax.row_max, tl.max(scores, axis=1))  # [BLOCK_M]
+    safe_max = row_max
+    if MASKED:
+        # A row that has seen no key yet would compute -inf - -inf.
+        safe_max = tl.where(row_max == NEG_INF, 0.0, row_max)
+    if dtype == tl.float32:
+        p = tl.exp2((scores - safe_max[:, None]) * to_log2)  # [BLOCK_M, BLOCK_N]
+    else:
+        # One FMA per score. Its rounding error is far below 16-bit precision.
+        p = tl.exp2(scores * to_log2 - (safe_max * to_log2)[:, None])
+    alpha = tl.exp2((softmax.row_max - safe_max) * to_log2)
+    return Softmax(softmax.row_sum * alpha + tl.sum(p, axis=1), row_max), p, alpha
 
 
 @triton.jit
-def attend(
-    operands: Operands, sizes: Sizes, rows: Rows, kv_head: tl.tensor, kv: KvView,
-    first_unmasked: tl.tensor, end_unmasked: tl.tensor, has_sink: tl.tensor, spec: Spec,
+def finish_softmax(
+    softmax: Softmax, operands: Operands, params: ScoreParams, rows: Rows, has_sink: tl.tensor,
+    spec: Spec,
 ) -> tl.tuple:
-    """Attention of a Q tile over `kv`: the output [BLOCK_M, BLOCK_DV] and the lse [BLOCK_M].
-
-    Every row sees the keys in [first_unmasked, end_unmasked), so those blocks skip the mask. A row
-    that sees no key gets 0 and -inf.
-    """
-    q = load_heads(operands.q, rows, spec.HEAD_DIM, spec.BLOCK_D)  # [BLOCK_M, BLOCK_D]
-    params = load_score_params(operands, sizes, rows, kv_head, kv.end, spec)
-    state = SoftmaxState(
-        tl.zeros((spec.BLOCK_M, spec.BLOCK_DV), tl.float32),
-        tl.zeros((spec.BLOCK_M,), tl.float32),
-        tl.full((spec.BLOCK_M,), NEG_INF, tl.float32),
-    )
-    first, first_full, end_full, end = block_ranges(
-        kv.first, kv.end, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
-    )
-    # The window's left edge, the full blocks, and then the causal diagonal or the ragged end.
-    if spec.SLIDING_WINDOW:
-        state = inner_loop(state, q, operands, kv, params, first, first_full, spec, MASKED=True)
-    state = inner_loop(state, q, operands, kv, params, first_full, end_full, spec, MASKED=False)
-    state = inner_loop(state, q, operands, kv, params, end_full, end, spec, MASKED=True)
-
-    acc, row_sum, row_max = state
+    """The factor that turns `acc` into the output, and the lse. With no key they are 0 and -inf."""
+    row_sum, row_max = softmax
     if spec.FOLD_SCALE:
         row_max *= params.scale
     alpha = 1.0
@@ -119,6 +85,89 @@ def attend(
         alpha = tl.exp(row_max - new_max)
         row_sum = row_sum * alpha + tl.exp(sinks - new_max)
         row_max = new_max
-    out_scale = tl.where(row_sum == 0.0, 0.0, alpha / row_sum)
-    out_scale = apply_kv_scale(out_scale, operands.v_scale, kv_head)
-    return acc * out_scale[:, None], row_max + tl.log(row_sum)
+    return tl.where(row_sum == 0.0, 0.0, alpha / row_sum), row_max + tl.log(row_sum)
+
+
+class Queries(NamedTuple):
+    tile: tl.tuple  # [BLOCK_M, D]
+    scale: tl.tensor  # [BLOCK_M, 1] or 1: Q is tile * scale
+
+
+@triton.jit
+def load_queries(operands: Operands, rows: Rows, spec: Spec) -> Queries:
+    """Q, in the form that the GEMM with this cache takes."""
+    q, scale = load_heads(operands.q, rows, spec.HEAD_DIM), 1.0
+    if operands.k[0].dtype.element_ty != q[0].dtype and q[0].dtype == tl.bfloat16:
+        q, scale = scale_to_fp16(q)
+    if spec.FP8_PAIRS != "":
+        q = even_and_odd(q[0])
+    return Queries(q, scale)
+
+
+@triton.jit
+def inner_loop(
+    state: tl.tuple, q: Queries, operands: Operands, kv: KvView, descriptors: tl.tuple,
+    params: ScoreParams, first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Fold the key blocks in [first_block, end_block) into `acc`, the sum of P @ V."""
+    acc, softmax = state
+    dtype: tl.constexpr = q.tile[0].dtype
+    to_log2 = scale_log2(params, spec)
+    # Page ids are fetched one block ahead. Fetched in step, they would cost a pipeline stage and
+    # leave K and V single-buffered.
+    page_ids = load_page_ids(kv, first_block, spec)
+    # A page's unused slots may hold NaN, which a P of zero would not hide, and TMA has no mask.
+    CLEARS_V: tl.constexpr = spec.TMA and MASKED and spec.PAGE_SIZE != 0
+    for n_block in tl.range(first_block, end_block, num_stages=1 if CLEARS_V else None):
+        if spec.TMA:
+            k = load_by_tma(descriptors[0], kv, page_ids, n_block, spec, dtype)  # [BLOCK_N, D]
+            v = load_by_tma(descriptors[1], kv, page_ids, n_block, spec, dtype)  # [BLOCK_N, Dv]
+        else:
+            k, v = load_kv(kv, page_ids, n_block, spec, dtype, MASKED)
+        page_ids = load_page_ids(kv, n_block + 1, spec)
+        qk = dot_transposed(q.tile, k, spec.PRECISION) * q.scale  # [BLOCK_M, BLOCK_N]
+        keys = block_keys(n_block, spec)
+        scores, _ = compute_scores(qk, operands, params, keys, spec, KEY_AXIS=1, MASKED=MASKED)
+        softmax, p, alpha = update_softmax(softmax, scores, to_log2, dtype, MASKED)
+        if CLEARS_V:
+            v = [tl.where(may_read(kv, keys, spec)[:, None], part, 0.0) for part in v]
+        acc = dot_accumulate(scale_tile(acc, alpha[:, None]), p, v, spec.PRECISION)  # [BLOCK_M, Dv]
+    return acc, softmax
+
+
+@triton.jit
+def attend(
+    operands: Operands, sizes: Sizes, rows: Rows, kv_head: tl.tensor, kv: KvView,
+    first_unmasked: tl.tensor, end_unmasked: tl.tensor, has_sink: tl.tensor, spec: Spec,
+) -> tl.tuple:
+    """Attention of a Q tile over `kv`: the output [BLOCK_M, Dv] and the lse [BLOCK_M].
+
+    Every row sees the keys in [first_unmasked, end_unmasked), so those blocks skip the mask.
+    """
+    q = load_queries(operands, rows, spec)
+    params = load_score_params(operands, sizes, rows, kv_head, kv.end, spec)
+    tma: tl.tuple = ()
+    if spec.TMA:
+        tma = (
+            make_tma_descriptors(kv.k, kv, spec, spec.HEAD_DIM),
+            make_tma_descriptors(kv.v, kv, spec, spec.HEAD_DIM_V),
+        )
+    zeros = tl.zeros((spec.BLOCK_M,), tl.float32)
+    acc = zero_tile(spec.BLOCK_M, spec.HEAD_DIM_V)
+    if spec.FP8_PAIRS != "":
+        acc = even_and_odd(acc[0])
+    state = acc, Softmax(zeros, zeros + NEG_INF)
+    first, first_full, end_full, end = block_ranges(
+        kv.first, kv.end, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
+    )
+    # The window's left edge, the full blocks, and then the causal diagonal or the ragged end.
+    if spec.SLIDING_WINDOW:
+        state = inner_loop(state, q, operands, kv, tma, params, first, first_full, spec, True)
+    state = inner_loop(state, q, operands, kv, tma, params, first_full, end_full, spec, False)
+    acc, softmax = inner_loop(state, q, operands, kv, tma, params, end_full, end, spec, True)
+
+    if spec.FP8_PAIRS != "":
+        acc = (tl.interleave(acc[0], acc[1]),)
+    out_scale, lse = finish_softmax(softmax, operands, params, rows, has_sink, spec)
+    return scale_tile(acc, apply_kv_scale(out_scale, operands.v_scale, kv_head)[:, None]), lse

@@ -6,19 +6,20 @@ that each K/V tile is loaded once for its whole group. FlashAttention-3 calls th
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.call import AttentionCall
-from fusedops.attention.configs import AttentionConfig, padded_head_dim
+from fusedops.attention.configs import AttentionConfig
+from fusedops.attention.kernels.head_tiles import load_tile
 from fusedops.attention.kernels.heads import per_head, token_heads
+from fusedops.attention.tiling import can_use_tma, max_keys_of, page_size_of
 from fusedops.runtime.arguments import constants, strided, strided_or_none, suits_tma
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.tiles import load_vector
-
-_MAX_KEYS = 2**30
 
 
 class Operands(NamedTuple):
@@ -69,8 +70,8 @@ class Spec(NamedTuple):
     PRECISION: tl.constexpr
     BLOCK_M: tl.constexpr  # rows of Q
     BLOCK_N: tl.constexpr  # keys
-    BLOCK_D: tl.constexpr  # HEAD_DIM, padded to a power of two
-    BLOCK_DV: tl.constexpr
+    FP8_PAIRS: tl.constexpr  # "e4m3" or "e5m2" if the cache comes as int16: see fp8_cache.py
+    RUNS_PTX: tl.constexpr
     TMA: tl.constexpr
     HEAD_MAJOR: tl.constexpr  # the grid runs through one KV head after another
 
@@ -86,10 +87,6 @@ def as_cache(x: Tensor) -> tuple[Any, ...]:
 def operands_of(call: AttentionCall) -> tuple[Operands, Sizes]:
     k, table, slopes = call.k, call.page_table, call.alibi_slopes
     device_facts(k).check_supports("k_cache", k.dtype)
-    if table is None:
-        max_keys, table_stride = len(k), 0
-    else:
-        max_keys, table_stride = table.shape[1] * k.shape[1] if len(k) else 0, table.stride(0)
     if slopes is not None and slopes.ndim == 1:
         slopes = slopes.expand(2, -1)
     operands = Operands(
@@ -102,37 +99,37 @@ def operands_of(call: AttentionCall) -> tuple[Operands, Sizes]:
     )
     sizes = Sizes(
         batch=call.batch, num_tokens=len(call.q), num_pages=len(k),
-        max_keys=min(max_keys, _MAX_KEYS), table_stride=table_stride,
+        max_keys=max_keys_of(call), table_stride=0 if table is None else table.stride(0),
         window_left=call.window_left, window_right=call.window_right,
     )
     return operands, sizes
 
 
-def head_class(call: AttentionCall) -> tuple[int, int, int]:
-    """The padded D and Dv, and the bytes per value: what every attention config is keyed by."""
-    head_dim, head_dim_v = call.q.shape[2], call.v.shape[-1]
-    return padded_head_dim(head_dim), padded_head_dim(head_dim_v), call.q.element_size()
-
-
-def spec_for(call: AttentionCall, config: AttentionConfig) -> Spec:
+def spec_for(call: AttentionCall, config: AttentionConfig, fp8_pairs: str = "") -> Spec:
     _, q_heads, head_dim = call.q.shape
     kv_heads, head_dim_v = call.v.shape[-2:]
-    page_size = 0 if call.page_table is None else call.k.shape[1]
-    has_one_page = call.page_table is not None and call.page_table.shape[1] == 1
-    if has_one_page and page_size.bit_count() > 1:
-        # A cache with one page per sequence may have any length, and shouldn't compile for each.
-        page_size = _MAX_KEYS
-    # A TMA descriptor reads a whole tile from one page.
-    uses_tma = config.tma and page_size < _MAX_KEYS and not page_size % config.block_n
     return constants(
         Spec,
         KV_HEADS=kv_heads, GQA_GROUP=q_heads // kv_heads, HEAD_DIM=head_dim, HEAD_DIM_V=head_dim_v,
-        PAGE_SIZE=page_size, SLIDING_WINDOW=call.window_left >= 0,
+        PAGE_SIZE=page_size_of(call), SLIDING_WINDOW=call.window_left >= 0,
         FOLD_SCALE=call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None,
         PRECISION=dot_precision(call.q.dtype), BLOCK_M=config.block_m, BLOCK_N=config.block_n,
-        BLOCK_D=padded_head_dim(head_dim), BLOCK_DV=padded_head_dim(head_dim_v),
-        TMA=uses_tma and suits_tma(call.k) and suits_tma(call.v), HEAD_MAJOR=config.head_major,
+        FP8_PAIRS=fp8_pairs, RUNS_PTX=device_facts(call.q).runs_ptx,
+        TMA=config.tma and can_use_tma(call, config.block_n), HEAD_MAJOR=config.head_major,
     )
+
+
+def forward_arguments(call: AttentionCall, config: AttentionConfig) -> tuple[Operands, Spec, Sizes]:
+    """The call as forward's kernels take it, which for decode is with an fp8 cache in pairs."""
+    device_facts(call.k).check_supports("k_cache", call.k.dtype)
+    as_pairs = config.block_m == 16 and call.q.itemsize == 2 and call.k.itemsize == 1
+    if as_pairs and all(x.shape[-1] in (64, 128, 256) and suits_tma(x) for x in (call.k, call.v)):
+        pairs = call._replace(k=call.k.view(torch.int16), v=call.v.view(torch.int16))
+        fp8 = "e4m3" if call.k.dtype == torch.float8_e4m3fn else "e5m2"
+        (operands, sizes), spec = operands_of(pairs), spec_for(call, config, fp8)
+    else:
+        (operands, sizes), spec = operands_of(call), spec_for(call, config)
+    return operands, spec, sizes
 
 
 class Rows(NamedTuple):
@@ -152,23 +149,17 @@ def flat_rows(rows: Rows, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def load_heads(tensor: tl.tuple, rows: Rows, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Load [BLOCK_M, BLOCK] of a [T, H, DIM] tensor, such as q, with zeros for padding."""
+def head_starts(tensor: tl.tuple, rows: Rows) -> tl.tensor:
+    """A pointer to each row's first feature in a [T, H, D] tensor, such as q."""
     pointer, token_stride, head_stride = tensor
     offsets = rows.tokens.to(tl.int64) * token_stride + rows.heads.to(tl.int64) * head_stride
-    offs_d = tl.arange(0, BLOCK)[None, :]
-    mask = rows.mask[:, None] & (offs_d < DIM)
-    return tl.load(pointer + offsets[:, None] + offs_d, mask, other=0.0)
+    return pointer + offsets
 
 
 @triton.jit
-def store_rows(
-    target: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
-) -> None:
-    """Store a tile into the given rows of a contiguous [any number of rows, DIM]."""
-    offs_d = tl.arange(0, tile.shape[1])[None, :]
-    pointers = target + rows[:, None].to(tl.int64) * DIM + offs_d
-    tl.store(pointers, tile, row_mask[:, None] & (offs_d < DIM))
+def load_heads(tensor: tl.tuple, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
+    """Load a head tile [BLOCK_M, DIM] of a [T, H, DIM] tensor."""
+    return load_tile(head_starts(tensor, rows), rows.mask, DIM)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.configs import planned_config
+from fusedops.attention.kernels.head_tiles import store_rows, zero_tile
 from fusedops.attention.kernels.kv_tiles import view_kv
 from fusedops.attention.kernels.merge_splits import merge_row
 from fusedops.attention.kernels.online_softmax import attend
@@ -22,14 +23,12 @@ from fusedops.attention.kernels.operands import (
     Sizes,
     Spec,
     flat_rows,
-    head_class,
-    operands_of,
-    spec_for,
-    store_rows,
+    forward_arguments,
 )
 from fusedops.attention.kernels.scores import NEG_INF
 from fusedops.attention.kernels.varlen import visible_keys
 from fusedops.attention.schedule import Entry, Item, Merge, Totals, count_workers, num_columns
+from fusedops.attention.tiling import head_class
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.tiles import pdl_wait, row_pointers, uniform
@@ -63,9 +62,30 @@ def fill_padding(
     start, end = first_token * Q_HEADS + tl.program_id(0) * _PADDING_BLOCK, end_token * Q_HEADS
     for first in range(start, end, tl.num_programs(0) * _PADDING_BLOCK):
         rows = first + tl.arange(0, _PADDING_BLOCK)
-        zeros = tl.zeros((_PADDING_BLOCK, spec.BLOCK_DV), outputs.out.dtype.element_ty)
+        zeros = zero_tile(_PADDING_BLOCK, spec.HEAD_DIM_V)
         store_rows(outputs.out, rows, rows < end, zeros, spec.HEAD_DIM_V)
         tl.store(outputs.lse + rows, NEG_INF, rows < end)
+
+
+@triton.jit
+def rows_of_item(
+    item: Item, first_row: tl.tensor, entries: tl.tensor, sizes: Sizes, spec: Spec
+) -> tl.tuple:
+    """BLOCK_M of an item's rows from `first_row` on, and whether the item lists each."""
+    offs_m = first_row + tl.arange(0, spec.BLOCK_M)
+    is_listed = offs_m < tl.load(item.num_entries) * spec.GQA_GROUP
+    # Spare rows repeat the first token, so that they widen no range of keys.
+    index = tl.load(item.first_entry) + tl.where(is_listed, offs_m, first_row) // spec.GQA_GROUP
+    entry = Entry(*row_pointers(entries, index, _ENTRY_COLUMNS))  # each [BLOCK_M]
+    tokens = tl.load(entry.token)
+    rows = Rows(
+        tokens,
+        tl.load(item.kv_head) * spec.GQA_GROUP + offs_m % spec.GQA_GROUP,
+        tl.load(entry.position),
+        tl.load(entry.seq_idx),
+        is_listed & (tokens < sizes.num_tokens),
+    )
+    return rows, is_listed
 
 
 @triton.jit
@@ -76,19 +96,7 @@ def run_item(
     """Attend with BLOCK_M of an item's rows, from `first_row` on."""
     kv_head, seq_idx = tl.load(item.kv_head), tl.load(item.seq_idx)
     first_key, end_key = tl.load(item.first_key), tl.minimum(tl.load(item.end_key), sizes.max_keys)
-    offs_m = first_row + tl.arange(0, spec.BLOCK_M)
-    is_listed = offs_m < tl.load(item.num_entries) * spec.GQA_GROUP
-    # Spare rows repeat the first token, so that they widen no range of keys.
-    index = tl.load(item.first_entry) + tl.where(is_listed, offs_m, first_row) // spec.GQA_GROUP
-    entry = Entry(*row_pointers(entries, index, _ENTRY_COLUMNS))  # each [BLOCK_M]
-    tokens = tl.load(entry.token)
-    rows = Rows(
-        tokens,
-        kv_head * spec.GQA_GROUP + offs_m % spec.GQA_GROUP,
-        tl.load(entry.position),
-        tl.load(entry.seq_idx),
-        is_listed & (tokens < sizes.num_tokens),
-    )
+    rows, is_listed = rows_of_item(item, first_row, entries, sizes, spec)
     _, end_unmasked = visible_keys(uniform(tl.min(rows.positions)), end_key, sizes, spec)
     first_unmasked = first_key
     if spec.SLIDING_WINDOW:
@@ -99,7 +107,10 @@ def run_item(
         operands, sizes, rows, kv_head, kv, first_unmasked, end_unmasked, has_sink, spec
     )
 
-    partial_row = tl.load(item.partial_row)
+    if spec.BLOCK_M == 128:
+        # Read anew, as in `attention_kernel`, so that they hold no registers above.
+        rows, is_listed = rows_of_item(item, uniform(first_row), entries, sizes, spec)
+    partial_row, offs_m = tl.load(item.partial_row), first_row + tl.arange(0, spec.BLOCK_M)
     if partial_row < 0:
         tl.store(outputs.lse + flat_rows(rows, spec), tile_lse, rows.mask)
         store_rows(outputs.out, flat_rows(rows, spec), rows.mask, tile_out, spec.HEAD_DIM_V)
@@ -156,7 +167,6 @@ def merge_planned_kernel(
 
 
 def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
-    operands, sizes = operands_of(call)
     q, facts = call.q, device_facts(call.q)
     num_tokens, q_heads, _ = q.shape
     kv_heads, head_dim_v = call.v.shape[-2:]
@@ -167,12 +177,13 @@ def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Te
     lse = q.new_empty(num_tokens, q_heads, dtype=torch.float32)
     buffers = out, lse, q.new_empty(partial_rows * (head_dim_v + 1), dtype=torch.float32)
     config = planned_config(plan.tile_rows, *head_class(call), facts)
+    operands, spec, sizes = forward_arguments(call, config)
     pdl = pdl_options(q, num_tokens)
     launch(
         attention_planned_kernel,
         (num_workers if num_tokens else 0,),
         buffers, partial_rows, plan.workers, plan.items, plan.entries, operands,
-        spec_for(call, config), plan.tile_rows, *sizes, **gemm_options(config), **pdl,
+        spec, plan.tile_rows, *sizes, **gemm_options(config), **pdl,
     )
     launch(
         merge_planned_kernel,

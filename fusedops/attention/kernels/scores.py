@@ -50,14 +50,14 @@ def scale_log2(params: ScoreParams, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def compute_scores(
-    qk: tl.tensor, operands: Operands, params: ScoreParams, n_block: tl.tensor, spec: Spec,
+    qk: tl.tensor, operands: Operands, params: ScoreParams, keys: tl.tensor, spec: Spec,
     KEY_AXIS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tuple:
     """The scores of a tile of QK^T, and the softcap's derivative for backward.
 
-    The keys run along `KEY_AXIS` of `qk`. Under FOLD_SCALE the scores are left unscaled.
+    The positions `keys` run along `KEY_AXIS` of `qk`. Under FOLD_SCALE the scores stay unscaled.
     """
-    offs_n = tl.expand_dims(n_block * spec.BLOCK_N + tl.arange(0, spec.BLOCK_N), 1 - KEY_AXIS)
+    offs_n = tl.expand_dims(keys, 1 - KEY_AXIS)
     scores, d_softcap = qk, 1.0
     if operands.softcap is not None:
         capped = tanh(qk * (params.scale / operands.softcap))

@@ -30,25 +30,34 @@ def count_tiles(num_rows: int, batch: int, block: int) -> int:
 
 
 @triton.jit
+def first_tile_of(
+    cu_seqlens: tl.tuple, seq_idx: tl.tensor, batch: tl.tensor, num_tokens: tl.tensor,
+    ROWS_PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Sequence b starts at tile (its first row // BLOCK) + b.
+
+    That leaves each sequence room for a ragged last tile, with no prefix sum.
+    """
+    start = load_clamped(cu_seqlens, seq_idx, (seq_idx > 0) & (seq_idx <= batch), 0, num_tokens)
+    return start * ROWS_PER_TOKEN // BLOCK + seq_idx
+
+
+@triton.jit
 def find_tile(
     cu_seqlens: tl.tuple, batch: tl.tensor, num_tokens: tl.tensor, tile: tl.tensor,
     ROWS_PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """The index of a tile's sequence, and the tile's first row within that sequence.
-
-    Sequence b starts at tile (its first row // BLOCK) + b. That leaves each one room for a ragged
-    last tile, with no prefix sum.
-    """
+    """The index of a tile's sequence, and the tile's first row within that sequence."""
     seq_idx = -1
     lanes = 32 * tl.arange(0, _SEARCH_BLOCK // 32)[:, None] + tl.arange(0, 32)[None, :]
     for chunk in range(0, batch + 1, _SEARCH_BLOCK):
         index = chunk + lanes
-        starts = load_clamped(cu_seqlens, index, (index > 0) & (index <= batch), 0, num_tokens)
-        has_begun = (starts * ROWS_PER_TOKEN // BLOCK + index <= tile) & (index <= batch)
+        first_tiles = first_tile_of(cu_seqlens, index, batch, num_tokens, ROWS_PER_TOKEN, BLOCK)
+        has_begun = (first_tiles <= tile) & (index <= batch)
         # In two steps, so that the result is warp-uniform: see `tiles.uniform`.
         seq_idx += tl.sum(tl.sum(has_begun.to(tl.int32), axis=0))
-    start = load_clamped(cu_seqlens, seq_idx, seq_idx > 0, 0, num_tokens)
-    return seq_idx, tl.maximum(tile - start * ROWS_PER_TOKEN // BLOCK - seq_idx, 0) * BLOCK
+    first_tile = first_tile_of(cu_seqlens, seq_idx, batch, num_tokens, ROWS_PER_TOKEN, BLOCK)
+    return seq_idx, tl.maximum(tile - first_tile, 0) * BLOCK
 
 
 @triton.jit
@@ -73,14 +82,21 @@ def load_sequence(operands: Operands, sizes: Sizes, seq_idx: tl.tensor) -> Seque
 
 
 @triton.jit
+def tile_and_head(work_id: tl.tensor, num_work: tl.tensor, spec: Spec) -> tl.tuple:
+    """The order in which the pairs of a Q tile and a KV head run."""
+    # Last tile first: under a causal mask it is the heaviest, and light ones then fill the tail.
+    index = num_work - 1 - work_id
+    tile, kv_head = index // spec.KV_HEADS, index % spec.KV_HEADS
+    if spec.HEAD_MAJOR:
+        num_tiles = num_work // spec.KV_HEADS
+        tile, kv_head = index % num_tiles, index // num_tiles
+    return tile, kv_head
+
+
+@triton.jit
 def find_query_tile(operands: Operands, sizes: Sizes, spec: Spec) -> tl.tuple:
     """This program's sequence, its tile's first row, and its KV head."""
-    # Last tile first: under a causal mask it is the heaviest, and light ones then fill the tail.
-    pid = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = pid // spec.KV_HEADS, pid % spec.KV_HEADS
-    if spec.HEAD_MAJOR:
-        num_tiles = tl.num_programs(0) // spec.KV_HEADS
-        tile, kv_head = pid % num_tiles, pid // num_tiles
+    tile, kv_head = tile_and_head(tl.program_id(0), tl.num_programs(0), spec)
     seq_idx, first_row = find_tile(
         operands.cu_seqlens_q, sizes.batch, sizes.num_tokens, tile, spec.GQA_GROUP, spec.BLOCK_M
     )
@@ -88,10 +104,10 @@ def find_query_tile(operands: Operands, sizes: Sizes, spec: Spec) -> tl.tuple:
 
 
 @triton.jit
-def rows_of_tile(seq: Sequence, first_row: tl.tensor, kv_head: tl.tensor, spec: Spec) -> Rows:
+def describe_rows(seq: Sequence, offs_m: tl.tensor, kv_head: tl.tensor, spec: Spec) -> Rows:
     """Row r is the sequence's query r // GQA_GROUP, and head r % GQA_GROUP of the KV head's."""
     # Unsigned, which divides by a power of two in one shift.
-    rows = (first_row + tl.arange(0, spec.BLOCK_M)).to(tl.uint32)
+    rows = offs_m.to(tl.uint32)
     queries = (rows // spec.GQA_GROUP).to(tl.int32)
     return Rows(
         seq.q_start + queries,
@@ -105,7 +121,7 @@ def rows_of_tile(seq: Sequence, first_row: tl.tensor, kv_head: tl.tensor, spec: 
 @triton.jit
 def visible_keys(position: tl.tensor, seqlen_k: tl.tensor, sizes: Sizes, spec: Spec) -> tl.tuple:
     """The range [first, end) of keys that the query at `position` sees."""
-    first = tl.zeros_like(position)
+    first = position * 0
     if spec.SLIDING_WINDOW:
         first = tl.maximum(position - sizes.window_left, 0)
     right = sizes.window_right
@@ -122,6 +138,18 @@ def keys_of_tile(seq: Sequence, first_row: tl.tensor, sizes: Sizes, spec: Spec) 
     first_key, end_unmasked = visible_keys(top, seqlen_k, sizes, spec)
     first_unmasked, end_key = visible_keys(tl.minimum(bottom, seqlen_k - 1), seqlen_k, sizes, spec)
     return first_key, end_key, first_unmasked, end_unmasked
+
+
+@triton.jit
+def range_of_split(
+    first: tl.tensor, end: tl.tensor, split: tl.tensor, num_splits: tl.tensor,
+    BLOCK: tl.constexpr, MIN_LENGTH: tl.constexpr,
+) -> tl.tuple:
+    """One split's part of [first, end), cut at whole blocks. The last splits may be empty."""
+    base = first // BLOCK * BLOCK
+    length = tl.cdiv(tl.maximum(tl.cdiv(end - base, num_splits), MIN_LENGTH), BLOCK) * BLOCK
+    start = base + split * length
+    return tl.maximum(start, first), tl.minimum(start + length, end)
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
     from fusedops.integrations.flash_attn import flash_attn_func
 
-Dropout raises. `max_seqlen_*` and `num_splits` are accepted and not needed. So is `deterministic`,
-since the gradients of unpaged keys always are.
+Dropout raises. `max_seqlen_*` and `num_splits` are accepted and not needed. `deterministic=True`
+is our `batch_invariant=True`, whose gradients repeat to the bit.
 """
 
 from fusedops.integrations.flash_attn.flash_attn_interface import (

@@ -66,7 +66,9 @@ def flash_attn_func(
         uniform_cu_seqlens(q),
         uniform_cu_seqlens(k),
         return_lse=True,
-        **attention_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        **attention_options(
+            softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+        ),
     )
     out = out.unflatten(0, q.shape[:2])
     return (out, flash_lse(lse.unflatten(0, q.shape[:2])), None) if return_attn_probs else out

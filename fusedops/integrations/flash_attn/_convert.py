@@ -21,6 +21,7 @@ class AttentionOptions(TypedDict):
     window: tuple[int, int]
     softcap: float | None
     alibi_slopes: Tensor | None
+    batch_invariant: bool
 
 
 def attention_options(
@@ -29,6 +30,7 @@ def attention_options(
     window_size: WindowSize,
     softcap: float,
     alibi_slopes: Tensor | None,
+    deterministic: bool = False,
 ) -> AttentionOptions:
     """Translate flash-attn's options, whose numbers may also be tensors or numpy scalars."""
     if len(window_size) != 2:
@@ -40,6 +42,7 @@ def attention_options(
         "window": (left, right),
         "softcap": float(softcap) if softcap > 0 else None,
         "alibi_slopes": alibi_slopes,
+        "batch_invariant": bool(deterministic),
     }
 
 

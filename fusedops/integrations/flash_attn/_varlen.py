@@ -65,7 +65,9 @@ def flash_attn_varlen_func(
     ``return_attn_probs`` it returns (out, lse [Hq, Tq], None).
     """
     check_no_dropout(dropout_p)
-    options = attention_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = attention_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    )
     if block_table is None:
         out, lse = packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options)
     else:
