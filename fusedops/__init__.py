@@ -29,7 +29,7 @@ from fusedops.gemm.ops import (
 )
 from fusedops.integrations.transformers import patch, unpatch
 from fusedops.loss.ops import linear_cross_entropy, linear_logprobs
-from fusedops.moe.ops import fused_moe, grouped_gemm, route
+from fusedops.moe.ops import ExpertCommunicator, expert_parallel_moe, fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.backends import backend
 
@@ -40,6 +40,7 @@ __all__ = [
     "AttentionPlan",
     "Communicator",
     "CompletionOutput",
+    "ExpertCommunicator",
     "Int4Weight",
     "Logprob",
     "QuantizedActivation",
@@ -51,6 +52,7 @@ __all__ = [
     "append_kv",
     "backend",
     "copy_to_ranks",
+    "expert_parallel_moe",
     "fused_moe",
     "grouped_gemm",
     "integrations",

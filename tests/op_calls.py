@@ -106,6 +106,21 @@ def reduce_and_fork(x, residual, weight):
     return fo.copy_to_ranks(y, comm) * 2, total
 
 
+EXPERT_COMMUNICATORS = {
+    (device, dtype): fo.ExpertCommunicator(
+        max_tokens=16, hidden=32, top_k=2, dtype=dtype, device=device
+    )
+    for device in (DEVICE, "meta")
+    for dtype in (torch.float32, torch.bfloat16)
+}
+
+
+def fused_expert_parallel(x, *tensors):
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(DEVICE) else x.dtype
+    comm = EXPERT_COMMUNICATORS[x.device.type, dtype]
+    return fo.expert_parallel_moe(x, *tensors, comm, algorithm="fused")
+
+
 EXAMPLES = {
     "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
     "add_rms_norm": Example(
@@ -160,6 +175,9 @@ EXAMPLES = {
         lambda t: (randn(t, 32), randn(2, 16, 32), ints([2, t])),
         (0, 1),
         is_gemm=True,
+    ),
+    "expert_parallel_moe": Example(
+        fused_expert_parallel, moe_args, is_gemm=True, is_exportable=False
     ),
     "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_gemm=True),
     "int4_moe": Example(

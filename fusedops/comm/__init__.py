@@ -1,1 +1,1 @@
-"""AllReduce + RMSNorm between tensor-parallel ranks."""
+"""Peer memory, barriers and timeouts, and AllReduce + RMSNorm on top of them."""

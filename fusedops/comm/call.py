@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedops.comm.link import Link, link_named
+from fusedops.comm.link import AllReduceLink
 from fusedops.runtime.schema import MutableTensor
 
 
@@ -13,14 +13,14 @@ class AllReduceCall(NamedTuple):
     residual: Tensor
     weight: Tensor
     comm: MutableTensor  # declared as written, so that a compiler neither drops nor reorders calls
-    name: str  # of the communicator's `Link`
+    name: str  # of the communicator's `AllReduceLink`
     eps: float
     algorithm: str
     is_sharded: bool  # each rank holds the residual of its own tokens alone
 
     @property
-    def link(self) -> Link:
-        return link_named(self.name)
+    def link(self) -> AllReduceLink:
+        return AllReduceLink.named(self.name)
 
     @property
     def resolved_algorithm(self) -> str:

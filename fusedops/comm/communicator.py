@@ -1,25 +1,22 @@
 """`Communicator`: agrees on sizes, shares memory, and proves the kernels before it uses them."""
 
-import math
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops.comm.base import BaseCommunicator, agree_on_settings, connect
 from fusedops.comm.configs import MAX_PROGRAMS, MAX_TOKENS
-from fusedops.comm.link import Link, link_named, share_of
-from fusedops.comm.memory import NoPeerMemory, share_memory
+from fusedops.comm.link import AllReduceLink, share_of
+from fusedops.comm.memory import bytes_needed, regions_of
 from fusedops.comm.ranks import Ranks
 from fusedops.comm.trial import kernel_fault
 from fusedops.norm.ops import MAX_HIDDEN
-from fusedops.runtime import compat
-from fusedops.runtime.backends import has_triton
-from fusedops.runtime.checks import FLOATS, check_range, check_types
+from fusedops.runtime.checks import check_range
 from fusedops.runtime.devices import facts_of
-from fusedops.runtime.readiness import gpu_supports_kernels, prepare_triton
 
 
-class Communicator:
+class Communicator(BaseCommunicator):
     """What `all_reduce_rms_norm` needs between the ranks of a group.
 
     Every rank makes it together, with the same arguments; otherwise all of them raise. They must
@@ -38,6 +35,8 @@ class Communicator:
             later. It is checked against two-shot here, and raises if it can't run or is wrong.
     """
 
+    _link: AllReduceLink
+
     def __init__(
         self,
         group: Any = None,
@@ -51,31 +50,28 @@ class Communicator:
         multimem: bool = False,
     ) -> None:
         ranks = Ranks(group)
-        self.rank, self.world_size = ranks.rank, ranks.size
-        sizes = {"max_tokens": max_tokens, "hidden": hidden, "max_sms": max_sms}
-        try:
-            device = _checked_device(sizes, dtype, device, timeout)
-        except (ValueError, TypeError) as error:
-            ranks.first_complaint(str(error))
-            raise
-        if complaint := ranks.first_complaint(None):
-            raise ValueError(complaint)
-        max_tokens, hidden, max_sms = map(int, sizes.values())
-        shared = {"dtype": dtype, "device": device.type, "multimem": bool(multimem)}
-        _check_alike(ranks, sizes | shared)
-        self.max_tokens, self.hidden, self.dtype, self.device = max_tokens, hidden, dtype, device
-
+        sizes = {
+            "max_tokens": (max_tokens, MAX_TOKENS),
+            "hidden": (hidden, MAX_HIDDEN),
+            "max_sms": (max_sms, MAX_PROGRAMS),
+        }
+        device = agree_on_settings(
+            ranks,
+            sizes,
+            dtype,
+            device,
+            timeout,
+            kind=Communicator.__name__,
+            multimem=bool(multimem),
+        )
         # Programs wait for one another, so all must be resident at once.
-        programs = min(max_sms, *ranks.exchange(facts_of(device).num_sms))
+        programs = min(int(max_sms), *ranks.exchange(facts_of(device).num_sms))
         with torch.inference_mode(False), torch.no_grad():
-            link = Link(ranks, max_tokens, hidden, dtype, device, float(timeout), programs)
-            # Ops declare that they write this, so a compiler neither drops nor reorders them.
-            self._order = torch.zeros(1, dtype=torch.int32, device=device)
-            if device.type == "cuda":
-                # Or inductor would capture no graph that writes it.
-                compat.mark_static_address(self._order)
+            link = AllReduceLink(
+                ranks, int(max_tokens), int(hidden), dtype, device, float(timeout), programs
+            )
             _connect(link, multimem)
-        self._link, self._name = link, link.name
+            super().__init__(link)
 
     def buffer(self, tokens: int) -> Tensor:
         """[tokens, hidden] for the preceding GEMM to write into, as in ``torch.mm(a, b,
@@ -85,7 +81,7 @@ class Communicator:
         places tensors itself, it is an ordinary one.
         """
         check_range("tokens", tokens, 0, self.max_tokens)
-        regions = None if torch.compiler.is_compiling() else link_named(self._name).regions
+        regions = None if torch.compiler.is_compiling() else AllReduceLink.named(self._name).regions
         if regions is None:
             return torch.empty(tokens, self.hidden, dtype=self.dtype, device=self.device)
         rows = regions.inputs[self.rank][: tokens * self.hidden].view(tokens, self.hidden)
@@ -95,85 +91,27 @@ class Communicator:
         """Those of ``tokens`` whose residual this rank keeps under ``sharded_residual``."""
         return share_of(tokens, self.rank, self.world_size)
 
-    def check(self) -> None:
-        """Wait for the device, and raise `RuntimeError` if a call has missed a rank.
 
-        After that every result is NaN: make a new communicator.
-        """
-        if fault := self._link.fault():
-            raise RuntimeError(f"on rank {self.rank}: {fault}")
-
-    def close(self) -> None:
-        """Free the buffers. A peer that is still reading keeps its own mapping of them."""
-        if self.device.type == "cuda" and self._link.regions is not None:
-            torch.cuda.synchronize(self.device)
-        self._link.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def link_of(comm: Communicator) -> Link:
+def link_of(comm: Communicator) -> AllReduceLink:
     """The state behind a communicator, for the rest of this package."""
     return comm._link
 
 
-def _checked_device(sizes: dict[str, Any], dtype: Any, device: Any, timeout: Any) -> torch.device:
-    check_types(dict.fromkeys(sizes, "int") | {"timeout": "float"}, [*sizes.values(), timeout])
-    for name, most in zip(sizes, (MAX_TOKENS, MAX_HIDDEN, MAX_PROGRAMS), strict=True):
-        check_range(name, sizes[name], 1, most)
-    if dtype not in FLOATS:
-        raise TypeError(f"dtype is {dtype!r}, expected one of {', '.join(map(str, FLOATS))}")
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout is {timeout}, expected a finite number above 0")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device is {device!r}, which torch can't use: {error}") from None
-
-
-def _check_alike(ranks: Ranks, settings: dict[str, Any]) -> None:
-    first, *others = ranks.exchange({name: str(value) for name, value in settings.items()})
-    for rank, other in enumerate(others, 1):
-        for name in first:
-            if other[name] != first[name]:
-                raise ValueError(
-                    f"{name} is {other[name]} on rank {rank}, expected rank 0's {first[name]}"
-                )
-
-
-def _connect(link: Link, wants_multimem: bool) -> None:
-    ranks, device = link.ranks, link.device
-    try:
-        link.regions = share_memory(ranks, link.max_tokens * link.hidden, link.dtype, device)
-    except NoPeerMemory as error:
-        link.obstacle = str(error)
-    is_between_gpus = device.type == "cuda" and ranks.size > 1 and has_triton()
-    if link.regions is not None and is_between_gpus:
-        link.obstacle = ranks.first_complaint(_gpu_obstacle(device)) or kernel_fault(
-            link, ("one_shot", "two_shot"), "collective"
-        )
-        if link.obstacle:
-            link.regions = None
-            link.failure.zero_()
+def _connect(link: AllReduceLink, wants_multimem: bool) -> None:
+    connect(
+        link,
+        bytes_needed(link.max_tokens * link.hidden, link.dtype),
+        lambda memories, multicast: regions_of(memories, link.dtype, multicast),
+        lambda: kernel_fault(link, ("one_shot", "two_shot"), "collective"),
+    )
     if wants_multimem:
-        obstacle = ranks.first_complaint(link.obstacle or _multimem_obstacle(link))
+        obstacle = link.ranks.first_complaint(link.obstacle or _multimem_obstacle(link))
         if obstacle := obstacle or kernel_fault(link, ("multimem",), "two_shot"):
             raise ValueError(f"multimem is True, and can't be used: {obstacle}")
         link.has_multimem = True
 
 
-def _gpu_obstacle(device: torch.device) -> str | None:
-    if not gpu_supports_kernels(device.index):
-        return "the GPU is older than the kernels need"
-    prepare_triton(device.index)
-    return None
-
-
-def _multimem_obstacle(link: Link) -> str | None:
+def _multimem_obstacle(link: AllReduceLink) -> str | None:
     if link.regions is None or link.regions.multicast is None:
         return "it needs several GPUs, Hopper or later, on an NVSwitch"
     if link.hidden * link.dtype.itemsize % 16:

@@ -3,20 +3,28 @@
 import itertools
 import warnings
 import weakref
+import zlib
 from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 
-from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS, prefers_one_shot
+from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS, POLLS_PER_SECOND, prefers_one_shot
 from fusedops.comm.memory import Regions
-from fusedops.comm.ranks import Ranks, absent, out_of_step
+from fusedops.comm.ranks import RankFailure, Ranks, absent
 
-_LINKS: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
+_LINKS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+
+Layout = TypeVar("Layout")
 
 
 @dataclass(eq=False)
-class Link:
+class Link(Generic[Layout]):
+    """What every kind of communicator has: the ranks, their memory, and the first failure."""
+
+    MUST_AGREE: ClassVar[str]  # what ranks must have in common in a call, for the error
+
     ranks: Ranks
     max_tokens: int
     hidden: int
@@ -24,9 +32,8 @@ class Link:
     device: torch.device
     timeout: float
     max_programs: int
-    regions: Regions | None = None
+    regions: Layout | None = None
     obstacle: str | None = None  # why there are no `regions`
-    has_multimem: bool = False
     host_failure: str | None = None
     has_warned: bool = False
 
@@ -38,27 +45,42 @@ class Link:
         self.name = f"link {next(_NUMBERS)}"
         _LINKS[self.name] = self
 
-    def resolve(self, algorithm: str, tokens: int, is_sharded: bool = False) -> str:
-        """The algorithm that "auto" stands for, which is the same on every rank."""
-        if algorithm != "auto":
-            return algorithm
-        if self.ranks.size == 1:
-            return "collective"  # nothing to exchange
-        if self.regions is None:
-            if not self.has_warned:
-                self.has_warned = True
-                warnings.warn(f"fusedops uses torch's all_reduce: {self.obstacle}", stacklevel=2)
-            return "collective"
-        nbytes = tokens * self.hidden * self.dtype.itemsize
-        is_small = not is_sharded and prefers_one_shot(nbytes, self.ranks.size)
-        return "one_shot" if is_small else "two_shot"
+    @classmethod
+    def named(cls, name: str) -> Self:
+        if name not in _LINKS:
+            raise ValueError("comm is closed, expected an open one")
+        return _LINKS[name]
+
+    @property
+    def max_polls(self) -> int:
+        """The timeout, as a kernel counts it."""
+        polls = self.timeout * POLLS_PER_SECOND["cpu" if self.device.type == "cpu" else "cuda"]
+        return int(min(polls + 1, 2**62))
+
+    def warn_of_fallback(self, collective: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"fusedops uses torch's {collective}: {self.obstacle}", stacklevel=3)
+
+    def out_of_step(self, rank: int) -> str:
+        return f"rank {rank} made another call: its {self.MUST_AGREE} or its options differ"
+
+    def meet(self, call: object) -> None:
+        """Check on the hosts that all ranks make the same call, or raise `RankFailure`.
+
+        gloo would abort the process over a message of another size, and name no missing rank.
+        """
+        own = torch.tensor([signature_of(call)], device="cpu")
+        for rank, other in enumerate(self.ranks.gather(own, self.timeout)):
+            if not torch.equal(other, own):
+                raise RankFailure(self.out_of_step(rank))
 
     def fault(self) -> str | None:
         """Describe the first failure, or return None. It waits for the device."""
         if self.host_failure or not (code := int(self.failure)):
             return self.host_failure
         has_come, rank = divmod(code - 1, MAX_RANKS)
-        return out_of_step(rank) if has_come else absent(rank, self.timeout)
+        return self.out_of_step(rank) if has_come else absent(rank, self.timeout)
 
     def close(self) -> None:
         _LINKS.pop(self.name, None)
@@ -66,10 +88,29 @@ class Link:
         self.ranks.close()
 
 
-def link_named(name: str) -> Link:
-    if name not in _LINKS:
-        raise ValueError("comm is closed, expected an open Communicator")
-    return _LINKS[name]
+@dataclass(eq=False)
+class AllReduceLink(Link[Regions]):
+    MUST_AGREE = "number of tokens"
+
+    has_multimem: bool = False
+
+    def resolve(self, algorithm: str, tokens: int, is_sharded: bool = False) -> str:
+        """The algorithm that "auto" stands for, which is the same on every rank."""
+        if algorithm != "auto":
+            return algorithm
+        if self.ranks.size == 1:
+            return "collective"  # nothing to exchange
+        if self.regions is None:
+            self.warn_of_fallback("all_reduce")
+            return "collective"
+        nbytes = tokens * self.hidden * self.dtype.itemsize
+        is_small = not is_sharded and prefers_one_shot(nbytes, self.ranks.size)
+        return "one_shot" if is_small else "two_shot"
+
+
+def signature_of(call: object) -> int:
+    """A hash of `call`'s repr that fits an int32, and is the same in every process."""
+    return zlib.crc32(repr(call).encode()) >> 1
 
 
 def share_of(tokens: int, rank: int, world_size: int) -> slice:

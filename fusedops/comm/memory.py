@@ -14,7 +14,7 @@ from fusedops.comm.ranks import Ranks
 from fusedops.runtime import compat
 from fusedops.runtime.sizes import ceil_div
 
-_FLAG_BYTES = 2 * MAX_PROGRAMS * MAX_RANKS * 8
+FLAG_BYTES = 2 * MAX_PROGRAMS * MAX_RANKS * 8
 
 
 class NoPeerMemory(Exception):
@@ -22,7 +22,7 @@ class NoPeerMemory(Exception):
 
 
 class Regions(NamedTuple):
-    """Views of each rank's memory."""
+    """AllReduce's views of each rank's memory."""
 
     flags: tuple[Tensor, ...]  # int64 [2, programs, ranks]
     inputs: tuple[Tensor, ...]  # the partial sums that two-shot reads
@@ -33,41 +33,43 @@ class Regions(NamedTuple):
 
 
 def bytes_needed(values: int, dtype: torch.dtype) -> int:
-    return _FLAG_BYTES + 3 * _slot_bytes(values, dtype)
+    return FLAG_BYTES + 3 * slot_bytes(values, dtype)
 
 
 def regions_of(memories: list[Tensor], dtype: torch.dtype, multicast: int = 0) -> Regions:
-    scratch_start = _FLAG_BYTES + (len(memories[0]) - _FLAG_BYTES) // 3
+    scratch_start = FLAG_BYTES + (len(memories[0]) - FLAG_BYTES) // 3
 
     def views(start: int, end: int | None, dtype: torch.dtype) -> tuple[Tensor, ...]:
         return tuple(memory[start:end].view(dtype) for memory in memories)
 
     return Regions(
-        views(0, _FLAG_BYTES, torch.int64),
-        views(_FLAG_BYTES, scratch_start, dtype),
+        views(0, FLAG_BYTES, torch.int64),
+        views(FLAG_BYTES, scratch_start, dtype),
         {each: views(scratch_start, None, each) for each in (dtype, torch.float32)},
-        (multicast + _FLAG_BYTES, multicast + scratch_start) if multicast else None,
+        (multicast + FLAG_BYTES, multicast + scratch_start) if multicast else None,
     )
 
 
-def share_memory(ranks: Ranks, values: int, dtype: torch.dtype, device: torch.device) -> Regions:
-    """Allocate and map every rank's buffers, with zeroed flags. All ranks call it together."""
-    nbytes = bytes_needed(values, dtype)
+def share_memory(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list[Tensor], int]:
+    """Allocate and map every rank's bytes, which begin with zeroed flags. All ranks call it.
+
+    It also returns their multicast address, or 0.
+    """
     if ranks.size == 1:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        memory[:_FLAG_BYTES] = 0
-        return regions_of([memory], dtype)
+        memory[:FLAG_BYTES] = 0
+        return [memory], 0
     if ranks.size > MAX_RANKS:
         raise NoPeerMemory(f"there are {ranks.size} ranks, and the kernels take {MAX_RANKS}")
     if len(set(ranks.exchange(socket.gethostname()))) > 1:
         raise NoPeerMemory("the ranks are on several nodes")
     if device.type == "cuda":
-        memories, multicast = _between_gpus(ranks, nbytes, device)
-        return regions_of(memories, dtype, multicast)
-    return regions_of(_between_processes(ranks, nbytes), dtype)
+        return _between_gpus(ranks, nbytes, device)
+    return _between_processes(ranks, nbytes), 0
 
 
-def _slot_bytes(values: int, dtype: torch.dtype) -> int:
+def slot_bytes(values: int, dtype: torch.dtype) -> int:
+    """The size of a region, rounded up so that the next is aligned."""
     return ceil_div(values * dtype.itemsize, 512) * 512
 
 
@@ -103,7 +105,7 @@ def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list
     complaint = None
     try:
         own = compat.empty_symmetric(nbytes, device)
-        own[:_FLAG_BYTES] = 0
+        own[:FLAG_BYTES] = 0
         torch.cuda.synchronize(device)
     except RuntimeError as error:
         complaint = f"symmetric memory can't be allocated ({error})"

@@ -19,10 +19,6 @@ def absent(rank: int, timeout: float) -> str:
     return f"rank {rank} has stopped, or did not arrive within about {timeout:g} s"
 
 
-def out_of_step(rank: int) -> str:
-    return f"rank {rank} made another call: its number of tokens or its options differ"
-
-
 class Ranks:
     def __init__(self, group: Any) -> None:
         self.group: Any = group or (dist.group.WORLD if dist.is_available() else None)

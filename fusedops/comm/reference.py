@@ -1,6 +1,5 @@
 """AllReduce + RMSNorm in plain PyTorch, over torch.distributed."""
 
-import zlib
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -9,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedops.comm.call import AllReduceCall
-from fusedops.comm.link import Link, link_named, share_of
-from fusedops.comm.ranks import RankFailure, out_of_step
+from fusedops.comm.link import AllReduceLink, share_of
+from fusedops.comm.ranks import RankFailure
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.precision import widen
 
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
-    return _sum_in_fp32(x, link_named(name)).to(x.dtype)
+    return _sum_in_fp32(x, AllReduceLink.named(name)).to(x.dtype)
 
 
 def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
@@ -38,7 +37,7 @@ def collective_then_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
 
 
 def _with_sharded_residual(
-    sum_over_ranks: Callable[[Tensor, Link, bool], Tensor], x: Tensor, call: AllReduceCall
+    sum_over_ranks: Callable[[Tensor, AllReduceLink, bool], Tensor], x: Tensor, call: AllReduceCall
 ) -> tuple[Tensor, Tensor]:
     """Add each token's residual on the rank that has it, and then reduce. `x` is `call.x`, cast."""
     link = call.link
@@ -50,7 +49,7 @@ def _with_sharded_residual(
     return y.to(call.x.dtype).view(x.shape), new_residual[own].clone()
 
 
-def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
+def collective(x: Tensor, link: AllReduceLink, is_sharded: bool = False) -> Tensor:
     reduced = x.clone(memory_format=torch.contiguous_format)
     if link.ranks.size == 1:
         return reduced
@@ -59,7 +58,7 @@ def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
         dist.all_reduce(reduced, group=link.ranks.group)
     elif link.host_failure is None:
         try:
-            _meet(x, link, ("collective", is_sharded))
+            link.meet(("collective", x.numel(), x.dtype, is_sharded))
             work = dist.all_reduce(reduced, group=link.ranks.group, async_op=True)
             work.wait(timedelta(seconds=link.ranks.patience))
         except RuntimeError as error:
@@ -67,26 +66,15 @@ def collective(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
     return reduced.fill_(torch.nan) if link.host_failure else reduced
 
 
-def _sum_in_fp32(x: Tensor, link: Link, is_sharded: bool = False) -> Tensor:
+def _sum_in_fp32(x: Tensor, link: AllReduceLink, is_sharded: bool = False) -> Tensor:
     """Sum over the ranks in fp32, and on CPU in rank order, as the kernels do."""
     if not x.is_cpu or link.ranks.size == 1 or link.regions is None:
         return collective(widen(x), link, is_sharded)
     if link.host_failure is None:
         try:
-            _meet(x, link, ("peers", is_sharded))
+            link.meet(("peers", x.numel(), x.dtype, is_sharded))
             first, *others = link.ranks.gather(x.contiguous(), link.timeout)
             return sum(others, start=widen(first))
         except RankFailure as error:
             link.host_failure = str(error)
     return torch.full(x.shape, torch.nan, device=x.device)
-
-
-def _meet(x: Tensor, link: Link, options: tuple[str, bool]) -> None:
-    """Check that all ranks make the same call.
-
-    gloo would abort the process over a message of another size, and name no missing rank.
-    """
-    call = torch.tensor([x.numel(), zlib.crc32(repr((x.dtype, options)).encode())], device="cpu")
-    for rank, other in enumerate(link.ranks.gather(call, link.timeout)):
-        if not torch.equal(other, call):
-            raise RankFailure(out_of_step(rank))

@@ -1,34 +1,43 @@
 """Tries the peer kernels on the real interconnect, against an algorithm that is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedops.comm.call import AllReduceCall
-from fusedops.comm.link import Link, share_of
+from fusedops.comm.link import AllReduceLink, Link, share_of
 from fusedops.comm.reference import collective_then_norm
 
-_ROUNDS = 3  # the third reuses the first's slot, where a stale read would show
+ROUNDS = 3  # the third reuses the first's slot, where a stale read would show
 _TIMEOUT = 60.0  # ranks compile at their own pace
 
 
-def kernel_fault(link: Link, algorithms: Sequence[str], trusted: str) -> str | None:
-    """Why the algorithms can't be used, or None. All ranks call it, and get the same answer."""
+def first_fault(link: Link[Any], attempts: Iterable[Callable[[], str | None]]) -> str | None:
+    """The first complaint of an attempt on any rank. All ranks call it, and get the same answer."""
     timeout, link.timeout = link.timeout, max(link.timeout, _TIMEOUT)
     try:
-        for algorithm, is_sharded, seed in product(algorithms, (False, True), range(_ROUNDS)):
-            if not (is_sharded and algorithm == "one_shot"):
-                complaint = _complaint(link, algorithm, trusted, is_sharded, seed)
-                if fault := link.ranks.first_complaint(complaint):
-                    return fault
+        return next(filter(None, (link.ranks.first_complaint(each()) for each in attempts)), None)
     finally:
         link.timeout = timeout
-    return None
 
 
-def _complaint(link: Link, algorithm: str, trusted: str, is_sharded: bool, seed: int) -> str | None:
+def kernel_fault(link: AllReduceLink, algorithms: Sequence[str], trusted: str) -> str | None:
+    """Why these AllReduce algorithms can't be used, or None."""
+    attempts = (
+        partial(_complaint, link, algorithm, trusted, is_sharded, seed)
+        for algorithm, is_sharded, seed in product(algorithms, (False, True), range(ROUNDS))
+        if not (is_sharded and algorithm == "one_shot")
+    )
+    return first_fault(link, attempts)
+
+
+def _complaint(
+    link: AllReduceLink, algorithm: str, trusted: str, is_sharded: bool, seed: int
+) -> str | None:
     from fusedops.comm.kernels.exchange import all_reduce_rms_norm
 
     def run(algorithm: str) -> tuple[Tensor, Tensor]:
@@ -44,7 +53,7 @@ def _complaint(link: Link, algorithm: str, trusted: str, is_sharded: bool, seed:
         shape = (tokens, link.hidden)
         return torch.randint(-8, 9, shape, generator=generator, device=link.device).to(link.dtype)
 
-    x, residual = integers(_ROUNDS * (1 + rank) + seed), integers(seed)
+    x, residual = integers(ROUNDS * (1 + rank) + seed), integers(seed)
     weight = residual[0] / 8
     if is_sharded:
         residual = residual[share_of(tokens, rank, size)]

@@ -1,5 +1,6 @@
 """Seeded inputs for the ops, on any device. On the meta device they hold no data."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from fusedops.attention.ops import AttentionPlan, plan_attention
 from fusedops.comm.memory import bytes_needed, regions_of
 from fusedops.comm.ops import Communicator
 from fusedops.devtools.shapes import ModelShape
+from fusedops.moe.ops import ExpertCommunicator
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.sizes import ceil_div
 
@@ -90,6 +92,19 @@ class Inputs:
         comm._link.regions = regions_of(memories, self.dtype, multicast=2**40)
         comm._link.ranks.size = comm.world_size = len(memories)
         comm._link.has_multimem = multimem
+        return comm
+
+    def expert_communicator(self, tokens: int, model: ModelShape) -> ExpertCommunicator:
+        """On the meta device it stands for one of eight ranks, or of as many as share E."""
+        comm = ExpertCommunicator(
+            max_tokens=tokens, hidden=model.hidden, top_k=model.top_k, dtype=self.dtype,
+            device=self.device,
+        )  # fmt: skip
+        if self.device.type == "meta":
+            link = comm._link
+            link.ranks.size = comm.world_size = math.gcd(8, model.num_experts)
+            memories = [self.normal(link.peer_bytes, dtype=torch.uint8)] * comm.world_size
+            link.regions = link.regions_of(memories)
         return comm
 
     def paged_batch(

@@ -29,7 +29,7 @@ from fusedops.gemm.ops import (
     w4a4_linear,
 )
 from fusedops.loss.ops import linear_cross_entropy, linear_logits, linear_logprobs
-from fusedops.moe.ops import fused_moe, grouped_gemm, route
+from fusedops.moe.ops import expert_parallel_moe, fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice
 from fusedops.sampling.ops import sample
@@ -45,7 +45,7 @@ FAMILIES = {
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
     "sampling": ("sample",),
-    "comm": ("all_reduce_rms_norm",),
+    "comm": ("all_reduce_rms_norm", "expert_parallel_moe"),
 }
 
 
@@ -75,6 +75,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         _lm_head,
         _streaming,
         _between_ranks,
+        *[_expert_parallel] * bool(model.num_experts),
     ]
     return [workload for group in groups for workload in group(model)]
 
@@ -389,3 +390,18 @@ def _between_ranks(model: ModelShape) -> Iterator[Workload]:
     ):
         yield Workload("all_reduce_rms_norm", model, case, partial(exchange, algorithm, is_sharded))
     yield Workload("all_reduce_rms_norm", model, "train", training)
+
+
+def _expert_parallel(model: ModelShape) -> Iterator[Workload]:
+    tokens, hidden, width = _scaled(model, 128), model.hidden, model.intermediate
+
+    def layer(make: Inputs) -> Call:
+        comm = make.expert_communicator(tokens, model)
+        count = model.num_experts // comm.world_size
+        experts = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
+        tensors = make.normal(tokens, hidden), *experts, *make.routing(tokens, model)
+        return partial(expert_parallel_moe, *tensors, comm, algorithm="fused")
+
+    # An expert's rows, if eight ranks bring as many tokens.
+    rows = 8 * tokens * model.top_k // model.num_experts
+    yield Workload("expert_parallel_moe", model, "fused", layer, rows)

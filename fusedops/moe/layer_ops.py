@@ -66,7 +66,7 @@ def fused_moe(
     floats = x, w_gate_up, w_down, weights, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in floats)
     if isinstance(w_gate_up, QuantizedWeight) and isinstance(w_down, QuantizedWeight):
-        bits = ActBits(_act_bits_for(w_gate_up, act_bits), _act_bits_for(w_down, act_bits))
+        bits = ActBits(act_bits_for(w_gate_up, act_bits), act_bits_for(w_down, act_bits))
         packed = unwrap_weight(w_gate_up), unwrap_weight(w_down)
         return _fused_moe_quantized(x, *packed, call, bits, needs_grad).y
     if isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
@@ -75,7 +75,7 @@ def fused_moe(
     return _fused_moe(x, autocast(w_gate_up), autocast(w_down), call, needs_grad).y
 
 
-def _act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
+def act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
     supported = supported_act_bits(weight)
     if act_bits is None or (act_bits == 4 and 4 not in supported):
         return weight.act_bits
@@ -83,7 +83,7 @@ def _act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
     return act_bits
 
 
-def _check_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) -> None:
+def check_layer_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) -> None:
     """The checks that hold for quantized experts too. Of the weights, it reads only the shapes."""
     check_shape("x", x, T=None, H=None)
     num_tokens, hidden = x.shape
@@ -107,7 +107,7 @@ def _check_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) -> None
 
 
 def _check(x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool) -> None:
-    _check_shapes(x, w_gate_up, w_down, call)
+    check_layer_shapes(x, w_gate_up, w_down, call)
     check_dtype("w_gate_up", w_gate_up, (x.dtype,))
     check_dtype("w_down", w_down, (x.dtype,))
 
@@ -172,7 +172,7 @@ def _fake_backward(
     )
 
 
-def _projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
+def projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
     """The FLOPs of one of an expert's three projections, with no slot skipped."""
     _, hidden, width = w_down.shape
     return 2 * call.ids.numel() * hidden * width
@@ -190,7 +190,7 @@ def _backward_flops(
     transposed: Sequence[bool],
 ) -> int:
     needs = MoeGrads(*needed)
-    return (1 + 2 * needs.x + 2 * needs.w_gate_up + needs.w_down) * _projection_flops(w_down, call)
+    return (1 + 2 * needs.x + 2 * needs.w_gate_up + needs.w_down) * projection_flops(w_down, call)
 
 
 _fused_moe = register(
@@ -200,7 +200,7 @@ _fused_moe = register(
         [Implementation("fusedops.moe.kernels.layer:fused_moe")],
         fake=_fake,
         check=_check,
-        flops=lambda x, w_gate_up, w_down, call, for_backward: 3 * _projection_flops(w_down, call),
+        flops=lambda x, w_gate_up, w_down, call, for_backward: 3 * projection_flops(w_down, call),
         gradient=Gradient(_save, _backward, num_outputs=1),
         sharding=sharding.fused_moe,
     )
@@ -277,11 +277,11 @@ _fused_moe_quantized = register(
         fake=lambda x, w_gate_up, w_down, call, bits, for_backward: _fake(
             x, w_gate_up, w_down, call, for_backward
         ),
-        check=lambda x, w_gate_up, w_down, call, bits, for_backward: _check_shapes(
+        check=lambda x, w_gate_up, w_down, call, bits, for_backward: check_layer_shapes(
             x, w_gate_up, w_down, call
         ),
         flops=lambda x, w_gate_up, w_down, call, bits, for_backward: (
-            3 * _projection_flops(w_down, call)
+            3 * projection_flops(w_down, call)
         ),
         gradient=Gradient(_save_quantized, _backward_quantized, num_outputs=1),
     )
@@ -294,7 +294,7 @@ _fused_moe_quantized_backward = register(
         [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized_backward")],
         fake=_fake_quantized_backward,
         flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, slots, needed: (
-            (1 + 2 * MoeGrads(*needed).x) * _projection_flops(w_down, call)
+            (1 + 2 * MoeGrads(*needed).x) * projection_flops(w_down, call)
         ),
         is_backward=True,
     )

@@ -192,7 +192,7 @@ def _run_experts(
     for_backward: bool,
 ) -> MoeResult:
     num_experts, gate_up_size, _ = gate_up_shape
-    slots = _sort_slots(call.ids, num_experts)
+    slots = sort_slots(call.ids, num_experts)
     y = widen(x.new_zeros(x.shape))
     saved = x.new_zeros(call.ids.numel() if for_backward else 0, gate_up_size)
     for expert, rows in _groups(slots.offsets):
@@ -207,7 +207,7 @@ def _run_experts(
     return MoeResult(y.to(x.dtype), saved, *slots)
 
 
-def _sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
+def sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
     is_skipped = ((ids < 0) | (ids >= num_experts)).flatten()
     experts = ids.flatten().masked_fill(is_skipped, num_experts)
     slot_of_row = experts.argsort(stable=True)

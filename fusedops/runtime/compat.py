@@ -84,6 +84,11 @@ def runs_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
     return function
 
 
+def never_traced(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compiler.disable`, which imports dynamo only at the first call."""
+    return torch._disable_dynamo(function)
+
+
 def register_sharding(overload: Any, strategies: Callable[..., Any]) -> None:
     from torch.distributed.tensor import DTensor, experimental
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo

@@ -8,7 +8,7 @@ sort = pytest.importorskip("fusedops.moe.kernels.sort", reason="needs Triton")
 
 
 def check_sort(ids, experts):
-    result, expected = sort.sort_slots(ids, experts), reference._sort_slots(ids, experts)
+    result, expected = sort.sort_slots(ids, experts), reference.sort_slots(ids, experts)
     routed = int((expected.row_of_slot >= 0).sum())
     assert torch.equal(result.offsets, expected.offsets)
     assert torch.equal(result.row_of_slot, expected.row_of_slot)

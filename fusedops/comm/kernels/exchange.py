@@ -4,12 +4,12 @@
 from torch import Tensor
 
 from fusedops.comm.call import AllReduceCall
-from fusedops.comm.configs import POLLS_PER_SECOND, exchange_config
+from fusedops.comm.configs import exchange_config
 from fusedops.comm.kernels.barrier import Call, Signals
 from fusedops.comm.kernels.one_shot import one_shot_kernel
 from fusedops.comm.kernels.rows import Operands, Spec
 from fusedops.comm.kernels.two_shot import two_shot_kernel
-from fusedops.comm.link import Link, link_named
+from fusedops.comm.link import AllReduceLink
 from fusedops.comm.reference import collective
 from fusedops.runtime.arguments import as_matrix, constants, strided
 from fusedops.runtime.launch import launch
@@ -35,7 +35,7 @@ def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
 
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
-    link = link_named(name)
+    link = AllReduceLink.named(name)
     tokens = x.numel() // link.hidden
     fits = x.shape[-1:] == (link.hidden,) and x.dtype == link.dtype and tokens <= link.max_tokens
     algorithm = link.resolve("auto", tokens) if fits else "collective"
@@ -46,7 +46,7 @@ def all_reduce(x: Tensor, name: str) -> Tensor:
     return reduced
 
 
-def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) -> None:
+def _launch(operands: Operands, link: AllReduceLink, algorithm: str, is_sharded: bool) -> None:
     regions, rank, x = link.regions, link.ranks.rank, operands.x[0]
     assert regions is not None
     config = exchange_config(link.hidden, algorithm)
@@ -58,8 +58,7 @@ def _launch(operands: Operands, link: Link, algorithm: str, is_sharded: bool) ->
     results = regions.scratch[link.dtype if is_sharded else operands.reduced.dtype]
     is_wide = results[0].dtype != x.dtype
     signature = len(x) << 4 | _KINDS[algorithm] << 2 | is_sharded << 1 | is_wide
-    polls = link.timeout * POLLS_PER_SECOND["cpu" if x.is_cpu else "cuda"]
-    call = Call(rank, len(x), signature, int(min(polls + 1, 2**62)))
+    call = Call(rank, len(x), signature, link.max_polls)
 
     def grid(rows: int) -> tuple[int]:
         # A call with no rows meets its peers too, or they would pair with its next one.

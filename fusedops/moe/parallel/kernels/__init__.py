@@ -1,0 +1,1 @@
+"""The kernel that dispatches, runs the experts and combines, and its launcher."""
