@@ -16,6 +16,7 @@ from fusedops.attention.ops import (
 )
 from fusedops.comm.ops import Communicator, all_reduce_rms_norm, copy_to_ranks
 from fusedops.engine.llm import LLM
+from fusedops.engine.loading.readers import load_quantized_weight
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.gemm.ops import (
@@ -58,6 +59,7 @@ __all__ = [
     "integrations",
     "linear_cross_entropy",
     "linear_logprobs",
+    "load_quantized_weight",
     "merge_attention",
     "nn",
     "packed_attention",

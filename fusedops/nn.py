@@ -1,28 +1,28 @@
 """Thin modules over the ops."""
 
-from collections.abc import Callable
 from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 
 from fusedops.activation.reference import GATES
-from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.frozen import FrozenWeight
 from fusedops.gemm.ops import (
     STATE_KEYS,
     Int4Weight,
     QuantizedActivation,
+    QuantizedWeight,
     from_state,
     pack_int4,
     quantize_weight,
-    w4a4_linear,
+    quantized_linear,
 )
 from fusedops.gemm.tensors import unwrap_weight, wrap_weight
 from fusedops.moe.ops import fused_moe, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
-from fusedops.runtime.checks import check_choice, check_range
+from fusedops.runtime.checks import check_choice, check_range, check_shape
 
-__all__ = ["MoE", "RMSNorm", "W4A4Linear"]
+__all__ = ["MoE", "QuantizedLinear", "RMSNorm", "W4A4Linear"]
 
 
 class RMSNorm(torch.nn.Module):
@@ -109,10 +109,84 @@ class MoE(torch.nn.Module):
         return f"gate_up_proj={list(self.gate_up_proj.shape)}, top_k={self.top_k}"
 
 
-class W4A4Linear(torch.nn.Module):
-    """A linear layer with a frozen 4-bit weight.
+class QuantizedLinear(torch.nn.Linear):
+    """A linear layer with a frozen quantized weight of any format.
 
-    Gradients go straight through to its input, so an adapter such as LoRA trains on top of it.
+    Gradients go straight through to its input and its bias. It is a `torch.nn.Linear`, so PEFT
+    puts LoRA on it. `load_state_dict` takes any format of the same shape.
+
+    Args:
+        weight: [N, K], from `quantize_weight` or `load_quantized_weight`. It is copied.
+        bias: [N]. It is copied too.
+        act_bits: as for `quantized_linear`.
+    """
+
+    def __init__(
+        self, weight: QuantizedWeight, bias: Tensor | None = None, *, act_bits: int | None = None
+    ) -> None:
+        torch.nn.Module.__init__(self)  # Linear's own would allocate a float weight
+        if not isinstance(weight, QuantizedWeight):
+            raise TypeError(f"weight is a {type(weight).__name__}, expected a QuantizedWeight")
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {list(weight.shape)}, expected [N, K]")
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("bias", None)
+        if bias is not None:
+            check_shape("bias", bias, N=self.out_features)
+            trains = bias.requires_grad or not isinstance(bias, torch.nn.Parameter)
+            self.bias = torch.nn.Parameter(bias.detach().clone(), trains)
+        self.packed_weight = FrozenWeight(weight, weight.act_bits if act_bits is None else act_bits)
+
+    @property
+    def weight(self) -> QuantizedWeight:  # type: ignore[override]
+        """The quantized weight, which shares this layer's memory."""
+        return self.packed_weight.view()
+
+    @property
+    def act_bits(self) -> int:
+        """The bits of the activations. Set it to 16 to leave them unquantized."""
+        return self.packed_weight.act_bits
+
+    @act_bits.setter
+    def act_bits(self, bits: int) -> None:
+        self.packed_weight.act_bits = bits
+
+    def forward(self, x: Tensor | QuantizedActivation) -> Tensor:
+        return quantized_linear(x, self.weight, self.bias, act_bits=self.act_bits)
+
+    def reset_parameters(self) -> None:
+        """Zero the bias. The weight is frozen, and comes only from `load_state_dict`."""
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, act_bits={self.act_bits}"
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        # Version 1 has an `Int4Weight`'s own state dict under "weight.", and act_bits beside it.
+        names = {key: f"{prefix}weight.{key}" for key in STATE_KEYS}
+        if old := {key: state.pop(name) for key, name in names.items() if name in state}:
+            act_bits = int(state.pop(f"{prefix}act_bits", self.act_bits))
+            try:
+                converted = FrozenWeight(pack_int4(from_state(old, f"{prefix}weight.")), act_bits)
+            except ValueError as error:
+                errors.append(str(error))
+            else:
+                state.update(converted.state_dict(prefix=f"{prefix}packed_weight."))
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+
+class W4A4Linear(QuantizedLinear):
+    """A `QuantizedLinear` that is made like a `torch.nn.Linear`, with an int4 weight.
 
     A new layer's weight is zero: fill it with `load_state_dict`, which also brings the stored
     grouping, rotation and smoothing. Or start from `from_linear`.
@@ -128,11 +202,6 @@ class W4A4Linear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        check_choice("act_bits", act_bits, (4, 8))
-        self.in_features, self.out_features, self.act_bits = in_features, out_features, act_bits
-        zeros = torch.zeros(out_features, device=device, dtype=dtype)
-        self.bias = torch.nn.Parameter(zeros) if bias else None
         # Every row is alike, so one is quantized and repeated.
         row = unwrap_weight(quantize_weight(torch.zeros(1, in_features, device=device)))
         repeated = row._replace(
@@ -140,7 +209,8 @@ class W4A4Linear(torch.nn.Module):
             row_scales=row.row_scales.repeat(out_features),
             group_scales=row.group_scales.repeat(1, out_features),
         )
-        self._hold(wrap_weight(Int4Weight, repeated))
+        zeros = torch.zeros(out_features, device=device, dtype=dtype) if bias else None
+        super().__init__(wrap_weight(Int4Weight, repeated), zeros, act_bits=act_bits)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, *, act_bits: int = 4, **options: Any) -> Self:
@@ -148,93 +218,7 @@ class W4A4Linear(torch.nn.Module):
         layer = cls(
             linear.in_features, linear.out_features, False, act_bits=act_bits, device="meta"
         )
-        layer._hold(quantize_weight(linear.weight, **options))
+        layer.packed_weight.hold(quantize_weight(linear.weight, **options), act_bits)
         if linear.bias is not None:
             layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer
-
-    @property
-    def weight(self) -> Int4Weight:
-        """The quantized weight, which shares this layer's buffers."""
-        basis, smoothing = unwrap_weight(self._basis), self._smoothing
-        packed = PackedWeight(
-            format=basis.format,
-            codes=self._codes,
-            row_scales=self._row_scales.view(torch.float32),
-            group_scales=self._group_scales.view(basis.group_scales.dtype),
-            smoothing=None if smoothing is None else smoothing.view(torch.float32),
-            in_features=basis.in_features,
-            group_size=basis.group_size,
-            rotation=basis.rotation,
-        )
-        return wrap_weight(Int4Weight, packed, like=self._basis)
-
-    def forward(self, x: Tensor | QuantizedActivation) -> Tensor:
-        return w4a4_linear(x, self.weight, self.bias, act_bits=self.act_bits)
-
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, act_bits={self.act_bits}"
-
-    _codes: Tensor
-    _row_scales: Tensor
-    _group_scales: Tensor
-    _smoothing: Tensor | None
-
-    def _hold(self, weight: Int4Weight) -> None:
-        """Keep a weight in int32 buffers, which move with the module and which no cast rounds."""
-        self._basis = weight.to("meta")
-        for name in ("codes", "row_scales", "group_scales", "smoothing"):
-            tensor = getattr(unwrap_weight(weight), name)
-            bits = None if tensor is None else tensor.view(torch.int32)
-            self.register_buffer(f"_{name}", bits, persistent=False)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def spare_bits(tensor: Tensor) -> Tensor:
-            # Module.type converts integer buffers too.
-            result = fn(tensor)
-            is_spoilt = tensor.dtype == torch.int32 != result.dtype
-            return tensor.to(result.device) if is_spoilt else result
-
-        super()._apply(spare_bits, recurse)
-        return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        destination.update(
-            {f"{prefix}weight.{key}": t for key, t in self.weight.state_dict().items()}
-        )
-        destination[f"{prefix}act_bits"] = torch.tensor(self.act_bits)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        names = {key: f"{prefix}weight.{key}" for key in STATE_KEYS}
-        ours = {key: state.pop(name) for key, name in names.items() if name in state}
-        act_bits = int(state.pop(f"{prefix}act_bits", self.act_bits))
-        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
-        if not ours:
-            missing.extend(names.values())
-            return
-        try:
-            check_choice(f"{prefix}act_bits", act_bits, (4, 8))
-            weight = pack_int4(from_state(ours, f"{prefix}weight."))
-        except ValueError as error:
-            errors.append(str(error))
-            return
-        if weight.shape != (self.out_features, self.in_features):
-            errors.append(
-                f"{prefix}weight has shape {list(weight.shape)}, expected {list(self.weight.shape)}"
-            )
-            return
-        self._hold(weight if self._codes.is_meta else weight.to(self._codes.device))
-        self.act_bits = act_bits

@@ -15,7 +15,8 @@ Backend = Annotated[
     ),
 ]
 Quantization = Annotated[
-    Literal["w4a4", "w4a8"] | None, typer.Option(help="Round the weights to 4 bits as they load.")
+    Literal["w4a4", "w4a8", "w4a16"] | None,
+    typer.Option(help="The activations' bits. Float weights are rounded to 4 bits as they load."),
 ]
 QuantizeLmHead = Annotated[
     bool, typer.Option("--quantize-lm-head", help="Round the LM head to 4 bits as it loads.")

@@ -22,7 +22,7 @@ def quantize(
     calibration: Annotated[
         Path | None, typer.Option(help="A UTF-8 text file.", show_default="the model's own text")
     ] = None,
-    act_bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
+    act_bits: Annotated[int, typer.Option(help="4, 8 or 16; for nvfp4, 4 or 16.")] = 4,
     recipe: Annotated[str, typer.Option(help=", ".join(RECIPES))] = "integer",
     samples: Annotated[
         int | None, typer.Option(help="Windows of 512 tokens.", show_default="16 to 128, by size")
@@ -30,8 +30,8 @@ def quantize(
     seed: Annotated[int, typer.Option(help="For the model's own text.")] = 0,
     device: options.Device = "auto",
 ) -> None:
-    """Quantize a model to 4 bits with smoothing, rotation, clip search and GPTQ."""
-    import fusedops.engine.loading  # noqa: F401  (names a missing extra)
+    """Quantize a model to 4 bits with smoothing, clip search, error correction and GPTQ."""
+    import fusedops.engine.loading.extra  # noqa: F401  (names a missing extra)
     from fusedops.engine.quantizing.pipeline import quantize_model
 
     if calibration is None and sys.stderr.isatty():

@@ -27,7 +27,7 @@ from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.sizes import ceil_div
 
-_ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8}
+_ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8, "w4a16": 16}
 _GRAPH_PADDING = 32  # a step that is padded for a CUDA graph has up to this many more rows
 
 

@@ -46,8 +46,8 @@ class LLM:
         dtype: ``"bfloat16"``, ``"float16"``, ``"float32"``, or ``"auto"``: the checkpoint's on a
             GPU, and the fastest on CPU.
         device: ``"auto"`` takes a GPU if there is one.
-        quantization: ``"w4a4"`` or ``"w4a8"`` rounds float weights to 4 bits as they load. A
-            quantized folder needs neither; given one, it sets the activations' bits.
+        quantization: ``"w4a4"``, ``"w4a8"`` or ``"w4a16"`` rounds float weights to 4 bits as they
+            load. A quantized checkpoint needs none; given one, it sets the activations' bits.
         kv_cache_dtype: ``"fp8"`` (e4m3) or ``"fp8_e5m2"`` halves a 16-bit KV cache.
         tensor_parallel_size: ranks to share the model. Each runs the same script, under torchrun.
         overlap_min_tokens: between ranks, split a step of at least this many tokens into two

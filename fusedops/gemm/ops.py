@@ -11,6 +11,7 @@ from fusedops.gemm.linear_ops import quantized_linear, w4a4_linear
 from fusedops.gemm.mxfp4 import mxfp4_weight
 from fusedops.gemm.nvfp4 import nvfp4_parts, nvfp4_weight
 from fusedops.gemm.packing import pack_nibbles, unpack_nibbles
+from fusedops.gemm.smoothing import smoothing_scales
 from fusedops.gemm.tensors import (
     QuantizedActivation,
     QuantizedWeight,
@@ -45,6 +46,7 @@ __all__ = [
     "quantized_linear",
     "read_layout",
     "select_rows",
+    "smoothing_scales",
     "stack_weights",
     "supported_act_bits",
     "swiglu_quantize",

@@ -60,6 +60,11 @@ class QuantizedWeight(_Quantized):
         return self._group_size
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that `dequantize` returns, which is fp32."""
+        return torch.float32
+
+    @property
     def device(self) -> torch.device:
         return self._codes.device
 

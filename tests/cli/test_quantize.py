@@ -63,19 +63,53 @@ def logprobs(model, **options):
         ("olmo2", "integer"),
         ("smollm3", "integer"),
         ("gpt_oss", "integer"),
+        ("llama", "nvfp4"),
+        ("mixtral", "nvfp4"),
+        ("qwen3_moe", "nvfp4"),
+        ("olmo2", "nvfp4"),
     ],
 )
 def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypatch, family, recipe):
-    (source, *_), out = tiny(tmp_path, family), tmp_path / "new" / "int4"
+    sizes = {"moe_intermediate_size": 32} if (family, recipe) == ("qwen3_moe", "nvfp4") else {}
+    (source, *_), out = tiny(tmp_path, family, **sizes), tmp_path / "new" / "int4"
     if family == "qwen2":
         monkeypatch.setattr(folder, "_SHARD_BYTES", 1)
-    arguments = ("--calibration", text, "--recipe", recipe, "--act-bits", 8)
+    arguments = (
+        "--calibration",
+        text,
+        "--recipe",
+        recipe,
+        "--act-bits",
+        4 if recipe == "nvfp4" else 8,
+    )
     assert run("quantize", "--model", source, "--out", out, *arguments)[:2] == (0, f"{out}\n")
     assert (out / "model.safetensors.index.json").exists() == (family == "qwen2")
     assert [path.name for path in out.parent.iterdir()] == ["int4"]
     # Unrelated logits would correlate at about 0.
     assert torch.corrcoef(torch.stack([logprobs(out), logprobs(source)]))[0, 1] > 0.7
     assert len(LLM(out).generate("text", greedy(2))[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "message"),
+    [
+        ("llama", ("--act-bits", 8), "act_bits is 8"),
+        ("gpt_oss", (), "gpt_oss stacks its experts"),
+        ("qwen3_moe", (), "a multiple of 16, and one is 24"),
+    ],
+)
+def test_what_nvfp4_cannot_store_is_refused_first(tmp_path, run, family, arguments, message):
+    source, out = tiny(tmp_path, family)[0], tmp_path / "q"
+    code, _, err = run("quantize", "--model", source, "--out", out, "--recipe", "nvfp4", *arguments)
+    assert (code, message in err, out.exists()) == (1, True, False)
+
+
+def test_weight_only_rounding_is_closest_to_the_floats(tmp_path):
+    source, *_ = tiny(tmp_path)
+    errors = [
+        (logprobs(source, quantization=q) - logprobs(source)).norm() for q in ("w4a16", "w4a4")
+    ]
+    assert 0 < errors[0] < errors[1]
 
 
 def test_without_text_it_calibrates_on_the_models_own(tmp_path, run):

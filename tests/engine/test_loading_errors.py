@@ -29,8 +29,8 @@ FAULTS = {
     "old rope": (config(rope_scaling={"type": "dynamic", "factor": 2}), "RoPE type 'dynamic'"),
     "activation": (config(hidden_act="relu"), "activation 'relu' is not supported"),
     "gptq": (
-        config(quantization_config={"quant_method": "gptq"}),
-        "quantization method 'gptq' is not supported",
+        config(quantization_config={"quant_method": "gptq", "bits": 3}),
+        "config.json: gptq bits 3 is not supported",
     ),
     "bad field": (config(hidden_size="wide"), "config.json is not a valid llama config"),
     "not causal": (config(is_causal=False), "is_causal False is not supported"),
@@ -51,7 +51,7 @@ FAULTS = {
         config(model_type="gemma3_text", rope_parameters=None, use_bidirectional_attention=True),
         "use_bidirectional_attention True is not supported",
     ),
-    "mxfp4": (config(quantization_config={"quant_method": "mxfp4"}), "method 'mxfp4' is not"),
+    "hqq": (config(quantization_config={"quant_method": "hqq"}), "method 'hqq' is not"),
     "adapter": (
         lambda f: (f / "adapter_config.json").write_text('{"peft_type": "LORA"}'),
         "adapter_config.json: a PEFT or LoRA adapter is not supported",

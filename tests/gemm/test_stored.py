@@ -1,12 +1,13 @@
 """State dicts, shards and `W4A4Linear`."""
 
+import copy
 import io
 
 import pytest
 import torch
 
-from fusedops import Int4Weight, quantize_weight, w4a4_linear
-from fusedops.nn import W4A4Linear
+from fusedops import Int4Weight, quantize_weight, quantized_linear, w4a4_linear
+from fusedops.nn import QuantizedLinear, W4A4Linear
 from tests.support import DEVICE, randn
 
 FORMS = {
@@ -98,6 +99,37 @@ def test_the_module_round_trips_and_survives_casts(backend):
         W4A4Linear(128, 8, bias=False).load_state_dict(layer.state_dict())
     with pytest.raises(RuntimeError, match=r"Missing key.*weight\.codes"):
         layer.load_state_dict({"bias": linear.bias})
+
+
+@pytest.mark.parametrize("format", ["int4", "uint4", "nvfp4", "mxfp4", "fp8"])
+def test_a_module_takes_any_formats_state_dict(format):
+    weight, bias, x = quantize_weight(randn(8, 96), format=format), randn(8), randn(3, 96)
+    layer = QuantizedLinear(weight, bias).requires_grad_(True)
+    assert torch.equal(layer(x), quantized_linear(x, weight, bias))
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["bias"]
+    layer.act_bits = 16
+    for fresh in (W4A4Linear(96, 8, device=DEVICE), W4A4Linear(96, 8, device="meta")):
+        fresh.load_state_dict(copy.deepcopy(layer).state_dict(), assign=fresh.bias.is_meta)
+        assert torch.equal(fresh(x), quantized_linear(x, weight, bias, act_bits=16))
+
+
+def test_a_faulty_module_state_is_named_and_changes_nothing():
+    layer, x = W4A4Linear.from_linear(torch.nn.Linear(64, 8, False, DEVICE)), randn(3, 64)
+    state, before = (
+        QuantizedLinear(quantize_weight(randn(8, 64), format="fp8")).state_dict(),
+        layer(x),
+    )
+    codes, layout = state["packed_weight.codes"], state["packed_weight.layout"]
+    later = bytes(layout.tolist()).replace(b'"version": 2', b'"version": 3')
+    for key, faulty, message in (
+        ("codes", codes[1:], "codes has shape"),
+        ("codes", codes.float(), "codes has dtype torch.float32"),
+        ("layout", layout[:40], "layout doesn't describe a quantized weight"),
+        ("layout", torch.tensor([*later], dtype=torch.uint8), "layout has format version 3"),
+    ):
+        with pytest.raises(RuntimeError, match=f"packed_weight.{message}"):
+            layer.load_state_dict(state | {f"packed_weight.{key}": faulty})
+        assert torch.equal(layer(x), before)
 
 
 def test_the_module_compiles_whole():

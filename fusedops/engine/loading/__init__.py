@@ -1,10 +1,1 @@
-"""Reads a model from the Hub or a folder. Only this package needs the `engine` extra."""
-
-try:
-    import huggingface_hub  # noqa: F401
-    import safetensors  # noqa: F401
-    import transformers  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"{error.name} is missing: the engine needs its extra, fusedops[engine]"
-    ) from None
+"""Reads a model from the Hub or a folder."""

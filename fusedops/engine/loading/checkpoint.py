@@ -14,29 +14,36 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Old checkpoints store RoPE's tables, and compressed-tensors each weight's shape. Both follow from
 # config.json.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "weight_shape")
+# Calibrated for a quantized KV cache, or for static activations where ours are dynamic.
+_UNNEEDED = ("_proj.k_scale", "_proj.v_scale", ".input_scale", ".input_zero_point")
 _MAX_NAMED = 16
 
 
 class Checkpoint:
     """A model's tensors. They map their files, so only the slices that are used get read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.folder = folder
         self._files: dict[str, tuple[Path, safe_open]] = {}
-        for path in _weight_files(folder):
+        for path in files or _weight_files(folder):
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing, though the index lists it")
             with blame(f"{path} is truncated or not a safetensors file"):
                 file = safe_open(path, framework="pt")
             self._files.update(dict.fromkeys(file.keys(), (path, file)))
         self._modules = {name.rpartition(".")[0] for name in self._files}
-        self._unused = {name for name in self._files if not name.endswith(_DERIVED)}
+        self._unused = {name for name in self._files if not name.endswith(_DERIVED + _UNNEEDED)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
+
+    @property
+    def unused(self) -> set[str]:
+        """The names of the tensors that nothing has read yet."""
+        return self._unused
 
     def has_module(self, name: str) -> bool:
         """Whether any tensor is a direct child of `name`."""
@@ -67,7 +74,9 @@ class Checkpoint:
 
     def warn_of_unused(self) -> None:
         """Name the tensors that nothing has read, since config.json may describe another model."""
-        if names := sorted(self._unused):
+        # AutoGPTQ gives a bias of zeros to layers that have none.
+        names = sorted(self._unused)
+        if names := [n for n in names if not n.endswith(".bias") or self.read_unchecked(n).any()]:
             more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
             warnings.warn(
                 f"{self.folder}: the model that config.json describes leaves these tensors unused: "

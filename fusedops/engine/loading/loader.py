@@ -21,7 +21,7 @@ from fusedops.engine.model.rope import RopeSpec, RopeTable
 from fusedops.engine.model.weights import Modules
 from fusedops.engine.parallel.group import TpGroup
 from fusedops.engine.parallel.sharding import Shard, Span, take_spans, total_size, whole
-from fusedops.gemm.ops import QuantizedWeight, quantize_weight
+from fusedops.gemm.ops import QuantizedWeight, quantize_weight, supported_act_bits
 
 _LM_HEAD_ACT_BITS = 8  # no later layer averages its error out
 
@@ -34,12 +34,14 @@ class CheckpointLoader:
     reader: SchemeReader | None  # None for a float checkpoint
     dtype: torch.dtype
     device: torch.device
-    act_bits: int | None  # given for a float checkpoint, it quantizes the weights as they load
+    # It quantizes a float checkpoint's weights as they load, and overrides a reader's choice.
+    act_bits: int | None
     max_model_len: int
     shard: Shard
     tp_group: TpGroup | None = None
     repacks: bool = True  # the quantizer needs float weights as plain tensors
     quantizes_lm_head: bool = False
+    weight_format: str = "int4"  # what float weights are quantized to
     _rope_tables: dict[RopeSpec, RopeTable] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
@@ -48,6 +50,14 @@ class CheckpointLoader:
     def tensor(self, name: str, *dims: Span, dtype: torch.dtype | None = None) -> Tensor:
         stored = self.checkpoint.read(name, *(span.size for span in dims))
         return self._concatenate([stored[tuple(span.as_slice() for span in dims)]], dtype=dtype)
+
+    def router(self, module: str, num_experts: int, hidden_size: int) -> Tensor:
+        modules, k = {module: [whole(num_experts)]}, whole(hidden_size)
+        if not self._quantized_modules(modules):
+            return self._read_floats(modules, k)
+        weight = self._read_quantized(modules, k)
+        assert weight is not None
+        return self._concatenate([weight.dequantize()])
 
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         module = name.removesuffix(".weight")
@@ -65,7 +75,8 @@ class CheckpointLoader:
             source = self.vocabulary_table(source, vocab_size, hidden_size)
         if not self.quantizes_lm_head:
             return fastest_dense_linear(source)
-        return QuantizedLinear(_quantize("lm_head", source), None, _LM_HEAD_ACT_BITS)
+        act_bits = max(self.act_bits or 0, _LM_HEAD_ACT_BITS)
+        return QuantizedLinear(_quantize("lm_head", source), None, act_bits)
 
     def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
         named = [{f"{prefix}.{name}": n for name, n in layout.items()} for layout in layouts]
@@ -109,7 +120,8 @@ class CheckpointLoader:
         if not (quantized := self._quantized_modules(modules)):
             floats = self._read_floats(modules, k).unflatten(0, (num_experts, -1))
             return self._float_linear(f"{next(iter(modules))} or another expert", floats, None)
-        if (weight := self._read_quantized(modules, k, num_experts)) is None:
+        is_whole = len(quantized) == len(modules)
+        if not is_whole or (weight := self._read_quantized(modules, k, num_experts)) is None:
             raise ValueError(
                 f"{self.checkpoint.folder}: {quantized[0]} and the layer's other experts are "
                 "quantized differently, which is not supported"
@@ -144,16 +156,23 @@ class CheckpointLoader:
             )
         weight = self._read_quantized(modules, whole(hidden_size))
         assert weight is not None
-        return QuantizedLinear(weight.to(self.device), None, _LM_HEAD_ACT_BITS)
+        assert self.reader is not None
+        wanted = self.act_bits or self.reader.choose_act_bits(weight, self.device, None)
+        least = max(wanted, _LM_HEAD_ACT_BITS)
+        act_bits = min(bits for bits in supported_act_bits(weight) if bits >= least)
+        return QuantizedLinear(weight.to(self.device), None, act_bits)
 
     def _quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> QuantizedLinear:
-        assert self.act_bits is not None
-        return QuantizedLinear(weight.to(self.device), bias, self.act_bits)
+        act_bits = self.act_bits
+        if self.reader is not None:
+            act_bits = self.reader.choose_act_bits(weight, self.device, act_bits)
+        assert act_bits is not None
+        return QuantizedLinear(weight.to(self.device), bias, act_bits)
 
     def _float_linear(self, name: str, weight: Tensor, bias: Tensor | None) -> ExpertLinear:
         if not self._quantizes_floats:
             return DenseLinear(weight, bias)
-        return self._quantized_linear(_quantize(name, weight), bias)
+        return self._quantized_linear(_quantize(name, weight, self.weight_format), bias)
 
     def _read_floats(self, modules: Modules, k: Span) -> Tensor:
         parts = []
@@ -181,8 +200,8 @@ class CheckpointLoader:
         return joined
 
 
-def _quantize(name: str, weight: Tensor) -> QuantizedWeight:
+def _quantize(name: str, weight: Tensor, format: str = "int4") -> QuantizedWeight:
     try:
-        return quantize_weight(weight)
+        return quantize_weight(weight, format=format)
     except ValueError as error:
         raise ValueError(f"{name} can't be quantized: {error}") from None

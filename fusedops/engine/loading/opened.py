@@ -4,8 +4,9 @@ import os
 
 import torch
 
+import fusedops.engine.loading.extra  # noqa: F401
 from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.config import model_config, read_hf_config
+from fusedops.engine.loading.config import find_quantization_config, model_config, read_hf_config
 from fusedops.engine.loading.dummy import RandomCheckpoint
 from fusedops.engine.loading.errors import blame
 from fusedops.engine.loading.generation_config import GenerationConfig
@@ -28,8 +29,10 @@ class OpenedModel:
         folder = self.source.folder
         hf = read_hf_config(folder)
         with blame(str(folder / "config.json")):
-            self.config = model_config(hf)
-            self.reader = reader_for(getattr(hf, "quantization_config", None))
+            self.model_type, self.config = hf.model_type, model_config(hf)
+        path, scheme = find_quantization_config(folder, hf)
+        with blame(str(path)):
+            self.reader = reader_for(scheme)
         self.stored_dtype = hf.dtype if isinstance(hf.dtype, torch.dtype) else None
         self.tokenizer = load_tokenizer(folder, hf)
         self.generation_config = GenerationConfig(folder)
@@ -60,10 +63,11 @@ class OpenedModel:
         """
         config, reader, shard = self.config, self.reader, shard or Shard()
         dtype = dtype or auto_dtype(self.stored_dtype, device)
-        if act_bits is None and reader is not None:
-            act_bits = reader.act_bits
+        weight_format = "int4"
         if self.is_dummy:
             checkpoint: Checkpoint = RandomCheckpoint(dtype, device)
+            if reader is not None:
+                weight_format, act_bits = reader.weight_format, act_bits or reader.act_bits
             reader = None
         else:
             checkpoint = Checkpoint(self.source.fetch_weights())
@@ -72,4 +76,7 @@ class OpenedModel:
             k_groups = reader.k_groups(checkpoint, sizes) if reader else set()
             config.check_tensor_parallel_size(shard.world_size, k_groups)
         max_model_len = max_model_len or config.max_positions
-        return CheckpointLoader(checkpoint, reader, dtype, device, act_bits, max_model_len, shard)
+        return CheckpointLoader(
+            checkpoint, reader, dtype, device, act_bits, max_model_len, shard,
+            weight_format=weight_format,
+        )  # fmt: skip

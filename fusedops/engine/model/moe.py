@@ -17,7 +17,7 @@ _STACKED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
-_SEPARATE_EXPERTS = {
+SEPARATE_EXPERTS = {
     "mlp": ("gate_proj", "up_proj", "down_proj"),
     "block_sparse_moe": ("w1", "w3", "w2"),
 }
@@ -60,20 +60,26 @@ class MoeSpec:
         return self.top_k * (3 * shard.part(self.intermediate_size).length + self.hidden_size)
 
     def load(self, loader: WeightLoader, layer: str) -> "Moe":
-        places = [(block, router) for block in _SEPARATE_EXPERTS for router in _ROUTERS]
+        places = [(block, router) for block in SEPARATE_EXPERTS for router in _ROUTERS]
         block, router = next(
-            (place for place in places if loader.has(".".join((layer, *place, "weight")))),
+            (place for place in places if loader.has(".".join((layer, *place)))),
             places[0],
         )
         name, experts = f"{layer}.{block}.{router}", whole(self.num_experts)
         gate = DenseLinear(
-            loader.tensor(f"{name}.weight", experts, whole(self.hidden_size)),
+            loader.router(name, self.num_experts, self.hidden_size),
             loader.tensor(f"{name}.bias", experts) if self.bias else None,
         )
         # Routing ranks a NaN last, so unlike any other it would never reach the logits.
         if not all(tensor.isfinite().all() for tensor in gate.state_dict().values()):
             raise ValueError(f"the router {name} holds an infinity or a NaN")
-        return Moe(self, gate, *self._load_experts(loader, layer, block))
+        gate_up, down = self._load_experts(loader, layer, block)
+        if type(gate_up) is not type(down):
+            raise ValueError(
+                f"only one of the two projections of {layer}.{block}'s experts is quantized, "
+                "which is not supported"
+            )
+        return Moe(self, gate, gate_up, down)
 
     def _load_experts(
         self, loader: WeightLoader, layer: str, block: str
@@ -92,7 +98,7 @@ class MoeSpec:
                         down, count, [hidden], inner, self.bias, self.transposed
                     ),
                 )
-        gate, up, down = _SEPARATE_EXPERTS[block]
+        gate, up, down = SEPARATE_EXPERTS[block]
         experts = [f"{prefix}.experts.{index}" for index in range(count)]
         gates_and_ups = {f"{expert}.{name}": [inner] for expert in experts for name in (gate, up)}
         downs = {f"{expert}.{down}": [hidden] for expert in experts}

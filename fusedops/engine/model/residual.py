@@ -22,6 +22,11 @@ class ResidualStream:
         self._residual: Tensor | None = None
         self.push(embeddings, None)
 
+    @property
+    def residual(self) -> Tensor | None:
+        """The hidden states as of the last `read`."""
+        return self._residual
+
     def output_buffer(self) -> Tensor | None:
         """Where a block should write its output, to save the AllReduce a copy."""
         return self._tp_group.partial_sum_buffer(len(self._output)) if self._tp_group else None

@@ -28,6 +28,9 @@ class WeightLoader(Protocol):
     def tensor(self, name: str, *dims: Span, dtype: torch.dtype | None = None) -> Tensor:
         """Load a float tensor, given the span of each dimension."""
 
+    def router(self, module: str, num_experts: int, hidden_size: int) -> Tensor:
+        """Load a router's weight as floats. It is small, so a quantized one is dequantized."""
+
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         """Load this rank's rows of the embedding or the LM head."""
 

@@ -2,13 +2,16 @@
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fusedops.engine.loading.readers.native import FORMAT_VERSION, NativeReader
+from fusedops.engine.loading.readers.native import FORMAT_VERSION, TRIPWIRE, NativeReader
 from fusedops.engine.loading.source import read_json
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
@@ -22,15 +25,13 @@ _KEPT_FILES = (
 )
 
 
-def write_settings(source: Path, folder: Path, act_bits: int, recipe: str) -> None:
+def write_settings(source: Path, folder: Path, scheme: dict[str, Any]) -> None:
     """Copy the source's tokenizer, templates and licence, and write the new config.json."""
     for pattern in _KEPT_FILES:
         for path in filter(Path.is_file, source.glob(pattern)):
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    scheme = {"quant_method": NativeReader.quant_method, "format_version": FORMAT_VERSION}
-    scheme |= {"act_bits": act_bits, "recipe": recipe}
     write_json(
         folder / "config.json", read_json(source / "config.json") | {"quantization_config": scheme}
     )
@@ -53,7 +54,8 @@ def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
         if sum(tensor.nbytes for tensor in held.values()) >= _SHARD_BYTES:
             flush()
         for name, tensor in group.items():
-            if not tensor.isfinite().all():
+            # torch has no `isfinite` for FP8.
+            if not (tensor.half() if tensor.itemsize == 1 else tensor).isfinite().all():
                 raise ValueError(f"tensor {name} holds an infinity or a NaN")
             held[name] = tensor.to("cpu", copy=True).contiguous()
     flush()
@@ -67,13 +69,25 @@ def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def layer_tensors(layer: DecoderLayer) -> dict[str, Tensor]:
-    """Return a quantized layer's tensors under their names in the folder."""
-    tensors = {}
-    for name, value in layer.named_weights().items():
-        if isinstance(value, Tensor):
-            tensors[name] = value
-        else:
-            assert isinstance(value, DenseLinear | QuantizedLinear)
-            tensors |= {f"{name}.{key}": tensor for key, tensor in value.state_dict().items()}
-    return tensors
+@dataclass
+class Int4Layout:
+    """The tensors and the `quantization_config` of a folder in our own format."""
+
+    act_bits: int
+    recipe: str
+
+    def quantization_config(self) -> dict[str, Any]:
+        scheme = {"quant_method": NativeReader.quant_method, "format_version": FORMAT_VERSION}
+        return scheme | {"act_bits": self.act_bits, "recipe": self.recipe}
+
+    def layer_tensors(self, layer: DecoderLayer) -> dict[str, Tensor]:
+        tensors = {}
+        for name, value in layer.named_weights().items():
+            if isinstance(value, Tensor):
+                tensors[name] = value
+            else:
+                assert isinstance(value, DenseLinear | QuantizedLinear)
+                tensors |= {f"{name}.{key}": tensor for key, tensor in value.state_dict().items()}
+        if TRIPWIRE.startswith(f"{layer.name}."):
+            tensors[TRIPWIRE] = torch.empty(0, dtype=torch.uint8)
+        return tensors

@@ -13,6 +13,7 @@ from fusedops.engine.model.decoder import outer_tensor_names
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.quantizing import folder, samples
 from fusedops.engine.quantizing.calibration import quantized_layers
+from fusedops.engine.quantizing.compressed_tensors import Nvfp4Layout
 from fusedops.engine.quantizing.output_folder import new_folder
 from fusedops.engine.quantizing.recipes import RECIPES
 from fusedops.runtime.checks import check_choice, check_range
@@ -36,8 +37,8 @@ def quantize_model(
     progress: Callable[[Iterable[DecoderLayer], int], Iterable[DecoderLayer]],
 ) -> None:
     """Calibrate and quantize `model`, and write it to `out`. `count` is the number of windows."""
-    check_choice("act_bits", act_bits, (4, 8))
     check_choice("recipe", recipe, RECIPES)
+    check_choice("act_bits", act_bits, RECIPES[recipe].act_bits)
     if count is not None:
         check_range("samples", count, 1, _MOST_SAMPLES)
     text = None if calibration is None else read_text(calibration)
@@ -46,6 +47,11 @@ def quantize_model(
         config = opened.config
         if opened.reader is not None:
             raise ValueError(f"model {model} is already quantized: start from its float weights")
+        layout = (
+            Nvfp4Layout(config, opened.model_type, act_bits)
+            if RECIPES[recipe].format == "nvfp4"
+            else folder.Int4Layout(act_bits, recipe)
+        )
         count, size = (
             count or samples.default_count(config),
             min(samples.WINDOW, config.max_positions),
@@ -71,7 +77,7 @@ def quantize_model(
             for name, stored in outer_tensor_names(config, loader).items()
         }
         layers = quantized_layers(config, loader, windows, RECIPES[recipe], act_bits)
-        tensors = map(folder.layer_tensors, progress(layers, len(config.layers)))
+        tensors = map(layout.layer_tensors, progress(layers, len(config.layers)))
         folder.write_tensors(chain([outer], tensors), draft)
         loader.checkpoint.warn_of_unused()
-        folder.write_settings(opened.source.folder, draft, act_bits, recipe)
+        folder.write_settings(opened.source.folder, draft, layout.quantization_config())

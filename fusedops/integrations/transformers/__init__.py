@@ -1,20 +1,48 @@
 """Runs transformers models on fusedops. transformers is imported only when these are called."""
 
 import importlib.util
+import os
+from typing import Any
 
 from torch import nn
 
 from fusedops.integrations.transformers.report import PatchReport
 
-__all__ = ["PatchReport", "patch", "register", "unpatch"]
+__all__ = ["PatchReport", "from_quantized", "patch", "register", "unpatch"]
 
 
 def register() -> None:
-    """Let ``attn_implementation`` and ``experts_implementation`` be ``"fusedops"``."""
+    """Let ``from_pretrained`` load the folders that ``fusedops quantize`` writes.
+
+    It also lets ``attn_implementation`` and ``experts_implementation`` be ``"fusedops"``.
+    """
     _require_transformers()
     from fusedops.integrations.transformers import registration
 
     registration.register()
+
+
+def from_quantized(
+    model: str | os.PathLike[str],
+    *,
+    act_bits: int | None = None,
+    model_class: Any = None,
+    **options: Any,
+) -> nn.Module:
+    """Load any quantized checkpoint that fusedops reads as a transformers model, ready for QLoRA.
+
+    Its linear layers and experts stay packed and frozen, and gradients pass through them.
+
+    Args:
+        model: a Hub name, or a folder of safetensors.
+        act_bits: 4, 8 or 16. By default it is what `LLM` would choose.
+        model_class: ``AutoModelForCausalLM`` by default.
+        options: for its ``from_pretrained``, such as ``dtype`` and ``device_map``.
+    """
+    register()
+    from fusedops.integrations.transformers.quantizer import load_model
+
+    return load_model(model, act_bits, model_class, options)
 
 
 def patch(

@@ -7,6 +7,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from fusedops.integrations.transformers.activations import activation_name
+from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.ops import fused_moe
 from fusedops.runtime.checks import FLOATS
@@ -16,7 +17,7 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Run a MoE layer's experts on [T, H] tokens, given the router's top-k ids and weights."""
-    if (activation := _activation(module)) is None:
+    if (activation := experts_activation(module)) is None:
         reason = why_unsupported(module)
         raise NotImplementedError(f'experts_implementation is "fusedops", and {reason}')
     gate_up, down = module.gate_up_proj, module.down_proj
@@ -34,9 +35,11 @@ def experts_forward(
 def why_unsupported(module: Any) -> str | None:
     """Return the reason why `fused_moe` can't run an experts module, or None if it can."""
     name = type(module).__name__
+    if isinstance(module, QuantizedExperts):
+        return "it is quantized, and runs fused_moe already"
     if not hasattr(module, "is_concatenated"):
         return f"{name} doesn't use transformers' experts interface"
-    if _activation(module) is None:
+    if experts_activation(module) is None:
         return f"{name} has a gate or an activation that fusedops doesn't"
     weight = module.gate_up_proj
     if weight.dtype not in FLOATS:
@@ -44,7 +47,8 @@ def why_unsupported(module: Any) -> str | None:
     return f"it has more than {MAX_EXPERTS} experts" if len(weight) > MAX_EXPERTS else None
 
 
-def _activation(module: Any) -> str | None:
+def experts_activation(module: Any) -> str | None:
+    """Return `fused_moe`'s name for an experts module's gate, if it has one."""
     gate = type(module)._apply_gate
     if not module.has_gate or "_apply_gate" in module.__dict__:
         return None

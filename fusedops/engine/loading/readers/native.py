@@ -1,101 +1,130 @@
-# mypy: disable-error-code="valid-type"
-"""Reads the folders that `fusedops quantize` writes. docs/w4a4.md describes the format."""
+# mypy: disable-error-code="valid-type,attr-defined"
+"""Reads the int4 folders that `fusedops quantize` writes. docs/w4a4.md describes the format."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.errors import blame, require
+from fusedops.engine.loading.errors import require
 from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.model.weights import Modules
-from fusedops.engine.parallel.sharding import Span, take_spans, total_size
-from fusedops.gemm.ops import STATE_KEYS, QuantizedWeight, from_state, pack_int4, read_layout
+from fusedops.engine.loading.readers.layer import StoredLayer, take_rows
+from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.gemm.ops import (
+    STATE_KEYS,
+    QuantizedWeight,
+    from_state,
+    pack_int4,
+    read_layout,
+    with_act_bits,
+)
 from fusedops.runtime.sizes import ceil_div
 
+if TYPE_CHECKING:
+    from fusedops.engine.loading.checkpoint import Checkpoint
+
 FORMAT_VERSION = 1
+# transformers skips a quantization method that it doesn't know, and would give every layer random
+# weights. It does stop at a tensor of the wrong shape, so a folder holds an empty one by this name.
+TRIPWIRE = "model.layers.0.self_attn.o_proj.weight"
 
 
 class NativeReader(SchemeReader):
     """Int4 weights with rotation and smoothing, already fused as the blocks use them."""
 
     quant_method = "fusedops"
+    marker_keys = STATE_KEYS
+    weight_format = "int4"
 
     def __init__(self, quantization_config: Mapping[str, Any]) -> None:
         require("format_version", quantization_config.get("format_version"), [FORMAT_VERSION])
-        require("act_bits", quantization_config.get("act_bits"), (4, 8))
+        require("act_bits", quantization_config.get("act_bits"), (4, 8, 16))
         self.act_bits = quantization_config["act_bits"]
 
-    def is_quantized(self, checkpoint: Checkpoint, module: str) -> bool:
-        return any(f"{module}.{key}" in checkpoint for key in STATE_KEYS)
+    def shape_of(self, layer: StoredLayer) -> tuple[int, ...]:
+        if len(rows := layer.unchecked("row_scales").shape) not in (1, 2):
+            layer.fail("row_scales", "is neither [N] nor [E, N]")
+        return *rows, _layout(layer)[0]
 
-    def read(
-        self, checkpoint: Checkpoint, modules: Modules, k: Span, num_experts: int | None = None
-    ) -> QuantizedWeight | None:
-        if len(modules) > 1 or num_experts is not None:
-            return None  # each module has its own smoothing
-        ((module, n),) = modules.items()
-        return _read(checkpoint, module, (total_size(n), k.size), n, k)
+    def decode(self, layer: StoredLayer, n: Sequence[Span], k: Span) -> QuantizedWeight:
+        return with_act_bits(_read(layer, (total_size(n), k.size), n, k), self.act_bits)
 
-    def read_stacked(
-        self, checkpoint: Checkpoint, module: str, num_experts: int, n: Sequence[Span], k: Span
+    def decode_stacked(
+        self, layer: StoredLayer, num_experts: int, n: Sequence[Span], k: Span
     ) -> QuantizedWeight:
-        return _read(checkpoint, module, (num_experts, total_size(n), k.size), n, k)
+        shape = (num_experts, total_size(n), k.size)
+        return with_act_bits(_read(layer, shape, n, k), self.act_bits)
 
-    def k_groups(self, checkpoint: Checkpoint, sizes: Collection[int]) -> set[tuple[int, int]]:
+    def k_groups(self, checkpoint: "Checkpoint", sizes: Collection[int]) -> set[tuple[int, int]]:
         names = (n for n in checkpoint if n.endswith(("o_proj.layout", "down_proj.layout")))
-        layouts = (_layout(checkpoint, name.removesuffix(".layout")) for name in names)
+        layouts = (_layout(StoredLayer(checkpoint, name.removesuffix("layout"))) for name in names)
         # Two codes share a byte.
         return {(k, max(group_size, rotation, 2)) for k, group_size, rotation in layouts}
 
+    def choose_act_bits(
+        self, weight: QuantizedWeight, device: torch.device, requested: int | None
+    ) -> int:
+        """Our own folders run as they were made on every device."""
+        return super().choose_act_bits(weight, device, requested or self.act_bits)
+
 
 def _read(
-    checkpoint: Checkpoint, module: str, shape: tuple[int, ...], n: Sequence[Span], k: Span
+    layer: StoredLayer, shape: tuple[int, ...], n: Sequence[Span], k: Span
 ) -> QuantizedWeight:
+    if "weight" in layer:
+        layer.read("weight", [0], torch.uint8)  # the tripwire
     is_sharded = any(span.length < span.size for span in (*n, k))
     if is_sharded:
-        state = _sharded_state(checkpoint, module, shape, n, k)
+        state = _sharded_state(layer, shape, n, k)
     else:
-        keys = (key for key in STATE_KEYS if f"{module}.{key}" in checkpoint)
-        state = {key: checkpoint.read_unchecked(f"{module}.{key}") for key in keys}
-    path = checkpoint.path_of(f"{module}.codes")
-    with blame(str(path)):
-        parts = from_state(state, f"{module}.")
+        state = {key: layer.unchecked(key) for key in STATE_KEYS if key in layer}
+    with _naming_the_file(layer, "codes"):
+        parts = from_state(state, layer.prefix)
     if not is_sharded and parts.codes.shape != shape:
-        raise ValueError(
-            f"{path}: tensor {module}.codes holds a weight of shape {list(parts.codes.shape)}, "
-            f"and config.json implies {list(shape)}"
+        layer.fail(
+            "codes",
+            f"holds a weight of shape {list(parts.codes.shape)}, "
+            f"and config.json implies {list(shape)}",
         )
     return pack_int4(parts)
 
 
-def _layout(checkpoint: Checkpoint, module: str) -> tuple[int, int, int]:
+@contextlib.contextmanager
+def _naming_the_file(layer: StoredLayer, key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        path = layer.source.path_of(layer.prefix + key)
+        raise ValueError(f"{path}: {error}" if path else error) from None
+
+
+def _layout(layer: StoredLayer) -> tuple[int, int, int]:
     """Return K, the group size (0 for none) and the Hadamard block size."""
-    layout = checkpoint.read_unchecked(f"{module}.layout")
-    with blame(str(checkpoint.path_of(f"{module}.layout"))):
-        return read_layout({"layout": layout}, f"{module}.")
+    layout = layer.unchecked("layout")
+    with _naming_the_file(layer, "layout"):
+        return read_layout({"layout": layout}, layer.prefix)
 
 
 def _sharded_state(
-    checkpoint: Checkpoint, module: str, shape: tuple[int, ...], n: Sequence[Span], k: Span
+    layer: StoredLayer, shape: tuple[int, ...], n: Sequence[Span], k: Span
 ) -> dict[str, Tensor]:
     """Slice the stored tensors before any value is read, so that a rank reads only its own."""
-    _, group_size, _ = _layout(checkpoint, module)
+    features, group_size, _ = _layout(layer)
+    if features != k.size:
+        layer.fail("layout", f"has K={features}, and config.json implies {k.size}")
 
-    def read(key: str, k_per_column: int, types: tuple[str, ...]) -> Tensor:
-        columns = ceil_div(k.size, k_per_column)
-        tensor = checkpoint.read(f"{module}.{key}", *shape[:-1], columns, types=types)
-        return torch.cat(take_spans(tensor[..., k.as_slice(k_per_column)], n, -2), dim=-2)
+    def read(key: str, k_per_column: int, *dtypes: torch.dtype) -> Tensor:
+        tensor = layer.read(key, [*shape[:-1], ceil_div(k.size, k_per_column)], *dtypes)
+        return take_rows(tensor[..., k.as_slice(k_per_column)], n)
 
-    layout = checkpoint.read_unchecked(f"{module}.layout").clone()
+    layout = layer.unchecked("layout").clone()
     layout[1] = k.length
-    row_scales = checkpoint.read(f"{module}.row_scales", *shape[:-1], types=("F32",))
     return {
         "layout": layout,
-        "codes": read("codes", 2, ("U8",)),
-        "group_scales": read("group_scales", group_size or k.size, ("U8", "F32")),
-        "row_scales": torch.cat(take_spans(row_scales, n, -1), dim=-1),
-        "smoothing": checkpoint.read(f"{module}.smoothing", k.size)[k.as_slice()],
+        "codes": read("codes", 2, torch.uint8),
+        "group_scales": read("group_scales", group_size or k.size, torch.uint8, torch.float32),
+        "row_scales": take_rows(layer.read("row_scales", shape[:-1], torch.float32), n, -1),
+        "smoothing": layer.read("smoothing", [k.size], torch.float32)[k.as_slice()],
     }

@@ -1,0 +1,61 @@
+"""Smoothing for formats that store none: each factor is folded into what makes the activation."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from fusedops.engine.model.layer import DecoderLayer
+from fusedops.engine.model.linear import DenseLinear, Linear
+from fusedops.engine.model.moe import Moe
+from fusedops.gemm.ops import smoothing_scales
+
+
+def fold_smoothing(layer: DecoderLayer, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Move outliers from a float layer's activations into its weights, in place.
+
+    The layer computes what it did. `inputs` has samples for "qkv", "o", "mlp" and, in a dense MLP,
+    "down". The result has the factors [K] by which those are now multiplied.
+    """
+    attention, mlp, (pre_attention, _, pre_mlp, _) = layer.self_attn, layer.mlp, layer.norms
+    qkv, o, gate_up, down = map(
+        _dense, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj)
+    )
+    factors = {}
+    for name, norm, linear in (("qkv", pre_attention, qkv), ("mlp", pre_mlp, gate_up)):
+        if norm is not None:
+            factors[name] = _scales(linear, inputs[name])
+            norm.weight *= factors[name]
+            linear.weight /= factors[name]
+
+    # The query heads that share a KV head must share its factors.
+    by_head = _scales(o, inputs["o"]).view(attention.num_kv_heads, -1, attention.spec.head_dim)
+    shared = by_head.log().mean(1, keepdim=True).exp()
+    factors["o"] = shared.expand_as(by_head).flatten()
+    _scale_last_rows(qkv, shared.flatten())
+    o.weight /= factors["o"]
+
+    if isinstance(mlp, Moe):
+        mlp.gate.weight /= factors.get("mlp", 1)
+    else:
+        factors["down"] = _scales(down, inputs["down"])
+        _scale_last_rows(gate_up, factors["down"])
+        down.weight /= factors["down"]
+    return factors
+
+
+def _dense(linear: Linear) -> DenseLinear:
+    assert isinstance(linear, DenseLinear)
+    return linear
+
+
+def _scales(linear: DenseLinear, inputs: Tensor) -> Tensor:
+    if not (inputs.isfinite().all() and linear.weight.isfinite().all()):
+        raise ValueError("a weight or an activation holds an infinity or a NaN")
+    return smoothing_scales(linear.weight.flatten(0, -2).split(4096), inputs)
+
+
+def _scale_last_rows(linear: DenseLinear, factors: Tensor) -> None:
+    """Scale V in a fused QKV projection, or the up projection in a fused gate/up."""
+    linear.weight[-len(factors) :] *= factors[:, None]
+    if linear.bias is not None:
+        linear.bias[-len(factors) :] *= factors

@@ -1,0 +1,150 @@
+"""LoRA adapters train on top of packed weights, under PEFT and torch's wrappers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.func import functional_call
+from torch.nn.parallel import DistributedDataParallel
+
+from fusedops.integrations.transformers import from_quantized
+from fusedops.nn import W4A4Linear
+from tests.engine.makers import GPT_OSS, MAKERS, save_quantized
+from tests.integrations.test_quantized import load, our_folder
+from tests.ranks import run_ranks
+
+peft = pytest.importorskip("peft")
+TOKENS = torch.arange(48).view(4, 12) * 7 % 90
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+def with_lora(model, targets=ATTENTION, **options):
+    """The same adapters every time, and none of them zero, so that all have gradients."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+def gradients(model, tokens=TOKENS):
+    model(tokens, labels=tokens).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def packed_codes(model):
+    return [p.clone() for name, p in model.named_parameters() if name.endswith(".codes")]
+
+
+@pytest.mark.parametrize("name", ["ours", "awq", "ct-nvfp4", "fp8", "gpt_oss"])
+def test_gradients_are_those_of_the_dequantized_model(tmp_path, name):
+    """Attention comes before the experts, so its adapters' gradients have passed through them."""
+    if name == "ours":
+        ours = load(our_folder(tmp_path, "granitemoe"))
+        plain = copy.deepcopy(ours).dequantize()
+    else:
+        family = "gpt_oss" if name == "gpt_oss" else "mixtral"
+        plain = save_quantized(tmp_path, MAKERS.get(name, GPT_OSS), family)
+        ours = from_quantized(tmp_path)
+    actual, expected = (gradients(with_lora(model)) for model in (ours, plain))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    assert all(gradient.any() for gradient in actual.values())
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_trainer_fits_an_adapter_that_saves_loads_and_merges(tmp_path, family):
+    folder = our_folder(tmp_path, family)
+    base = peft.prepare_model_for_kbit_training(load(folder))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    )
+    before, codes = model(TOKENS, labels=TOKENS).loss, packed_codes(model)
+    arguments = transformers.TrainingArguments(
+        tmp_path / "run", max_steps=8, learning_rate=1e-2, gradient_checkpointing=True,
+        use_cpu=True, disable_tqdm=True, report_to=[],
+    )  # fmt: skip
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    trained = model.eval()(TOKENS, labels=TOKENS)
+    assert trained.loss < 0.9 * before
+    assert codes
+    torch.testing.assert_close(packed_codes(model), codes)
+
+    loaded = peft.PeftModel.from_pretrained(load(folder), tmp_path / "run" / "checkpoint-8")
+    assert torch.equal(loaded(TOKENS).logits, trained.logits)
+    by_name = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "checkpoint-8")
+    assert torch.equal(by_name(TOKENS).logits, trained.logits)
+    loaded.dequantize()
+    merged = loaded.merge_and_unload()
+    torch.testing.assert_close(merged(TOKENS).logits, trained.logits, rtol=0, atol=1e-3)
+
+
+def test_peft_adapts_a_layer_in_any_module():
+    layer, x = W4A4Linear.from_linear(torch.nn.Linear(64, 8)), torch.randn(3, 64)
+    model = with_lora(torch.nn.Sequential(layer), ["0"])
+    (adapted,) = model.base_model.model
+    assert torch.equal(model(x), layer(x) + 2 * adapted.lora_B.default(adapted.lora_A.default(x)))
+
+
+def test_functional_call_and_compile(tmp_path):
+    model, other = (load(our_folder(tmp_path / name, "mixtral", act_bits=8)) for name in "ab")
+    model, other = with_lora(model), with_lora(other)
+    assert torch.equal(
+        functional_call(model, other.state_dict(), TOKENS).logits, other(TOKENS).logits
+    )
+    adapters = {
+        name: p.detach().requires_grad_() for name, p in model.named_parameters() if p.requires_grad
+    }
+    loss = functional_call(model, adapters, TOKENS, {"labels": TOKENS}).loss
+    expected = gradients(model)
+    actual = torch.autograd.grad(loss, [*adapters.values()])
+    torch.testing.assert_close(dict(zip(adapters, actual, strict=True)), expected)
+    layer, x = model.base_model.model.model.layers[0], torch.randn(2, 3, 64)
+    for block in (layer.mlp, layer.self_attn.q_proj):
+        torch.testing.assert_close(
+            torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x)
+        )
+
+
+def train_on_ranks(rank, size, folder):
+    expected = gradients(with_lora(load(folder)))
+    share = TOKENS.chunk(size)[rank]
+
+    ddp = DistributedDataParallel(with_lora(load(folder)))
+    # Two forward passes, since a weight that DDP broadcast again would spoil the first graph.
+    sum(ddp(share, labels=share).loss / 2 for _ in range(2)).backward()
+    actual = {name: p.grad for name, p in ddp.module.named_parameters() if p.requires_grad}
+    torch.testing.assert_close(actual, expected)
+
+    def sharded(**options):
+        model, mesh = with_lora(load(folder)), init_device_mesh("cpu", (size,))
+        for module in (*model.base_model.model.model.layers, model):
+            fully_shard(module, mesh=mesh, **options)
+        return model
+
+    model, whole = sharded(), with_lora(load(folder)).state_dict()
+    actual = {name: grad.full_tensor() for name, grad in gradients(model, share).items()}
+    torch.testing.assert_close(actual, expected)
+    for name, codes in model.named_parameters():
+        assert not name.endswith(".codes") or size * len(codes.to_local()) == len(codes)
+    full = StateDictOptions(full_state_dict=True)
+    torch.testing.assert_close(get_model_state_dict(model, options=full), dict(whole))
+    for options in (None, full):
+        state = copy.deepcopy(get_model_state_dict(model, options=options))
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+        set_model_state_dict(model, state, options=options)
+        torch.testing.assert_close(get_model_state_dict(model, options=full), dict(whole))
+    mixed = sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    loss = with_lora(load(folder))(share, labels=share).loss
+    torch.testing.assert_close(mixed(share, labels=share).loss.float(), loss, rtol=0.05, atol=0)
+
+
+def test_ddp_and_fsdp2(tmp_path):
+    run_ranks(train_on_ranks, 2, our_folder(tmp_path, "qwen3_moe"))
