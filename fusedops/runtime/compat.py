@@ -158,3 +158,13 @@ def data_dependent_size(minimum: int) -> torch.SymInt:
     size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
     torch._check(size >= minimum)
     return size
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return len(module._forward_pre_hooks) > 0
+
+
+def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """A module's hooks that are given its output, or that output's gradient."""
+    tables = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]

@@ -36,10 +36,10 @@ def tiny(family, **overrides):
     return model.to(DEVICE).eval()
 
 
-def pair(family, **overrides):
+def pair(family, loss=False, **overrides):
     plain = tiny(family, **overrides)
     patched = copy.deepcopy(plain)
-    report = fusedops.patch(patched)
+    report = fusedops.patch(patched, loss=loss)
     assert report.left == {}
     return patched, plain
 

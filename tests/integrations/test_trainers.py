@@ -77,10 +77,10 @@ def train_and_evaluate(trainer):
     return torch.tensor(losses), trainer.model.state_dict(), graphs
 
 
-def assert_trains_alike(make_trainer, family, is_compiled):
+def assert_trains_alike(make_trainer, family, is_compiled, loss=False):
     ours, theirs = (
         train_and_evaluate(make_trainer(model))
-        for model in pair(family, vocab_size=257, num_hidden_layers=1, use_cache=False)
+        for model in pair(family, loss, vocab_size=257, num_hidden_layers=1, use_cache=False)
     )
     torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-4, atol=1e-4)
     (graphs, breaks), (stock_graphs, stock_breaks) = ours[2], theirs[2]
@@ -89,26 +89,29 @@ def assert_trains_alike(make_trainer, family, is_compiled):
 
 
 @pytest.mark.parametrize(
-    ("batching", "compiler"),
+    ("batching", "compiler", "loss"),
     [
-        ("padded", None),
-        ("padded", "eager"),
-        ("padding-free", None),
-        pytest.param("padded", "inductor", marks=pytest.mark.slow),
-        pytest.param("padding-free", "inductor", marks=pytest.mark.slow),
+        ("padded", None, False),
+        ("padded", "eager", True),
+        ("padding-free", None, False),
+        ("padding-free", None, True),
+        pytest.param("padded", "inductor", False, marks=pytest.mark.slow),
+        pytest.param("padding-free", "inductor", True, marks=pytest.mark.slow),
     ],
 )
-def test_trainer(batching, compiler, tokenizer, tmp_path):
+def test_trainer(batching, compiler, loss, tokenizer, tmp_path):
     examples = [{"input_ids": tokenizer(text)["input_ids"]} for text in TEXTS]
     collator = transformers.DataCollatorWithFlattening()
     if batching == "padded":
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
     def make_trainer(model):
-        args = transformers.TrainingArguments(**settings(tmp_path, torch_compile_backend=compiler))
+        # Accumulation makes the Trainer pass num_items_in_batch for several batches.
+        options = {"torch_compile_backend": compiler, "gradient_accumulation_steps": 1 + loss}
+        args = transformers.TrainingArguments(**settings(tmp_path, **options))
         return transformers.Trainer(model, args, collator, examples, examples[:4])
 
-    assert_trains_alike(make_trainer, "llama", is_compiled=compiler is not None)
+    assert_trains_alike(make_trainer, "llama", is_compiled=compiler is not None, loss=loss)
 
 
 def sft_trainer_maker(tokenizer, tmp_path, **options):
@@ -133,7 +136,7 @@ def sft_trainer_maker(tokenizer, tmp_path, **options):
 def test_sft_trainer(batching, compiler, tokenizer, tmp_path):
     options = BATCHINGS[batching] | {"torch_compile_backend": compiler}
     maker = sft_trainer_maker(tokenizer, tmp_path, **options)
-    assert_trains_alike(maker, "llama", is_compiled=compiler is not None)
+    assert_trains_alike(maker, "llama", is_compiled=compiler is not None, loss=batching != "packed")
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])

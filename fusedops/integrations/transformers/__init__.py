@@ -52,6 +52,7 @@ def patch(
     experts: bool = True,
     norms: bool = True,
     mlp: bool = True,
+    loss: bool = False,
 ) -> PatchReport:
     """Switch a transformers model's attention, experts, norms and MLP activation to fusedops.
 
@@ -59,18 +60,21 @@ def patch(
     maths it doesn't recognise is left alone. An input that it can't honour, such as a custom 4-D
     mask, or packed sequences in a model with Mamba layers, raises when the model is called.
 
+    With ``loss=True``, a call that brings ``labels`` fuses the LM head with its cross-entropy. The
+    logits are then never stored, and the output's ``logits`` is None.
+
     Returns:
         A printable report of the modules replaced, and of those left alone and why.
     """
     _require_transformers()
     from fusedops.integrations.transformers.patching import patch_model
 
-    wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp}
+    wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp, "loss": loss}
     return patch_model(model, wanted)
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch` in place: give the model back its own attention, experts, norms and MLPs.
+    """Undo `patch` in place: give the model back its own attention, experts, norms, MLPs and loss.
 
     The weights stay as they are now. A model that isn't patched is left unchanged.
     """

@@ -100,21 +100,32 @@ def replace_forward(module: Any) -> str | None:
             return f"fusedops has no activation {type(activation).__name__}"
     elif weight is not None and (weight.ndim != 1 or weight.dtype not in FLOATS):
         return f"its weight is {weight.dtype} {list(weight.shape)}"
-    if _instance_forward(module) is not None and not _has_bound_class_forward(module):
+    if has_foreign_forward(module):
         return "something else has replaced its forward"
     base: Any = type(module)
-    _set_class(module, _subclass(base, replacement.forward))
+    set_class(module, _subclass(base, replacement.forward))
     return None
 
 
 def restore_forward(module: nn.Module) -> None:
     """Undo `replace_forward`, if it was applied."""
     if _is_fused(type(module).forward):
-        _set_class(module, _without_fused_forward(type(module)))
+        set_class(module, _without_fused_forward(type(module)))
+
+
+def mark_fused(forward: Any) -> None:
+    """Let `restore_forward` undo a subclass that was made elsewhere, with this forward."""
+    forward.fused_forward = forward  # not True, which `functools.wraps` would copy to a wrapper
 
 
 def _is_fused(forward: object) -> bool:
-    return any(forward is replacement.forward for replacement in _REPLACEMENTS)
+    is_marked = getattr(forward, "fused_forward", False) is forward
+    return is_marked or any(forward is replacement.forward for replacement in _REPLACEMENTS)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether a module holds a forward of its own, other than under accelerate's hooks."""
+    return _instance_forward(module) is not None and not _has_bound_class_forward(module)
 
 
 def _has_code_of(module: nn.Module, replacement: _Replacement) -> bool:
@@ -139,7 +150,8 @@ def _has_bound_class_forward(module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward
 
 
-def _set_class(module: nn.Module, cls: Any) -> None:
+def set_class(module: nn.Module, cls: Any) -> None:
+    """Change a module's class, and with it the forward that accelerate's hooks call."""
     attribute = _instance_forward(module)
     if attribute is not None and _has_bound_class_forward(module):
         vars(module)[attribute] = MethodType(cls.forward, module)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedops.integrations.transformers import attention, experts, modules
+from fusedops.integrations.transformers import attention, experts, loss, modules
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
 from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
@@ -70,6 +70,8 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
         for layer in recurrent.values():
             decoder = layer.owners[0]
             _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
+    if wanted["loss"]:
+        _fuse_losses(layers, report)
     return report
 
 
@@ -83,6 +85,21 @@ def unpatch_model(model: nn.Module) -> None:
         for attribute, before in changes.config_before.items():
             if getattr(module.config, attribute) == IMPLEMENTATION:  # else the user chose since
                 setattr(module.config, attribute, before)
+
+
+def _fuse_losses(layers: list[_Layer], report: PatchReport) -> None:
+    """Fuse each LM head into the outermost model that has it, since that one takes the labels."""
+    names, seen = {layer.module: layer.name for layer in layers}, set()
+    for name, model, _ in layers:
+        head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+        if head in names and head not in seen:
+            seen.add(head)
+            if reason := loss.fuse_loss(model, names[head].removeprefix(name and f"{name}.")):
+                report.left[names[head]] = reason
+            else:
+                report.replaced[names[head]] = "loss"
+    if not seen:
+        report.left["lm_head"] = "the model has no LM head"
 
 
 def _layers_of(model: nn.Module) -> list[_Layer]:

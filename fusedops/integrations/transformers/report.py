@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 class PatchReport:
     """The modules that `patch` replaced and those it left alone, by their names in the model."""
 
-    replaced: dict[str, str] = field(default_factory=dict)  # "attention", "experts", "norms", "mlp"
+    replaced: dict[str, str] = field(default_factory=dict)  # the kind, as `patch` names it
     left: dict[str, str] = field(default_factory=dict)  # the reason
 
     def __str__(self) -> str:
