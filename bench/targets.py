@@ -80,6 +80,7 @@ TARGETS = [
         "packed_attention/llama-3-8b/prefill-train", (8192,), BackwardSpeedup(0.9, "sdpa-cudnn")
     ),
     Target("paged_attention/llama-3-8b/decode-2k-keys*", (128,), ShareOfCeiling(0.9)),
+    Target("mla_attention/16-heads/decode", (128,), ShareOfCeiling(0.8)),
     Target("fused_moe/*/forward", (8192,), Teraflops(550)),
     Target("route_and_fused_moe/*", (1,), ShareOfCeiling(1 / 1.3)),
     Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.6, "cublas-bf16")),

@@ -54,13 +54,24 @@ def planned(*args):
     return fo.paged_attention(*args[:-1], causal=True, plan=args[-1])
 
 
-def planned_args(t):
+def planned_args(t, kv_heads=2):
     args = paged_args(t)
-    sizes = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 16, "page_size": 4}
+    sizes = {"num_q_heads": 4, "num_kv_heads": kv_heads, "head_dim": 16, "page_size": 4}
     # Updated, as a compiled model's is: a new plan may pick another of the three tile heights.
     plan = fo.plan_attention(*paged_args(5)[3:], **sizes, causal=True, max_tokens=40, num_workers=3)
     plan.update(*args[3:])
     return *args, plan
+
+
+def mla(q, cache, page_table, cu_seqlens_q, seqlens_k, plan=None):
+    parts = *q.split([12, 4], 2), *cache.split([12, 4], 2)
+    indices = page_table, cu_seqlens_q, seqlens_k
+    return fo.mla_attention(*parts, *indices, scale=0.3, causal=True, plan=plan)
+
+
+def mla_args(args):
+    q, k_cache, _, *rest = args
+    return q, k_cache[:, :, 0], *rest
 
 
 def moe_args(t):
@@ -157,6 +168,8 @@ EXAMPLES = {
         functools.partial(fo.paged_attention, causal=True), paged_args, (0, 1, 2), is_gemm=True
     ),
     "planned_attention": Example(planned, planned_args, (0, 1, 2), is_gemm=True),
+    "mla_attention": Example(mla, lambda t: mla_args(paged_args(t)), is_gemm=True),
+    "planned_mla_attention": Example(mla, lambda t: mla_args(planned_args(t, 1)), is_gemm=True),
     "packed_attention": Example(
         functools.partial(fo.packed_attention, causal=True),
         lambda t: (randn(t, 4, 16), randn(t, 2, 16), randn(t, 2, 16), ints([0, 2, t])),

@@ -7,6 +7,7 @@ from functools import partial
 import fusedops
 from bench.case import OURS, Case, Implementation, Settings
 from bench.cases.attention_peers import PackedBatch, contiguous_peers, flashinfer
+from bench.cases.mla import mla_cases
 from bench.cases.peers import on_tensors
 from bench.cases.streaming import cache_cases
 from fusedops import AttentionPlan
@@ -28,6 +29,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     for model in settings.models(LLAMA_3_8B, QWEN3_30B_A3B, LLAMA_3_70B):
         yield from _series(settings, model, shrink=1)
         if model is LLAMA_3_8B or settings.smoke:
+            yield from mla_cases(settings, model)
             for size in settings.sizes(256):
                 yield _planning("trace-decode", settings.trace.decoding(size))
                 yield _planning("trace-mixed", settings.trace.mixed(size))

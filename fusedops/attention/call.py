@@ -35,6 +35,31 @@ class AttentionCall(NamedTuple):
         return self.cu_seqlens_q.shape[0] - 1
 
 
+class MlaCall(NamedTuple):
+    """One call of multi-head latent attention (MLA)."""
+
+    q_latent: Tensor  # [Tq, Hq, C]
+    q_rope: Tensor  # [Tq, Hq, R]
+    latent_cache: Tensor  # [pages, page_size, C]
+    rope_cache: Tensor  # [pages, page_size, R]
+    cache_scale: Tensor | None
+    page_table: Tensor
+    cu_seqlens_q: Tensor
+    seqlens_k: Tensor
+    scale: float
+    causal: bool
+
+    def without_rope(self) -> AttentionCall:
+        """Paged attention with one KV head, whose keys and values are both the latents."""
+        latents = self.latent_cache[:, :, None]
+        return AttentionCall(
+            q=self.q_latent, k=latents, v=latents, sinks=None, alibi_slopes=None,
+            k_scale=self.cache_scale, v_scale=self.cache_scale, cu_seqlens_q=self.cu_seqlens_q,
+            key_lengths=self.seqlens_k, page_table=self.page_table, scale=self.scale, softcap=None,
+            window_left=-1, window_right=0 if self.causal else -1, batch_invariant=False,
+        )  # fmt: skip
+
+
 class PlanTables(NamedTuple):
     """An `AttentionPlan`'s tensors. `schedule.Schedule` describes them."""
 

@@ -22,6 +22,7 @@ from fusedops.runtime.precision import is_autocasting
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_DIM = 512
+MAX_ROPE_DIM = 128  # MLA's rotated features, which come on top of that
 _LONGEST_WINDOW = 2**30  # so that a position plus a window fits in 32 bits
 
 
@@ -66,9 +67,13 @@ def check_cache_dtype(name: str, tensor: Tensor, k_cache: Tensor) -> None:
         check_dtype("k_cache", k_cache, (tensor.dtype, *FP8))
 
 
-def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, head_dim_v: int) -> None:
+def check_head_counts(q_heads: int, kv_heads: int) -> None:
     if kv_heads < 1 or q_heads < 1 or q_heads % kv_heads:
         raise ValueError(f"q has {q_heads} heads, expected a multiple of the {kv_heads} KV heads")
+
+
+def check_head_sizes(q_heads: int, kv_heads: int, head_dim: int, head_dim_v: int) -> None:
+    check_head_counts(q_heads, kv_heads)
     check_range("the head size D", head_dim, 1, MAX_HEAD_DIM)
     check_range("the value head size Dv", head_dim_v, 1, MAX_HEAD_DIM)
 

@@ -157,6 +157,43 @@ def _planned_alternatives(
 planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives, STORED_AS)
 
 
+def _mla_rule(
+    max_rows: int,
+    latent_dim: int,
+    rope_dim: int,
+    itemsize: int,
+    is_planned: bool,
+    facts: DeviceFacts,
+) -> AttentionConfig:
+    """`max_rows` is 16 or 32. The registers hold no taller acc of 512 latent features."""
+    if itemsize == 4 or facts.shared_bytes < 96 * KIB:
+        return AttentionConfig(16, 16, 8, 1 + (facts.shared_bytes > 128 * KIB))
+    warps = 4 if max_rows == 16 else 8
+    if facts.shared_bytes < 128 * KIB:
+        return AttentionConfig(max_rows, 16, warps, 3)
+    if is_planned and warps == 4:
+        # Four warps can't hold the loop over items beside the addresses of 32 keys.
+        return AttentionConfig(max_rows, 16, warps, 5)
+    return AttentionConfig(max_rows, 32, warps, 3)
+
+
+def _mla_alternatives(
+    max_rows: int,
+    latent_dim: int,
+    rope_dim: int,
+    itemsize: int,
+    is_planned: bool,
+    facts: DeviceFacts,
+) -> Iterator[AttentionConfig]:
+    if itemsize == 2 and facts.shared_bytes > 128 * KIB:
+        for keys, warps, stages in ((32, 4, 3), (64, 8, 3), (32, 8, 4)):
+            if warps * 4 >= max_rows:
+                yield AttentionConfig(max_rows, keys, warps, stages)
+
+
+mla_config = Tunable("mla", _mla_rule, _mla_alternatives)
+
+
 def choose_num_splits(
     busy_programs: int, max_keys: int, config: AttentionConfig, facts: DeviceFacts
 ) -> int:

@@ -61,17 +61,21 @@ def _fake_backward(
     )
 
 
-def _flops(call: AttentionCall, gemms_over_d: int = 1, gemms_over_dv: int = 1) -> int:
-    """The FLOPs of every query-key pair, masked or not, as torch counts for its own attention."""
+def count_pairs(call: AttentionCall) -> int:
+    """Every query-key pair, masked or not, as torch counts for its own attention."""
     q, lengths, table = call.q, call.key_lengths, call.page_table
     if type(lengths) is Tensor and not lengths.is_meta:
         seqlens_k = lengths.diff() if table is None else lengths
-        pairs = int((call.cu_seqlens_q.diff().long() * seqlens_k).sum())
-    elif table is None:  # with no values to read, as if the sequences were alike
-        pairs = q.shape[0] * call.k.shape[0] // torch.sym_max(call.batch, 1)
-    else:
-        pairs = q.shape[0] * table.shape[1] * call.k.shape[1]
-    return 2 * pairs * q.shape[1] * (gemms_over_d * q.shape[2] + gemms_over_dv * call.v.shape[-1])
+        return int((call.cu_seqlens_q.diff().long() * seqlens_k).sum())
+    if table is None:  # with no values to read, as if the sequences were alike
+        return q.shape[0] * call.k.shape[0] // torch.sym_max(call.batch, 1)
+    return q.shape[0] * table.shape[1] * call.k.shape[1]
+
+
+def _flops(call: AttentionCall, gemms_over_d: int = 1, gemms_over_dv: int = 1) -> int:
+    _, q_heads, head_dim = call.q.shape
+    per_pair = gemms_over_d * head_dim + gemms_over_dv * call.v.shape[-1]
+    return 2 * count_pairs(call) * q_heads * per_pair
 
 
 attention = register(

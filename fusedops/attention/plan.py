@@ -11,8 +11,10 @@ from torch import Tensor
 from fusedops.attention import planner
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.checks import (
+    MAX_HEAD_DIM,
+    MAX_ROPE_DIM,
     check_boundaries,
-    check_head_sizes,
+    check_head_counts,
     check_indices,
     window_bounds,
 )
@@ -124,6 +126,7 @@ def plan_attention(
 
     Args:
         page_table, cu_seqlens_q, seqlens_k: as for `paged_attention`.
+        head_dim: D, or C + R for `mla_attention`.
         num_q_heads: at most 128 times ``num_kv_heads``.
         max_tokens: the most query tokens that `AttentionPlan.update` may bring; this step's by
             default, and at most 2 ** 24.
@@ -133,7 +136,8 @@ def plan_attention(
     sizes = {"num_q_heads": num_q_heads, "num_kv_heads": num_kv_heads, "page_size": page_size}
     counts = {"max_tokens": max_tokens, "num_workers": num_workers}
     check_types(dict.fromkeys(sizes | counts, "int?"), [*(sizes | counts).values()])
-    check_head_sizes(num_q_heads, num_kv_heads, head_dim, head_dim)
+    check_head_counts(num_q_heads, num_kv_heads)
+    check_range("head_dim", head_dim, 1, MAX_HEAD_DIM + MAX_ROPE_DIM)
     group = num_q_heads // num_kv_heads
     check_range("num_q_heads / num_kv_heads", group, 1, 128)
     check_range("page_size", page_size, 1)
@@ -207,7 +211,7 @@ def draft_plan(
     )
 
 
-def tables_for_call(plan: AttentionPlan, call: AttentionCall) -> PlanTables:
+def tables_for_call(plan: AttentionPlan, call: AttentionCall, rope_dim: int = 0) -> PlanTables:
     """A plan's tensors, after checking that it fits the call's shapes and options."""
     if not isinstance(plan, AttentionPlan):
         raise TypeError(f"plan is a {type(plan).__name__}, expected an AttentionPlan")
@@ -216,10 +220,11 @@ def tables_for_call(plan: AttentionPlan, call: AttentionCall) -> PlanTables:
     q_shape, k_shape = call.q.shape, call.k.shape
     if len(q_shape) == 3 and len(k_shape) == 4:  # else the op names the shape that is wrong
         window = call.window_left, call.window_right
+        head_dim = q_shape[2] + (0 if plan._head_dim == q_shape[2] else rope_dim)  # MLA takes both
         for name, planned, given in (
             ("num_q_heads", plan._q_heads, q_shape[1]),
             ("num_kv_heads", plan._kv_heads, k_shape[2]),
-            ("head_dim", plan._head_dim, q_shape[2]),
+            ("head_dim", plan._head_dim, head_dim),
             ("page_size", plan._page_size, k_shape[1]),
             ("causal and window, as a window of", (plan._window_left, plan._window_right), window),
             ("a batch of", plan._summary.shape[0] - 1, call.batch),

@@ -12,6 +12,7 @@ from fusedops.attention.call import (
     AttentionGrads,
     CacheWrite,
     MergeParts,
+    MlaCall,
     PlanTables,
     QkNorm,
     RopeTables,
@@ -58,6 +59,25 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
     """A plan changes only the schedule."""
     return attention(call)
+
+
+def mla_attention(mla: MlaCall) -> tuple[Tensor, Tensor]:
+    call = mla.without_rope()
+    out = call.q.new_zeros(call.q.shape)
+    lse = widen(call.q.new_full(call.q.shape[:2], -torch.inf))
+    for run in _runs(call):
+        latents, ropes = (
+            _read(cache[:, :, None], run, mla.cache_scale)
+            for cache in (mla.latent_cache, mla.rope_cache)
+        )
+        q_latent, q_rope = (_by_kv_head(widen(q[run.rows]), 1) for q in (mla.q_latent, mla.q_rope))
+        p, run_lse = _softmax(call, run, mla.scale * (q_latent @ latents.mT + q_rope @ ropes.mT))
+        out[run.rows], lse[run.rows] = _by_token(p @ latents, len(run.positions)), run_lse.T
+    return out, lse
+
+
+def planned_mla_attention(mla: MlaCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
+    return mla_attention(mla)
 
 
 def attention_backward(

@@ -53,30 +53,32 @@ def wants_hopper_kernel(facts: DeviceFacts, call: AttentionCall) -> bool:
 def choose_tiling(
     call: AttentionCall, facts: DeviceFacts, may_warp_specialize: bool = False
 ) -> tuple[AttentionConfig, int]:
-    num_tokens, q_heads, _ = call.q.shape
-    kv_heads = call.k.shape[-2]
-    num_rows = num_tokens * (q_heads // kv_heads)  # per KV head
     if call.batch_invariant:
         # Both set the order of the sums, so neither may depend on the batch.
         return attention_config(64, *head_class(call), facts), 1
-
-    def num_splits(config: AttentionConfig) -> int:
-        num_tiles = max(ceil_div(num_rows, config.block_m), min(call.batch, num_tokens))
-        max_keys = max_keys_of(call)
-        if call.window_left >= 0:
-            max_keys = min(max_keys, call.window_left + num_tokens)
-        return choose_num_splits(num_tiles * kv_heads, max_keys, config, facts)
-
-    key = choose_block_m(num_rows, call.batch), *head_class(call), facts
+    key = choose_block_m(rows_per_kv_head(call), call.batch), *head_class(call), facts
     config = attention_config(*key)
     if config.warp_specialize:
-        if may_warp_specialize and _suits_hopper_kernel(call) and num_splits(config) == 1:
+        suits = may_warp_specialize and _suits_hopper_kernel(call)
+        if suits and num_splits_for(call, config, facts) == 1:
             return config, 1
         config = attention_config.fall_back(*key)
     if config.tma and not _gains_from_tma(call, config):
         attention_config.fall_back(*key)
         config = pointer_config(*key)
-    return config, num_splits(config)
+    return config, num_splits_for(call, config, facts)
+
+
+def rows_per_kv_head(call: AttentionCall) -> int:
+    return len(call.q) * (call.q.shape[1] // call.k.shape[-2])
+
+
+def num_splits_for(call: AttentionCall, config: AttentionConfig, facts: DeviceFacts) -> int:
+    num_tokens, max_keys = len(call.q), max_keys_of(call)
+    num_tiles = max(ceil_div(rows_per_kv_head(call), config.block_m), min(call.batch, num_tokens))
+    if call.window_left >= 0:
+        max_keys = min(max_keys, call.window_left + num_tokens)
+    return choose_num_splits(num_tiles * call.k.shape[-2], max_keys, config, facts)
 
 
 def _gains_from_tma(call: AttentionCall, config: AttentionConfig) -> bool:

@@ -35,6 +35,25 @@ class PagedBatch(NamedTuple):
         return self._replace(k_cache=self.k_cache.to(dtype), v_cache=self.v_cache.to(dtype))
 
 
+class MlaBatch(NamedTuple):
+    """`mla_attention`'s positional arguments."""
+
+    q_latent: Tensor
+    q_rope: Tensor
+    latent_cache: Tensor
+    rope_cache: Tensor
+    page_table: Tensor
+    cu_seqlens_q: Tensor
+    seqlens_k: Tensor
+
+    @classmethod
+    def of(cls, batch: PagedBatch, latent_dims: tuple[int, int]) -> "MlaBatch":
+        """From a batch at `ModelShape.with_latent_heads`, whose V goes unused."""
+        sizes = list(latent_dims)
+        parts = *batch.q.split(sizes, 2), *batch.k_cache[:, :, 0].split(sizes, 2)
+        return cls._make((*parts, *batch[3:]))
+
+
 class Inputs:
     def __init__(
         self, device: torch.device | str, dtype: torch.dtype = torch.bfloat16, seed: int = 0

@@ -12,13 +12,14 @@ from fusedops.activation.ops import swiglu
 from fusedops.attention.ops import (
     append_kv,
     merge_attention,
+    mla_attention,
     norm_rope_append,
     packed_attention,
     paged_attention,
     rope,
 )
 from fusedops.comm.ops import all_reduce_rms_norm, copy_to_ranks
-from fusedops.devtools.inputs import Inputs, PagedBatch
+from fusedops.devtools.inputs import Inputs, MlaBatch, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, ModelShape
 from fusedops.gemm.ops import (
     gated_linear,
@@ -38,7 +39,14 @@ Call = Callable[[], Any]
 
 # In order of importance.
 FAMILIES = {
-    "attention": ("paged_attention", "packed_attention", "merge_attention", "rope", "append_kv"),
+    "attention": (
+        "paged_attention",
+        "packed_attention",
+        "mla_attention",
+        "merge_attention",
+        "rope",
+        "append_kv",
+    ),
     "moe": ("route", "grouped_gemm", "fused_moe"),
     "gemm": ("quantize_activation", "w4a4_linear", "gated_linear"),
     "loss": ("linear_cross_entropy", "linear_logprobs", "linear_logits"),
@@ -69,6 +77,7 @@ class Workload:
 def workloads(model: ModelShape) -> list[Workload]:
     groups = [
         _attention,
+        _latent_attention,
         *[_experts] * bool(model.num_experts),
         _quantized,
         _gated,
@@ -231,6 +240,21 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
     yield Workload("packed_attention", model, "train-deterministic", partial(packed_training, True))
     yield Workload("paged_attention", model, "train", paged_training)
     yield Workload("merge_attention", model, "train", merge)
+
+
+def _latent_attention(model: ModelShape) -> Iterator[Workload]:
+    count = min(128, model.max_sequences)
+
+    def decode(case: str, heads: int, make: Inputs) -> Call:
+        lengths = [1] * count, [_scaled(model, 2048)] * count
+        batch = make.paged_batch(model.with_latent_heads(heads), *lengths, 16)
+        plan = make.plan(batch) if case == "planned-decode" else None
+        mla = MlaBatch.of(batch.with_fp8_cache() if "fp8" in case else batch, model.latent_dims)
+        return partial(mla_attention, *mla, scale=192**-0.5, causal=True, plan=plan)
+
+    cases = {"decode": 16, "planned-decode": 16, "decode-fp8": 16, "decode-32-heads": 32}
+    for case, heads in cases.items():
+        yield Workload("mla_attention", model, case, partial(decode, case, heads), heads)
 
 
 def _gpt_oss_moe(

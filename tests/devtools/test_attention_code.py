@@ -10,6 +10,7 @@ import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B
+from fusedops.devtools.workloads import workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.tuning import Lookup, forced
 
@@ -91,6 +92,17 @@ def test_the_e4m3_decode_loop_is_at_most_1_3_times_the_bf16_one():
     bf16, e4m3 = (binary.main_loop for binary in binaries)
     assert e4m3.mma_tiles == bf16.mma_tiles
     assert e4m3.total() <= 1.3 * bf16.total()
+
+
+@SLOW
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
+def test_mla_fits_and_does_not_spill(arch):
+    with compile_for(arch) as binaries:
+        for workload in workloads(LLAMA_3_8B):
+            if workload.op == "mla_attention":
+                workload.prepare(Inputs("meta"))()
+    assert len(binaries) >= 4
+    assert [binary.name for binary in binaries if binary.spill_bytes] == []
 
 
 @SLOW

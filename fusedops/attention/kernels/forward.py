@@ -10,14 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.call import AttentionCall
-from fusedops.attention.configs import (
-    MIN_KEYS_PER_SPLIT,
-)
+from fusedops.attention.configs import MIN_KEYS_PER_SPLIT, AttentionConfig
 from fusedops.attention.kernels.head_tiles import store_rows
 from fusedops.attention.kernels.kv_tiles import view_kv
 from fusedops.attention.kernels.merge_splits import merge_splits
 from fusedops.attention.kernels.online_softmax import attend
 from fusedops.attention.kernels.operands import (
+    ForwardArguments,
     Operands,
     Sizes,
     Spec,
@@ -68,19 +67,23 @@ def attention_kernel(
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    config, splits = choose_tiling(call, device_facts(call.q))
+    return launch_attention(call, forward_arguments(call, config), config, splits)
+
+
+def launch_attention(
+    call: AttentionCall, arguments: ForwardArguments, config: AttentionConfig, splits: int
+) -> tuple[Tensor, Tensor]:
     q = call.q
     num_tokens, q_heads, _ = q.shape
     kv_heads, head_dim_v = call.v.shape[-2:]
     num_rows = num_tokens * (q_heads // kv_heads)  # per KV head
-    config, splits = choose_tiling(call, device_facts(q))
-    operands, spec, sizes = forward_arguments(call, config)
-
     shape = (num_tokens, q_heads) if splits == 1 else (num_tokens, q_heads, splits)
     out = q.new_empty(*shape, head_dim_v, dtype=q.dtype if splits == 1 else torch.float32)
     lse = q.new_empty(shape, dtype=torch.float32)
     launch(
         attention_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads, splits),
-        out, lse, operands, spec, *sizes, **gemm_options(config),
+        out, lse, arguments.operands, arguments.spec, *arguments.sizes, **gemm_options(config),
     )
     return (out, lse) if splits == 1 else merge_splits(out, lse, q.dtype)

@@ -61,8 +61,8 @@ def store_rows(
 def dot_transposed(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     """a @ b^T for two head tiles, as in Q @ K^T."""
     acc = tl.dot(a[0], tl.trans(b[0]), input_precision=PRECISION)
-    if len(a) == 2:
-        acc = tl.dot(a[1], tl.trans(b[1]), acc, input_precision=PRECISION)
+    for i in tl.static_range(1, len(a)):
+        acc = tl.dot(a[i], tl.trans(b[i]), acc, input_precision=PRECISION)
     return acc
 
 

@@ -189,7 +189,7 @@ def attention_key_grad_kernel(
         first_key, end_key = 0, seq.seqlen_k  # keys that no row sees get zeros
     targets = KvView(
         select_head(grad_k, seq.k_start, kv_head), select_head(grad_v, seq.k_start, kv_head),
-        page_table, kv.last_page, first_key, end_key,
+        kv.k_rope, page_table, kv.last_page, first_key, end_key,
     )
     # As a new value to the compiler, so that the loads' offsets hold no registers in the loops.
     n_block = uniform(n_block)

@@ -15,6 +15,7 @@ class KvView(NamedTuple):
 
     k: tl.tuple  # the pointer, and the strides of pages, slots and features
     v: tl.tuple
+    k_rope: tl.tuple  # empty unless it is MLA
     page_table: tl.tuple  # the pointer to the sequence's row, and its stride
     last_page: tl.tensor
     first: tl.tensor  # only keys in [first, end) may be read: the others can be NaN or unmapped
@@ -39,7 +40,10 @@ def view_kv(
         page_table = (pointer + seq_idx.to(tl.int64) * sizes.table_stride, stride)
     k = select_head(operands.k, k_start, kv_head)
     v = select_head(operands.v, k_start, kv_head)
-    return KvView(k, v, page_table, (sizes.num_pages - 1).to(tl.uint32), first, end)
+    k_rope: tl.tuple = ()
+    if operands.k_rope is not None:
+        k_rope = select_head(operands.k_rope, k_start, kv_head)
+    return KvView(k, v, k_rope, page_table, (sizes.num_pages - 1).to(tl.uint32), first, end)
 
 
 @triton.jit
@@ -135,17 +139,32 @@ def load_keys(
 
 
 @triton.jit
+def load_converted(
+    cache: tl.tuple, kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, spec: Spec,
+    dtype: tl.constexpr, DIM: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Load a head tile [BLOCK_N, DIM], and convert it to `dtype`."""
+    if spec.FP8_PAIRS == "":
+        tile = load_keys(cache, kv, page_ids, n_block, spec, DIM, MASKED)
+    else:
+        pairs = load_keys(cache, kv, page_ids, n_block, spec, DIM // 2, MASKED)
+        tile = unpack_pairs(pairs[0], spec)
+    return [part.to(dtype) for part in tile]
+
+
+@triton.jit
 def load_kv(
     kv: KvView, page_ids: tl.tensor, n_block: tl.tensor, spec: Spec, dtype: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Load K [BLOCK_N, D] and V [BLOCK_N, Dv], and convert them to `dtype`."""
-    PER_ELEMENT: tl.constexpr = 1 if spec.FP8_PAIRS == "" else 2
-    k = load_keys(kv.k, kv, page_ids, n_block, spec, spec.HEAD_DIM // PER_ELEMENT, MASKED)
-    v = load_keys(kv.v, kv, page_ids, n_block, spec, spec.HEAD_DIM_V // PER_ELEMENT, MASKED)
-    if spec.FP8_PAIRS != "":
-        k, v = unpack_pairs(k[0], spec), unpack_pairs(v[0], spec)
-    return [part.to(dtype) for part in k], [part.to(dtype) for part in v]
+    """Load K [BLOCK_N, D] and V [BLOCK_N, Dv]. In MLA one load of the latents serves both."""
+    k = load_converted(kv.k, kv, page_ids, n_block, spec, dtype, spec.HEAD_DIM, MASKED)
+    if spec.ROPE_DIM:
+        rope = load_converted(kv.k_rope, kv, page_ids, n_block, spec, dtype, spec.ROPE_DIM, MASKED)
+        k, v = k + rope, k
+    else:
+        v = load_converted(kv.v, kv, page_ids, n_block, spec, dtype, spec.HEAD_DIM_V, MASKED)
+    return k, v
 
 
 @triton.jit

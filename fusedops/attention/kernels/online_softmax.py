@@ -97,10 +97,15 @@ class Queries(NamedTuple):
 def load_queries(operands: Operands, rows: Rows, spec: Spec) -> Queries:
     """Q, in the form that the GEMM with this cache takes."""
     q, scale = load_heads(operands.q, rows, spec.HEAD_DIM), 1.0
+    if spec.ROPE_DIM:
+        q += load_heads(operands.q_rope, rows, spec.ROPE_DIM)
     if operands.k[0].dtype.element_ty != q[0].dtype and q[0].dtype == tl.bfloat16:
         q, scale = scale_to_fp16(q)
     if spec.FP8_PAIRS != "":
-        q = even_and_odd(q[0])
+        halves: tl.tuple = ()
+        for i in tl.static_range(len(q)):
+            halves += even_and_odd(q[i])
+        q = halves
     return Queries(q, scale)
 
 

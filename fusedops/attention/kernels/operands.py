@@ -37,6 +37,8 @@ class Operands(NamedTuple):
     v_scale: tl.tuple | None
     sinks: tl.tuple | None
     alibi_slopes: tl.tuple | None  # with a stride of 0 for sequences, if they all have the same
+    q_rope: tl.tuple | None = None  # MLA's rotated features, which count only in the scores
+    k_rope: tl.tuple | None = None
     end: None = None  # see `runtime.launch.launch`
 
 
@@ -63,6 +65,7 @@ class Spec(NamedTuple):
     GQA_GROUP: tl.constexpr  # query heads per KV head
     HEAD_DIM: tl.constexpr
     HEAD_DIM_V: tl.constexpr
+    ROPE_DIM: tl.constexpr  # 0 unless it is MLA, where K is also V
     PAGE_SIZE: tl.constexpr  # 0 if packed
     SLIDING_WINDOW: tl.constexpr  # window_left hides early keys
     # With no softcap or ALiBi, scores stay unscaled and the softmax scale is folded into exp2.
@@ -111,7 +114,7 @@ def spec_for(call: AttentionCall, config: AttentionConfig, fp8_pairs: str = "") 
     return constants(
         Spec,
         KV_HEADS=kv_heads, GQA_GROUP=q_heads // kv_heads, HEAD_DIM=head_dim, HEAD_DIM_V=head_dim_v,
-        PAGE_SIZE=page_size_of(call), SLIDING_WINDOW=call.window_left >= 0,
+        ROPE_DIM=0, PAGE_SIZE=page_size_of(call), SLIDING_WINDOW=call.window_left >= 0,
         FOLD_SCALE=call.softmax_scale > 0 and call.softcap is None and call.alibi_slopes is None,
         PRECISION=dot_precision(call.q.dtype), BLOCK_M=config.block_m, BLOCK_N=config.block_n,
         FP8_PAIRS=fp8_pairs, RUNS_PTX=device_facts(call.q).runs_ptx,
@@ -119,17 +122,32 @@ def spec_for(call: AttentionCall, config: AttentionConfig, fp8_pairs: str = "") 
     )
 
 
-def forward_arguments(call: AttentionCall, config: AttentionConfig) -> tuple[Operands, Spec, Sizes]:
+class ForwardArguments(NamedTuple):
+    operands: Operands
+    spec: Spec
+    sizes: Sizes
+
+
+def forward_arguments(call: AttentionCall, config: AttentionConfig) -> ForwardArguments:
     """The call as forward's kernels take it, which for decode is with an fp8 cache in pairs."""
     device_facts(call.k).check_supports("k_cache", call.k.dtype)
-    as_pairs = config.block_m == 16 and call.q.itemsize == 2 and call.k.itemsize == 1
-    if as_pairs and all(x.shape[-1] in (64, 128, 256) and suits_tma(x) for x in (call.k, call.v)):
-        pairs = call._replace(k=call.k.view(torch.int16), v=call.v.view(torch.int16))
-        fp8 = "e4m3" if call.k.dtype == torch.float8_e4m3fn else "e5m2"
-        (operands, sizes), spec = operands_of(pairs), spec_for(call, config, fp8)
-    else:
-        (operands, sizes), spec = operands_of(call), spec_for(call, config)
-    return operands, spec, sizes
+    in_pairs = config.block_m == 16 and suits_fp8_pairs(call.q, call.k, call.v)
+    return arguments_of(call, config, in_pairs)
+
+
+def suits_fp8_pairs(q: Tensor, *caches: Tensor) -> bool:
+    return q.itemsize == 2 and all(
+        x.itemsize == 1 and x.shape[-1] in (64, 128, 256, 512) and suits_tma(x) for x in caches
+    )
+
+
+def arguments_of(call: AttentionCall, config: AttentionConfig, in_pairs: bool) -> ForwardArguments:
+    fp8_pairs, loaded = "", call
+    if in_pairs:
+        fp8_pairs = "e4m3" if call.k.dtype == torch.float8_e4m3fn else "e5m2"
+        loaded = call._replace(k=call.k.view(torch.int16), v=call.v.view(torch.int16))
+    operands, sizes = operands_of(loaded)
+    return ForwardArguments(operands, spec_for(call, config, fp8_pairs), sizes)
 
 
 class Rows(NamedTuple):

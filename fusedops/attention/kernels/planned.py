@@ -12,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.call import AttentionCall, PlanTables
-from fusedops.attention.configs import planned_config
+from fusedops.attention.configs import AttentionConfig, planned_config
 from fusedops.attention.kernels.head_tiles import store_rows, zero_tile
 from fusedops.attention.kernels.kv_tiles import view_kv
 from fusedops.attention.kernels.merge_splits import merge_row
 from fusedops.attention.kernels.online_softmax import attend
 from fusedops.attention.kernels.operands import (
+    ForwardArguments,
     Operands,
     Rows,
     Sizes,
@@ -107,7 +108,7 @@ def run_item(
         operands, sizes, rows, kv_head, kv, first_unmasked, end_unmasked, has_sink, spec
     )
 
-    if spec.BLOCK_M == 128:
+    if spec.BLOCK_M == 128 or spec.ROPE_DIM != 0:
         # Read anew, as in `attention_kernel`, so that they hold no registers above.
         rows, is_listed = rows_of_item(item, uniform(first_row), entries, sizes, spec)
     partial_row, offs_m = tl.load(item.partial_row), first_row + tl.arange(0, spec.BLOCK_M)
@@ -167,6 +168,13 @@ def merge_planned_kernel(
 
 
 def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
+    config = planned_config(plan.tile_rows, *head_class(call), device_facts(call.q))
+    return launch_planned(call, plan, forward_arguments(call, config), config)
+
+
+def launch_planned(
+    call: AttentionCall, plan: PlanTables, arguments: ForwardArguments, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
     q, facts = call.q, device_facts(call.q)
     num_tokens, q_heads, _ = q.shape
     kv_heads, head_dim_v = call.v.shape[-2:]
@@ -176,8 +184,7 @@ def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Te
     out = q.new_empty(num_tokens, q_heads, head_dim_v)
     lse = q.new_empty(num_tokens, q_heads, dtype=torch.float32)
     buffers = out, lse, q.new_empty(partial_rows * (head_dim_v + 1), dtype=torch.float32)
-    config = planned_config(plan.tile_rows, *head_class(call), facts)
-    operands, spec, sizes = forward_arguments(call, config)
+    operands, spec, sizes = arguments
     pdl = pdl_options(q, num_tokens)
     launch(
         attention_planned_kernel,
