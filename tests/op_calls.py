@@ -100,6 +100,10 @@ def smoothed_loss(x, weight, bias, targets):
     return fo.linear_cross_entropy(x, weight, targets, bias=bias, **options)
 
 
+def fp8_both_ways(x, weight, bias):
+    return fo.quantized_linear(x, weight, bias) + fo.quantized_linear(x, weight, bias, act_bits=16)
+
+
 def fused_quantizers(x, norm_weight, weight):
     both = fo.w4a4_linear(norm_quantize(x, x, norm_weight, 1e-6, weight, 4)[0], weight)
     return fo.w4a4_linear(swiglu_quantize(both, weight, 4), weight)
@@ -214,6 +218,13 @@ EXAMPLES = {
         smoothed_loss, head_args, (0, 1, 2), is_gemm=True, gives_fp32=True
     ),
     "linear_logits": Example(linear_logits, lambda t: (randn(t, 32), randn(40, 32))),
+    "quantized_linear": Example(
+        fp8_both_ways,
+        lambda t: (randn(t, 64), fo.quantize_weight(randn(16, 64), format="fp8"), randn(16)),
+        (0, 2),
+        smooth_twin=lambda x, weight, bias: 2 * (x @ weight.dequantize().T + bias),
+        is_gemm=True,
+    ),
     "gated_linear": Example(gated_linear, lambda t: (randn(t, 32), randn(48, 32), randn(48))),
     "quantize_activation": Example(
         lambda x, weight: fo.w4a4_linear(fo.quantize_activation(x, weight), weight),

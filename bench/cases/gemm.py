@@ -12,7 +12,7 @@ import fusedops
 from bench.case import OURS, Case, Implementation, Settings, Unavailable
 from bench.cases.peers import compiled, need_gpu, on_tensors
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B
+from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, ModelShape
 from fusedops.devtools.timing import Call
 from fusedops.engine.quantizing.recipes import RECIPES
 from fusedops.gemm.ops import gated_linear
@@ -23,6 +23,7 @@ QUANTIZATION_NOISE = 0.5
 
 def cases(settings: Settings) -> Iterator[Case]:
     yield from _quantized_cases(settings)
+    yield from _format_cases(settings)
     (model,) = settings.models(LLAMA_3_8B)
     n, k = 2 * model.intermediate, model.hidden
     for tokens in settings.sizes(1, 16, 64):
@@ -37,14 +38,59 @@ def cases(settings: Settings) -> Iterator[Case]:
         )
 
 
+def _layers(model: ModelShape) -> dict[str, tuple[int, int]]:
+    return {
+        "gate-up": (2 * model.intermediate, model.hidden),
+        "down": (model.hidden, model.intermediate),
+        "qkv": ((model.q_heads + 2 * model.kv_heads) * model.head_dim, model.hidden),
+    }
+
+
+def _format_cases(settings: Settings) -> Iterator[Case]:
+    """Weight-only at the sizes of decode, and each kind of narrow tensor core at prefill's."""
+    (model,) = settings.models(LLAMA_3_8B)
+    w4a16: dict[str, Implementation] = {
+        "torch._weight_int4pack_mm": partial(_w4a16, group=min(128, model.hidden)),
+        **{
+            f"{OURS}, {name}": partial(_in_format, {"format": name}, 16)
+            for name in ("int4", "nvfp4", "mxfp4", "fp8")
+        },
+    }
+    fp8: dict[str, Implementation] = {"torch._scaled_mm": _fp8}
+    # The name, `quantize_weight`'s options, the bits of x and of a stored weight, tokens and peers.
+    rows: list[
+        tuple[str, dict[str, Any], int, float, tuple[int, ...], dict[str, Implementation]]
+    ] = [
+        ("w4a16", {"format": "uint4"}, 16, 4.25, (1, 16, 256), w4a16),
+        ("fp8-channel", {"format": "fp8", "group_size": None}, 8, 8, (4096, 16), fp8),
+        ("fp8-block", {"format": "fp8"}, 8, 8.25, (4096,), fp8),
+        ("nvfp4", {"format": "nvfp4"}, 4, 4.5, (4096,), {}),
+        ("apex4", {"scales": "float", "group_size": 128}, 4, 4.25, (4096,), {}),
+    ]
+    for name, options, act_bits, weight_bits, sizes, peers in rows:
+        for layer, (n, k) in list(_layers(model).items())[:2]:
+            for tokens in settings.sizes(*sizes):
+                yield Case(
+                    f"quantized_linear/{name}/{model.name}/{layer}",
+                    tokens,
+                    partial(_inputs, tokens, n, k),
+                    partial(_in_format, options, act_bits),
+                    {"cublas-bf16": on_tensors(F.linear), **peers},
+                    flops=2 * tokens * n * k,
+                    nbytes=int(n * k * weight_bits / 8) + 2 * tokens * (n + k),
+                    peer_tolerance=QUANTIZATION_NOISE,
+                )
+
+
+def _in_format(options: dict[str, Any], act_bits: int, inputs: tuple[Tensor, Tensor]) -> Call:
+    x, w = inputs
+    weight = fusedops.quantize_weight(w, **options)
+    return partial(fusedops.quantized_linear, x, weight, act_bits=act_bits)
+
+
 def _quantized_cases(settings: Settings) -> Iterator[Case]:
     for model in settings.models(LLAMA_3_8B, LLAMA_3_70B):
-        layers = {
-            "gate-up": (2 * model.intermediate, model.hidden),
-            "down": (model.hidden, model.intermediate),
-            "qkv": ((model.q_heads + 2 * model.kv_heads) * model.head_dim, model.hidden),
-        }
-        for layer, (n, k) in layers.items():
+        for layer, (n, k) in _layers(model).items():
             for tokens in settings.sizes(4096, 1, 16, 256):
                 peers: dict[str, Implementation] = {
                     "cublas-bf16": on_tensors(F.linear),

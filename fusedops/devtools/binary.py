@@ -20,7 +20,8 @@ _SM_CAPACITY = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _SASS_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _AMDGCN_LINE = re.compile(r"^\t((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", re.MULTILINE)
 _WGMMA = ("HGMMA", "IGMMA", "QGMMA")
-TENSOR_CORE = (*_WGMMA, "HMMA", "IMMA", "QMMA", "OMMA", "UTCHMMA", "UTCIMMA", "UTCQMMA", "v_mfma")
+_TCGEN05 = ("UTCHMMA", "UTCIMMA", "UTCQMMA", "UTCOMMA")
+TENSOR_CORE = (*_WGMMA, *_TCGEN05, "HMMA", "IMMA", "QMMA", "OMMA", "v_mfma")
 GLOBAL_LOADS = ("LDG.", "LDGSTS", "UTMALDG", "global_load", "buffer_load")
 
 

@@ -26,6 +26,7 @@ from fusedops.gemm.ops import (
     norm_quantize,
     quantize_activation,
     quantize_weight,
+    quantized_linear,
     swiglu_quantize,
     w4a4_linear,
 )
@@ -48,7 +49,7 @@ FAMILIES = {
         "append_kv",
     ),
     "moe": ("route", "grouped_gemm", "fused_moe"),
-    "gemm": ("quantize_activation", "w4a4_linear", "gated_linear"),
+    "gemm": ("quantize_activation", "w4a4_linear", "quantized_linear", "gated_linear"),
     "loss": ("linear_cross_entropy", "linear_logprobs", "linear_logits"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
@@ -80,6 +81,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         _latent_attention,
         *[_experts] * bool(model.num_experts),
         _quantized,
+        _other_formats,
         _gated,
         _lm_head,
         _streaming,
@@ -300,12 +302,15 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
             # With 4 bits, a rounding of the activation could tip a code, and no two runs agree.
             gate_up, down = map(quantize_weight, experts)
             return partial(fused_moe, x, gate_up, down, weights, ids, act_bits=8)
+        if form == "mxfp4":
+            first, second = (quantize_weight(w, format=form) for w in experts)
+            return with_backward(lambda x, w: fused_moe(x, first, second, w, ids), x, weights)
         return partial(fused_moe, x, *experts, weights, ids)
 
     # The tuner goes in this order. An expert's share of 16 or 32 rows gets a tile of twice that.
     sizes = 8192, 1, *(share * count // model.top_k for share in (16, 32))
     forms = [*((tokens, "forward") for tokens in sizes), (8192, "train"), (8192, "gpt-oss")]
-    for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8")):
+    for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8"), (16, "mxfp4")):
         rows = max(1, tokens * model.top_k // count)
         yield Workload(
             "fused_moe", model, f"{tokens}-tokens-{form}", partial(layer, tokens, form), rows
@@ -348,6 +353,28 @@ def _quantized(model: ModelShape) -> Iterator[Workload]:
         case = f"{tokens}-tokens-float-scales"
         yield Workload("w4a4_linear", model, case, partial(linear, tokens, "float"), tokens)
     yield Workload("w4a4_linear", model, "train", training)
+
+
+def _other_formats(model: ModelShape) -> Iterator[Workload]:
+    n, k = model.hidden, model.q_heads * model.head_dim
+
+    def linear(tokens: int, act_bits: int, options: dict[str, Any], make: Inputs) -> Call:
+        weight, x = quantize_weight(make.weight(n, k), **options), make.normal(tokens, k)
+        layer = partial(quantized_linear, weight=weight, act_bits=act_bits)
+        if act_bits == 16:
+            return with_backward(layer, x) if tokens > 64 else partial(layer, x)
+        return lambda: layer(quantize_activation(x, weight, bits=act_bits))
+
+    for name, options, act_bits, sizes in (
+        ("uint4", {"format": "uint4"}, 16, (1, 256)),
+        ("int4-w4a16", {}, 16, (1,)),
+        ("fp8", {"format": "fp8"}, 8, (4096, 1)),
+        ("nvfp4", {"format": "nvfp4"}, 4, (4096, 1)),
+        ("apex4", {"scales": "float", "group_size": 128}, 4, (4096,)),
+    ):
+        for tokens in sizes:
+            prepare = partial(linear, _scaled(model, tokens), act_bits, options)
+            yield Workload("quantized_linear", model, f"{tokens}-tokens-{name}", prepare, tokens)
 
 
 def _gated(model: ModelShape) -> Iterator[Workload]:

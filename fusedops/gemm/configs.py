@@ -26,7 +26,7 @@ class GemmConfig:
     gluon: bool = False  # the kernel for Hopper, in the calls that it supports
 
 
-def _round_m(m: int) -> int:
+def round_m(m: int) -> int:
     """The class of M that configs are keyed by."""
     return 256 if m >= 1024 else clamp(next_power_of_2(m), 16, 128)
 
@@ -40,7 +40,7 @@ def _fitted(tile: tuple[int, int, int, int], facts: DeviceFacts, split_k: int = 
     return GemmConfig(m, n, warps, stages, split_k)
 
 
-def _even_splits(k: int) -> list[int]:
+def even_splits(k: int) -> list[int]:
     """The split-K factors that give every program the same number of K steps, at least two."""
     return [1, *(n for n in range(2, 9) if k % (256 * n) == 0 and k >= 512 * n)]
 
@@ -71,7 +71,7 @@ def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> Gemm
     config = unsplit_config(m, float_scales, facts)
     if m >= 128:
         return config
-    tiles, choices = ceil_div(n, config.block_n), _even_splits(k)
+    tiles, choices = ceil_div(n, config.block_n), even_splits(k)
     enough = (n for n in choices if 2 * tiles * n >= 3 * facts.num_sms)
     return replace(config, split_k=next(enough, choices[-1]))
 
@@ -85,7 +85,7 @@ def _alternatives(
         split_k = _rule(m, n, k, float_scales, facts).split_k
         for tile in ((m, 64, 4, 6), (m, 128, 8, 4), (m, 32, 2, 6)):
             yield _fitted(tile, facts, split_k)
-        for split_k in (1, _even_splits(k)[-1]):
+        for split_k in (1, even_splits(k)[-1]):
             yield _fitted((m, 64, 4, 4), facts, split_k)
         yield replace(_rule(m, n, k, float_scales, facts), separate_quantizer=True)
     else:
@@ -119,12 +119,49 @@ gemm_config = Tunable("w4a4_gemm", _rule, _alternatives, _STORED_AS)
 
 def config_for(m: int, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
     n, k = w.shape[0], padded(w.in_features)
-    return gemm_config(_round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
+    return gemm_config(round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
 
 
 def fuses_quantizer(m: int, w: PackedWeight, facts: DeviceFacts) -> bool:
     """Whether the GEMM's own programs quantize its activations."""
-    return _round_m(m) < 128 and not config_for(m, w, facts).separate_quantizer
+    return round_m(m) < 128 and not config_for(m, w, facts).separate_quantizer
+
+
+@dataclass(frozen=True)
+class S4Config:
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
+    s4: bool = True  # False leaves the call to the int8 kernel
+
+
+def _s4_rule(n: int, k: int, float_scales: int, facts: DeviceFacts) -> S4Config:
+    # Float scales keep a second accumulator in registers.
+    return S4Config(128, 128, 8 if float_scales else 4, 4)
+
+
+def _s4_alternatives(n: int, k: int, float_scales: int, facts: DeviceFacts) -> Iterator[S4Config]:
+    yield S4Config(64, 128, 4, 4) if float_scales else S4Config(256, 128, 8, 4)
+    yield replace(_s4_rule(n, k, float_scales, facts), s4=False)
+
+
+s4_config = Tunable("w4a4_s4_gemm", _s4_rule, _s4_alternatives)
+
+
+def s4_config_for(w: PackedWeight, facts: DeviceFacts) -> S4Config:
+    return s4_config(w.shape[0], padded(w.in_features), int(w.format == FLOAT_SCALES), facts)
+
+
+def uses_s4(m: int, w: PackedWeight, act_bits: int, facts: DeviceFacts) -> bool:
+    """Whether a call runs on int4 tensor cores. Up to 64 tokens, memory is the bound instead.
+
+    A code times an integer scale needs 8 bits. In groups under 128, applying the float scales
+    takes longer than the int8 instruction does.
+    """
+    has_s4 = facts.is_nvidia and facts.capability in (80, 86, 87, 89)
+    has_bare_codes = w.group_size == (128 if w.format == FLOAT_SCALES else None)
+    return has_s4 and has_bare_codes and act_bits == 4 and m > 64 and s4_config_for(w, facts).s4
 
 
 def quantizer_warps(block_features: int) -> int:
@@ -165,4 +202,4 @@ gated_config = Tunable("gated_linear", _gated_rule, _gated_alternatives)
 
 
 def gated_config_for(m: int, weight: Tensor, facts: DeviceFacts) -> GatedConfig:
-    return gated_config(min(_round_m(m), 64), *weight.shape, weight.itemsize, facts)
+    return gated_config(min(round_m(m), 64), *weight.shape, weight.itemsize, facts)

@@ -46,14 +46,21 @@ class PackedInput(NamedTuple):
     group_scales: Tensor  # [..., groups], with no groups if `values` includes them
 
 
+INT8_LOOP = "int8"  # `kernels.mainloop`. The other loops' names are in float_configs.py.
+NOTHING_TO_QUANTIZE: tuple[Any, Any, Any] = (None, None, None)
+
+
 class GroupedOperands(NamedTuple):
-    """What the MoE kernels pass to `kernels.mainloop.quantized_mainloop`, and its tile sizes."""
+    """What the MoE kernels pass to a quantized main loop, and its tile sizes."""
 
     x: Any
     w: Any
     padded_k: int
     group_size: int
-    config: Any  # a `GemmConfig`
+    loop: str
+    config: Any  # a `GemmConfig` or a `FloatConfig`
+    # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
+    to_quantize: tuple[Any, Any, Any]
 
 
 class WeightFormat(ABC):
@@ -128,10 +135,20 @@ class WeightFormat(ABC):
     @abstractmethod
     def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput: ...
 
-    @abstractmethod
     def dequantize_input(
         self, x: PackedInput, smoothing: Tensor | None, in_features: int, rotation: int
-    ) -> Tensor: ...
+    ) -> Tensor:
+        raise NotImplementedError(f"{self.family} takes no quantized activations")
+
+    def round_input(
+        self, x: Tensor, group_size: int | None, input_scale: Tensor | None
+    ) -> PackedInput:
+        """The reference of the op behind `quantize_input`, where activations are narrow floats."""
+        raise NotImplementedError(f"{self.family} takes no FP4 or FP8 activations")
+
+    def empty_input(self, x: Tensor, group_size: int | None) -> PackedInput:
+        """Allocate `round_input`'s result."""
+        raise NotImplementedError(f"{self.family} takes no FP4 or FP8 activations")
 
     @abstractmethod
     def linear(
@@ -153,12 +170,15 @@ class WeightFormat(ABC):
             self.quantize_input(x.detach(), w, act_bits), w, bias, act_bits, x.dtype, x
         )
 
-    def grouped(self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
+    @abstractmethod
+    def grouped(
+        self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+    ) -> GroupedOperands:
         """Quantize `x` for a grouped GEMM whose tiles have up to `max_rows` rows.
 
-        It runs inside an op's launcher, so it launches its kernels directly.
+        It runs inside an op's launcher, so it launches its kernels directly. With
+        `fuses_quantizer`, it may leave the work to the GEMM's own programs.
         """
-        raise NotImplementedError(f"{self.family} experts have no kernel")
 
     def norm_quantize(
         self,

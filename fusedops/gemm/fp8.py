@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
 from fusedops.gemm.minifloats import E4M3
-from fusedops.gemm.packing import RUN, as_bytes, as_words, pad_to, padded, span_of, swap_axes
+from fusedops.gemm.packing import RUN, as_bytes, as_words, owned, pad_to, padded, span_of, swap_axes
 from fusedops.gemm.scaled import (
     ScaledFormat,
     Unpacked,
@@ -94,14 +94,24 @@ class Fp8Format(ScaledFormat):
         scales = w.group_scales.mT if w.group_size else torch.ones_like(w.row_scales[..., None])
         return unpacked(w, _unpack_codes(w.codes, w.group_size), scales)
 
-    def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput:
-        width, size = padded(x.shape[-1]), w.group_size
+    def empty_input(self, x: Tensor, group_size: int | None) -> PackedInput:
+        rows, width = x.shape[:-1], padded(x.shape[-1])
+        return PackedInput(
+            x.new_empty(*rows, width // 4, dtype=torch.int32),
+            x.new_empty(rows, dtype=torch.float32),
+            x.new_empty(*rows, width // group_size if group_size else 0, dtype=torch.float32),
+        )
+
+    def round_input(
+        self, x: Tensor, group_size: int | None, input_scale: Tensor | None
+    ) -> PackedInput:
+        width, size = padded(x.shape[-1]), group_size
         groups = pad_to(x.float(), width).unflatten(-1, (-1, size or width))
         absmax = groups.abs().amax(-1)
-        scales = input_row_scales(absmax, E4M3.largest, w.input_scale)
+        scales = input_row_scales(absmax, E4M3.largest, input_scale)
         values = _pack_codes(E4M3.encode(groups * scales.reciprocal()[..., None]).flatten(-2), size)
         if size is None:
-            return PackedInput(values, scales[..., 0].contiguous(), scales[..., :0].contiguous())
+            return PackedInput(values, scales[..., 0].contiguous(), owned(scales[..., :0]))
         return PackedInput(values, scales.new_ones(x.shape[:-1]), scales)
 
     def dequantize_input(

@@ -92,17 +92,20 @@ class Int4Format(WeightFormat):
         dtype: torch.dtype,
         source: Tensor | None,
     ) -> Tensor:
-        return int4_ops.int4_gemm(x, w, bias, dtype, source)
+        return int4_ops.int4_gemm(x, w, bias, act_bits, dtype, source)
 
     def quantize_linear(
         self, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
     ) -> Tensor:
         return int4_ops.int4_linear(x, w, bias, act_bits)
 
-    def grouped(self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
-        from fusedops.gemm.kernels.gemm import grouped_operands  # needs Triton
+    def grouped(
+        self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+    ) -> GroupedOperands:
+        from fusedops.gemm.kernels import float_gemm, gemm  # they need Triton
 
-        return grouped_operands(x, w, act_bits, max_rows)
+        kernels = float_gemm if act_bits == 16 else gemm
+        return kernels.grouped_operands(x, w, act_bits, max_rows, fuses_quantizer)
 
     def norm_quantize(
         self,

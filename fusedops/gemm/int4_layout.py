@@ -28,7 +28,7 @@ GROUP_SIZES = (32, 64, 128)
 MAX_GROUP_SCALE = 16
 MIN_FLOAT_SCALE = 2.0**-10
 # A group's largest value over its step. 7 would never clip; clipping at 0.9 loses less overall.
-STEPS_IN_ABSMAX = {4: 7 / 0.9, 8: 127.0}
+STEPS_IN_ABSMAX = {4: 7 / 0.9, 8: 127.0, 16: 1.0}
 _BYTE_SPAN = 64
 
 # The two formats' names.
@@ -67,10 +67,10 @@ def quant_params(w: PackedWeight, bits: int) -> QuantParams:
 
 
 def empty_input(x: Tensor, features: int, params: QuantParams) -> PackedInput:
-    """Allocate int8 values, row scales and float group scales for the rows of `x`."""
+    """Allocate values, row scales and float group scales for the rows of `x`."""
     rows = x.shape[:-1]
     return PackedInput(
-        x.new_empty(*rows, padded(features), dtype=torch.int8),
+        x.new_empty(*rows, padded(features), dtype=x.dtype if params.bits == 16 else torch.int8),
         x.new_empty(rows, dtype=torch.float32),
         x.new_empty(*rows, params.float_groups(features), dtype=torch.float32),
     )

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.configs import config_for, fuses_quantizer
+from fusedops.gemm.backward_ops import backward_gemm, check_bias
+from fusedops.gemm.configs import config_for, fuses_quantizer, uses_s4
 from fusedops.gemm.formats import PackedInput, PackedWeight
 from fusedops.gemm.int4_layout import QuantParams, empty_input, padded
 from fusedops.norm.ops import check_norm
-from fusedops.runtime.checks import FLOATS, check_dtype, check_shape
 from fusedops.runtime.devices import DeviceFacts
-from fusedops.runtime.gradients import Gradient, Grads
+from fusedops.runtime.gradients import Gradient
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
@@ -51,10 +51,15 @@ swiglu_quantize = register(
 )
 
 
-def _check_bias(w: PackedWeight, bias: Tensor | None) -> None:
-    if bias is not None:
-        check_shape("bias", bias, N=w.shape[0])
-        check_dtype("bias", bias, FLOATS)
+def _uses_s4(
+    facts: DeviceFacts,
+    x: PackedInput,
+    w: PackedWeight,
+    bias: Tensor | None,
+    act_bits: int,
+    *_: object,
+) -> bool:
+    return uses_s4(x.row_scales.numel(), w, act_bits, facts)
 
 
 def _is_tuned_to_widen(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: object) -> bool:
@@ -71,22 +76,11 @@ def _save_gemm(
     x: PackedInput,
     w: PackedWeight,
     bias: Tensor | None,
+    act_bits: int,
     dtype: torch.dtype,
     source: Tensor | None,
 ) -> tuple[PackedWeight, torch.dtype]:
     return w, dtype if bias is None else bias.dtype
-
-
-def _backward_gemm(
-    w: PackedWeight, bias_dtype: torch.dtype, grad_y: Tensor, needed: set[str]
-) -> Grads:
-    grads = {}
-    if "bias" in needed:
-        grads["bias"] = grad_y.float().sum_to_size(grad_y.shape[-1:]).to(bias_dtype)
-    # The float activations are `source` to the GEMM, and `x` to the linear layer.
-    for name in needed & {"source", "x"}:
-        grads[name] = _input_grad(grad_y, w)
-    return grads
 
 
 int4_gemm = register(
@@ -99,15 +93,18 @@ int4_gemm = register(
                 _is_tuned_for_gluon,
                 is_interpretable=False,
             ),
+            Implementation("fusedops.gemm.kernels.s4:s4_gemm", _uses_s4, is_interpretable=False),
             Implementation("fusedops.gemm.kernels.widened:widened_gemm", _is_tuned_to_widen),
             Implementation("fusedops.gemm.kernels.gemm:int4_gemm"),
         ],
-        fake=lambda x, w, bias, dtype, source: x.values.new_empty(
+        fake=lambda x, w, bias, act_bits, dtype, source: x.values.new_empty(
             *x.row_scales.shape, w.shape[0], dtype=dtype
         ),
-        check=lambda x, w, bias, dtype, source: _check_bias(w, bias),
-        flops=lambda x, w, bias, dtype, source: 2 * x.values.numel() * w.shape[0],  # K is padded
-        gradient=Gradient(_save_gemm, _backward_gemm),
+        check=lambda x, w, bias, act_bits, dtype, source: check_bias(w, bias),
+        flops=lambda x, w, bias, act_bits, dtype, source: (
+            2 * x.values.numel() * w.shape[0]
+        ),  # K is padded
+        gradient=Gradient(_save_gemm, backward_gemm),
     )
 )
 
@@ -135,19 +132,8 @@ int4_linear = register(
             Implementation("fusedops.gemm.kernels.gemm:quantize_then_gemm"),
         ],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
-        check=lambda x, w, bias, act_bits: _check_bias(w, bias),
+        check=lambda x, w, bias, act_bits: check_bias(w, bias),
         flops=_linear_flops,
-        gradient=Gradient(_save_linear, _backward_gemm),
-    )
-)
-
-_input_grad = register(
-    Op(
-        "_int4_input_grad",
-        reference.int4_input_grad,
-        [Implementation("fusedops.gemm.kernels.dequantize:int4_input_grad")],
-        fake=lambda grad_y, w: grad_y.new_empty(*grad_y.shape[:-1], w.in_features),
-        flops=lambda grad_y, w: 2 * grad_y.numel() * w.in_features,
-        is_backward=True,
+        gradient=Gradient(_save_linear, backward_gemm),
     )
 )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusedops.gemm.activation_ops import check_fit, check_is_quantized
-from fusedops.gemm.reference import weight_only_linear
+from fusedops.gemm.float_ops import weight_only_linear
 from fusedops.gemm.tensors import (
     QuantizedActivation,
     QuantizedWeight,

@@ -101,10 +101,20 @@ class Nvfp4Format(ScaledFormat):
     def unpack(self, w: PackedWeight) -> Unpacked:
         return unpacked(w, _unpack_codes(w.codes), E4M3.decode(as_bytes(w.group_scales)))
 
-    def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput:
+    def empty_input(self, x: Tensor, group_size: int | None) -> PackedInput:
+        rows, width = x.shape[:-1], padded(x.shape[-1])
+        return PackedInput(
+            x.new_empty(*rows, width // 8, dtype=torch.int32),
+            x.new_empty(rows, dtype=torch.float32),
+            x.new_empty(*rows, width // GROUP_SIZE // 4, dtype=torch.int32),
+        )
+
+    def round_input(
+        self, x: Tensor, group_size: int | None, input_scale: Tensor | None
+    ) -> PackedInput:
         groups = pad_to(x.float(), padded(x.shape[-1])).unflatten(-1, (-1, GROUP_SIZE))
         absmax = groups.abs().amax(-1)
-        row_scales = input_row_scales(absmax.amax(-1), LARGEST, w.input_scale)
+        row_scales = input_row_scales(absmax.amax(-1), LARGEST, input_scale)
         units = row_scales[..., None]
         scales = E4M3.encode(absmax * (units * E2M1.largest).reciprocal())
         steps = E4M3.decode(scales) * units

@@ -94,7 +94,12 @@ def dequantize(w: PackedWeight) -> Tensor:
 
 
 def int4_gemm(
-    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+    x: PackedInput,
+    w: PackedWeight,
+    bias: Tensor | None,
+    act_bits: int,
+    dtype: torch.dtype,
+    source: Tensor | None,
 ) -> Tensor:
     """`source`, the activations before quantization, is there only to receive the gradient."""
     y = F.linear(times_groups(x.values.float(), x.group_scales), _scaled_codes(w)) * w.row_scales
@@ -103,7 +108,9 @@ def int4_gemm(
 
 
 def int4_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    return int4_gemm(quantize_activation(x, quant_params(w, act_bits)), w, bias, x.dtype, None)
+    return int4_gemm(
+        quantize_activation(x, quant_params(w, act_bits)), w, bias, act_bits, x.dtype, None
+    )
 
 
 def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
@@ -111,8 +118,21 @@ def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tenso
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
-    return grad_y @ dequantize(w).to(grad_y.dtype)
+def quantize_floats(
+    x: Tensor, format: str, group_size: int | None, input_scale: Tensor | None
+) -> PackedInput:
+    return FORMATS[format].round_input(x, group_size, input_scale)
+
+
+def float_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+) -> Tensor:
+    floats = FORMATS[w.format].dequantize_input(x, None, w.in_features, 1)
+    return weight_only_linear(floats, w, bias).to(dtype)
+
+
+def input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
+    return grad_y @ FORMATS[w.format].dequantize(w).to(grad_y.dtype)
 
 
 def _scaled_codes(w: PackedWeight) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedInput, PackedWeight, WeightFormat
+from fusedops.gemm import float_ops
+from fusedops.gemm.formats import GroupedOperands, PackedInput, PackedWeight, WeightFormat
 from fusedops.gemm.packing import MAX_FEATURES, MIN_ABSMAX, RUN, owned, pad_to
 from fusedops.runtime.checks import check_dtype, check_range
 from fusedops.runtime.sizes import ceil_div
@@ -157,7 +158,7 @@ class ScaledFormat(WeightFormat):
         )  # fmt: skip
 
     def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput:
-        raise ValueError(f"{self.family} weights take no quantized activations")
+        return float_ops.quantize_floats(x, w.format, w.group_size, w.input_scale)
 
     def linear(
         self,
@@ -168,15 +169,14 @@ class ScaledFormat(WeightFormat):
         dtype: torch.dtype,
         source: Tensor | None,
     ) -> Tensor:
-        floats = self.dequantize_input(x, None, w.in_features, 1)
-        floats = floats if source is None else floats + (source - source.detach())
-        y = F.linear(floats, self.dequantize(w))
-        return (y if bias is None else y + bias).to(dtype)
+        return float_ops.float_gemm(x, w, bias, dtype, source)
 
-    def dequantize_input(
-        self, x: PackedInput, smoothing: Tensor | None, in_features: int, rotation: int
-    ) -> Tensor:
-        raise ValueError(f"{self.family} weights take no quantized activations")
+    def grouped(
+        self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+    ) -> GroupedOperands:
+        from fusedops.gemm.kernels.float_gemm import grouped_operands  # needs Triton
+
+        return grouped_operands(x, w, act_bits, max_rows, fuses_quantizer)
 
 
 def unpacked(

@@ -1,6 +1,8 @@
 """Every private name of torch and Triton that fusedops uses. An upgrade breaks here first."""
 
+import hashlib
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,9 +35,27 @@ def __getattr__(name: str) -> Any:
 
 
 def compile_kernel(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """Compile a kernel for these arguments, or find it in Triton's cache, without launching it."""
+    """Compile a kernel for these arguments, or find it in Triton's cache, without launching it.
+
+    The option `rewrite_ptx` is a pattern and its replacement, for an instruction that Triton lacks.
+    """
+    options = dict(options)
+    rewrite = options.pop("rewrite_ptx", None)
     # `kernel.warmup` would replace the tensors, and lose their alignment.
-    return kernel.run(*args, grid=(1,), warmup=True, **options)
+    compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+    if rewrite is None:
+        return compiled
+    from triton.runtime.cache import get_cache_manager
+
+    pattern, replacement = rewrite
+    ptx, count = re.subn(pattern, replacement, compiled.asm["ptx"])
+    # Triton keys a binary by the file's name, and so that holds a digest of the text.
+    cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
+    path = cache.get_file("rewritten.ptx") or cache.put(ptx, "rewritten.ptx", binary=False)
+    compiled = kernel.run(*args, grid=(1,), warmup=True, **options, ir_override=path)
+    if not count or re.search(pattern, compiled.asm["ptx"]):
+        raise RuntimeError(f"couldn't rewrite {pattern} in the PTX of {compiled.name}")
+    return compiled
 
 
 def swap_triton_driver(new_driver: Any) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedops.runtime.devices import facts_of
-from fusedops.runtime.launch import Grid, bind_launch, send_meta_launches_to
+from fusedops.runtime.launch import Grid, bind_launch, launch_sink, send_meta_launches_to
 
 _MAX_PLANS_PER_OP = 512
 _ALIGNMENT = 16  # bytes; all that Triton and TMA ask of a pointer
@@ -88,6 +88,12 @@ def forget_launch_plans() -> None:
     """Drop every plan, and with it the config that was chosen when it was recorded."""
     for cache in _CACHES:
         cache.functions.clear()
+
+
+def refuse_launch_plan() -> None:
+    """For a launcher that needs its tensors' values this time. It then runs on the real ones."""
+    if isinstance(launch_sink.get(), _Recorder):
+        raise _Unplannable
 
 
 class _Unplannable(Exception):

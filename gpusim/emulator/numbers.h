@@ -85,7 +85,7 @@ inline float flush_subnormal(float value) {
 
 inline float truncate_to_tf32(Bits bits) { return as<float>(bits & 0xffffe000); }
 
-enum class Kind { Predicate, Untyped, Unsigned, Signed, Float, BFloat, TF32, E4M3, E5M2 };
+enum class Kind { Predicate, Untyped, Unsigned, Signed, Float, BFloat, TF32, E4M3, E5M2, E2M1 };
 
 struct Type {
   Kind kind;
@@ -115,6 +115,7 @@ auto with_integer_type(Type type, Function function) {
 
 template <class Function>
 auto with_narrow_float(Type type, Function function) {
+  if (type.kind == Kind::E2M1) fail("only mma takes e2m1");
   if (type.kind == Kind::BFloat) return function(BFloat());
   if (type.kind == Kind::E4M3) return function(E4M3());
   if (type.kind == Kind::E5M2) return function(E5M2());

@@ -204,6 +204,7 @@ std::optional<Type> parse_type(std::string name) {
                                       {"tf32", {Kind::TF32, 32}},
                                       {"e4m3", {Kind::E4M3, 8}},
                                       {"e5m2", {Kind::E5M2, 8}},
+                                      {"e2m1", {Kind::E2M1, 4}},
                                       {"f32", F32},
                                       {"f64", F64}};
     for (int bits : {4, 8, 16, 32, 64}) {
@@ -211,7 +212,7 @@ std::optional<Type> parse_type(std::string name) {
       types[text_of('u', bits)] = {Kind::Unsigned, bits};
       types[text_of('s', bits)] = {Kind::Signed, bits};
     }
-    for (std::string element : {"f16", "bf16", "e4m3", "e5m2", "s16", "u16"})
+    for (std::string element : {"f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16"})
       types[element + "x2"] = {types[element].kind, types[element].bits, 2};
     return types;
   }();

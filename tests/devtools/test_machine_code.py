@@ -30,6 +30,7 @@ GEMM_KERNELS = (
     "activation_grad",
     "weight_grad",
     "w4a4_gemm",
+    "float_gemm",
     *("log_softmax", "logits", "head_input_grad", "head_weight_grad"),
 )
 MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_grad")
@@ -39,7 +40,12 @@ NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
 def each(workloads):
-    return pytest.mark.parametrize("workload", workloads, ids=lambda workload: workload.name)
+    def marks(workload):
+        is_minor = workload.op == "quantized_linear" or workload.case.endswith("mxfp4")
+        return [pytest.mark.slow] * is_minor  # test_loop_budgets.py has the main ones
+
+    cases = [pytest.param(each, id=each.name, marks=marks(each)) for each in workloads]
+    return pytest.mark.parametrize("workload", cases)
 
 
 def slow_unless(is_quick, workloads):

@@ -18,7 +18,7 @@ def experts_in(kind):
 
 @pytest.mark.parametrize("kind", ["uint4-act-order", "nvfp4", "mxfp4", "fp8-block", "int4"])
 @pytest.mark.parametrize(("tokens", "interleaved"), [(5, False), (40, True)])
-def test_weight_only_experts_and_their_gradients(kind, tokens, interleaved):
+def test_weight_only_experts_and_their_gradients(backend, kind, tokens, interleaved):
     (packed, exact), ids = experts_in(kind), random_ids(tokens, 4, 2)
 
     def layer(function, matrices, x, weights, gate_up_bias, down_bias, **options):

@@ -19,6 +19,8 @@ OPT_IN = {
     *("widen_kernel", "w4a4_widened_kernel", "w4a4_hopper_kernel"),
     *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
 }
+# Only on sm_80, 86 and 89. tests/gemm/test_native.py runs them.
+INT4_MMA = {"pack_nibbles_kernel", "w4a4_s4_kernel"}
 
 
 def kernels_in(family):
@@ -35,10 +37,16 @@ def test_each_default_kernel_runs_and_agrees(family):
             if workload.family == family
         ]
     assert [finding for finding in findings if finding.status != OK] == []
-    assert kernels_in(family) - OPT_IN - {launch.kernel for launch in launches} == set()
+    assert kernels_in(family) - OPT_IN - INT4_MMA - {launch.kernel for launch in launches} == set()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["a100", "3090", "4090", "5090"])
 def test_they_do_on_the_other_cards(card):
     assert_passes_on(card, f"{__file__}::test_each_default_kernel_runs_and_agrees")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "test"), [("3090", "s4_equals"), ("5090", "nvfp4_equals")])
+def test_the_4_bit_tensor_cores_equal_their_portable_twins(card, test):
+    assert_passes_on(card, "tests/gemm/test_native.py", "-k", test)

@@ -1,11 +1,12 @@
-"""The straight-through backward: the weight is dequantized into scratch, for one cuBLAS GEMM."""
+"""Dequantizes a weight into scratch, for backward and for large batches. This kernel is int4's."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN
+from fusedops.gemm.int4_layout import FLOAT_SCALES, INTEGER_SCALES, RUN
+from fusedops.gemm.kernels.dequantize_scaled import dequantize_scaled
 from fusedops.gemm.kernels.mainloop import words_as_bytes
 from fusedops.gemm.kernels.quantize_row import hadamard
 from fusedops.runtime.launch import launch
@@ -69,6 +70,8 @@ def dequantize_kernel(
 
 def dequantize(w: PackedWeight, like: Tensor) -> Tensor:
     """The weight, in `like`'s dtype."""
+    if w.format not in (INTEGER_SCALES, FLOAT_SCALES):
+        return dequantize_scaled(w, like)
     (n, k), matrix = w.shape[-2:], like.new_empty(w.shape)
     launch(
         dequantize_kernel,
@@ -81,5 +84,5 @@ def dequantize(w: PackedWeight, like: Tensor) -> Tensor:
     return matrix
 
 
-def int4_input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
+def input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
     return grad_y @ dequantize(w, grad_y)

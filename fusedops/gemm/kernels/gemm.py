@@ -9,11 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import config_for, unsplit_config
-from fusedops.gemm.formats import GroupedOperands, PackedInput, PackedWeight
+from fusedops.gemm.formats import (
+    INT8_LOOP,
+    NOTHING_TO_QUANTIZE,
+    GroupedOperands,
+    PackedInput,
+    PackedWeight,
+)
 from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, QuantParams, empty_input, quant_params
 from fusedops.gemm.kernels.mainloop import (
     Quantized,
-    epilogue,
     input_operand,
     quantized_mainloop,
     weight_operand,
@@ -21,30 +26,14 @@ from fusedops.gemm.kernels.mainloop import (
 from fusedops.gemm.kernels.quantize import quantize_activation
 from fusedops.gemm.kernels.quantize_row import Spec, quantizer_spec
 from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
+from fusedops.gemm.kernels.split_k import finish_tile
 from fusedops.runtime.arguments import as_matrix, strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
 from fusedops.runtime.registry import OPS
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import arrives_last, pdl_wait, prefetch_rows, swizzle_tile
-
-_FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
-
-
-@triton.jit
-def add_splits(
-    partials: tl.tensor, mask: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr
-) -> tl.tensor:
-    """Split-K's reduction, in a fixed order, so that it doesn't matter which split came last."""
-    AT_ONCE: tl.constexpr = min(SPLIT_K, 128 // mask.shape[1])
-    total = tl.zeros(mask.shape, partials.dtype.element_ty)  # [BLOCK_N, BLOCK_M]
-    # With a constant bound every split would be loaded at once, and tall tiles would spill.
-    for first in range(0, tl.num_programs(1), AT_ONCE):
-        for step in tl.static_range(AT_ONCE):
-            split = first + step
-            total += tl.load(partials + split * N, mask & (split < SPLIT_K), other=0)
-    return total
+from fusedops.runtime.tiles import pdl_wait, prefetch_rows, swizzle_tile
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -74,23 +63,16 @@ def w4a4_gemm_kernel(
         quantize_together(floats, smoothing, x, M, counters, quantizer)
     # [BLOCK_N, BLOCK_M]
     acc = quantized_mainloop(x, x_rows, w, 0, w_rows, split, FORMAT, N, K, GROUP_SIZE, SPLIT_K)
-
-    offs_m, offs_n = offs_m[None, :], offs_n[:, None]
-    if SPLIT_K == 1:
-        epilogue(acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, N)
-    else:
-        partials += offs_m.to(tl.int64) * (SPLIT_K * N) + offs_n
-        mask = (offs_m < M) & (offs_n < N)
-        tl.store(partials + split * N, acc, mask)
-        if arrives_last(counters + _FIRST_TILE_COUNTER + tl.program_id(0), SPLIT_K):
-            total = add_splits(partials, mask, N, SPLIT_K)
-            epilogue(total, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, N)
+    finish_tile(
+        acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, partials, counters, N, SPLIT_K
+    )
     if floats is not None:
         leave_quantizer(counters)
 
 
 def int4_gemm(
-    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, act_bits: int, dtype: torch.dtype,
+    source: Tensor | None,
 ) -> Tensor:
     return _launch_gemm(x, w, bias, dtype)
 
@@ -101,7 +83,7 @@ def fused_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int)
 
 
 def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    args = quantize_activation(x, quant_params(w, act_bits)), w, bias, x.dtype, None
+    args = quantize_activation(x, quant_params(w, act_bits)), w, bias, act_bits, x.dtype, None
     return OPS["_int4_gemm"].launcher_for(device_facts(x), args)(*args)
 
 
@@ -138,10 +120,16 @@ def _launch_gemm(
     return y
 
 
-def grouped_operands(x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> GroupedOperands:
-    packed = quantize_activation(x, quant_params(w, act_bits))
+def grouped_operands(
+    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+) -> GroupedOperands:
+    params, to_quantize = quant_params(w, act_bits), NOTHING_TO_QUANTIZE
+    if fuses_quantizer:
+        packed = empty_input(x, w.in_features, params)
+        to_quantize = as_matrix(x), w.smoothing, quantizer_spec(w.in_features, params)
+    else:
+        packed = quantize_activation(x, params)
     return GroupedOperands(
-        x=input_operand(packed), w=weight_operand(w),
-        padded_k=packed.values.shape[-1], group_size=w.group_size or RUN,
-        config=unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)),
+        input_operand(packed), weight_operand(w), packed.values.shape[-1], w.group_size or RUN,
+        INT8_LOOP, unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)), to_quantize,
     )

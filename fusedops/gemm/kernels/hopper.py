@@ -109,7 +109,8 @@ def w4a4_hopper_kernel(
 
 
 def hopper_gemm(
-    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, act_bits: int, dtype: torch.dtype,
+    source: Tensor | None,
 ) -> Tensor:
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)

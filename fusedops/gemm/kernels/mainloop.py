@@ -170,13 +170,14 @@ def quantized_mainloop(
 
 @triton.jit
 def epilogue(
-    acc: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, bias: tl.tuple | None, y: tl.tensor,
-    offs_m: tl.tensor, offs_n: tl.tensor, M: tl.tensor, N: tl.constexpr,
+    acc: tl.tensor, x_scales: tl.tensor | None, w_scales: tl.tensor, bias: tl.tuple | None,
+    y: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, M: tl.tensor, N: tl.constexpr,
 ) -> None:
     """Apply the row scales and the bias, and store. `offs_m` and `offs_n` broadcast to `acc`."""
     mask_m, mask_n = offs_m < M, offs_n < N
     result = acc.to(tl.float32) * tl.load(w_scales + offs_n, mask_n, other=0.0)
-    result *= tl.load(x_scales + offs_m, mask_m, other=0.0)
+    if x_scales is not None:
+        result *= tl.load(x_scales + offs_m, mask_m, other=0.0)
     if bias is not None:
         result += load_vector(bias, offs_n, mask_n)
     tl.store(y + offs_m.to(tl.int64) * N + offs_n, result, mask_n & mask_m)

@@ -131,11 +131,40 @@ def store_codes(
 
     `other_absmax_bits` is the largest magnitude in the rest of the row.
     """
-    values, row_scales, group_scales = outputs
-    features = first + first_features(groups.numel, spec)
     absmax_bits = tl.max(magnitude_bits(groups), axis=1, keep_dims=True)  # [groups, 1]
     row_absmax = tl.maximum(tl.max(absmax_bits), other_absmax_bits).to(tl.float32, bitcast=True)
     row_absmax = tl.where(row_absmax < _MIN_ABSMAX, _MIN_ABSMAX, row_absmax)
+    if outputs[0].dtype.element_ty == tl.int8:
+        store_integers(groups, absmax_bits, row_absmax, outputs, token, first, spec)
+    else:
+        store_floats(groups, row_absmax, outputs, token, first, spec)
+
+
+@triton.jit
+def store_floats(
+    groups: tl.tensor, row_absmax: tl.tensor, outputs: tl.tuple, token: tl.tensor,
+    first: tl.tensor, spec: Spec,
+) -> None:
+    """For the weight-only GEMM, which decodes each span's even features and then its odd ones.
+
+    The row is divided by a power of two, so that smoothing and rotating can't overflow fp16.
+    """
+    SPAN: tl.constexpr = min(spec.GROUP_SIZE, 64)
+    unit = (row_absmax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    pairs = tl.reshape(groups * tl.div_rn(1.0, unit), (groups.numel // SPAN, SPAN // 2, 2))
+    result = tl.reshape(tl.permute(pairs, (0, 2, 1)), groups.shape)
+    features = first + first_features(groups.numel, spec)
+    tl.store(outputs[0] + token * spec.PADDED + features, result, features < spec.PADDED)
+    tl.store(outputs[1] + token, unit * spec.ABSMAX_TO_SCALE)
+
+
+@triton.jit
+def store_integers(
+    groups: tl.tensor, absmax_bits: tl.tensor, row_absmax: tl.tensor, outputs: tl.tuple,
+    token: tl.tensor, first: tl.tensor, spec: Spec,
+) -> None:
+    values, row_scales, group_scales = outputs
+    features = first + first_features(groups.numel, spec)
     inverse_unit = tl.div_rn(1.0, row_absmax * (1.0 / spec.MAX_GROUP_SCALE))
     scales = absmax_bits.to(tl.float32, bitcast=True) * inverse_unit
     if spec.FLOAT_GROUPS > 0:

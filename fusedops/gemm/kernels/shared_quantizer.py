@@ -38,7 +38,8 @@ def quantize_chunk(
         values = tl.load(row + features, features < spec.FEATURES, other=0.0)
         groups = rotate(values, features, smoothing, spec)
         absmax_bits = tl.maximum(absmax_bits, tl.max(magnitude_bits(groups), axis=1))
-    store_codes(groups, tl.max(absmax_bits), out, token, chunk * _CHUNK, spec)
+    outputs = out.data, out.row_scales, out.group_scales
+    store_codes(groups, tl.max(absmax_bits), outputs, token, chunk * _CHUNK, spec)
 
 
 @triton.jit

@@ -5,9 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.gemm.kernels.mainloop import Quantized, quantized_mainloop
+from fusedops.gemm.formats import INT8_LOOP
+from fusedops.gemm.kernels.float_mainloop import float_mainloop
+from fusedops.gemm.kernels.mainloop import quantized_mainloop
 from fusedops.moe.kernels.operands import UNQUANTIZED, Spec
 from fusedops.runtime.tiles import load_vector
+
+_INT8_LOOP = tl.constexpr(INT8_LOOP)
 
 
 class Tile(NamedTuple):
@@ -120,16 +124,21 @@ def float_tile(
 
 
 @triton.jit
-def quantized_tile(x: Quantized, w: Quantized, tile: Tile, spec: Spec) -> tl.tensor:
+def quantized_tile(x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec) -> tl.tensor:
     # Spare rows and columns repeat the first, so that the loop needs no mask.
     expert, rows, columns = tile.expert, tl.where(tile.row_mask, tile.rows, 0), tile.columns
     if spec.N % spec.BLOCK_N != 0:
         columns = tl.where(tile.column_mask, columns, 0)
-    acc = quantized_mainloop(  # [BLOCK_N, BLOCK_M]
-        x, rows, w, expert, columns, 0, spec.FORMAT, spec.N, spec.K, spec.GROUP_SIZE, SPLIT_K=1
-    )
-    w_scales = tl.load(w.row_scales + expert.to(tl.int64) * spec.N + columns)
-    return tl.trans(acc.to(tl.float32) * w_scales[:, None] * tl.load(x.row_scales + rows)[None, :])
+    if spec.LOOP == _INT8_LOOP:
+        acc = quantized_mainloop(  # [BLOCK_N, BLOCK_M]
+            x, rows, w, expert, columns, 0, spec.FORMAT, spec.N, spec.K, spec.GROUP_SIZE, SPLIT_K=1
+        ).to(tl.float32)
+    else:
+        acc = float_mainloop(x, rows, w, expert, columns, 0, spec, SPLIT_K=1)
+    acc *= tl.load(w.row_scales + expert.to(tl.int64) * spec.N + columns)[:, None]
+    if x.row_scales is not None:
+        acc *= tl.load(x.row_scales + rows)[None, :]
+    return tl.trans(acc)
 
 
 @triton.jit

@@ -9,12 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import unsplit_config
-from fusedops.gemm.formats import FORMATS, GroupedOperands, PackedWeight
-from fusedops.gemm.int4 import Int4Format
-from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, empty_input, padded, quant_params
-from fusedops.gemm.kernels.mainloop import input_operand, weight_operand
-from fusedops.gemm.kernels.quantize_row import quantizer_spec
+from fusedops.gemm.formats import FORMATS, INT8_LOOP, PackedWeight
 from fusedops.moe.configs import GroupedConfig, choose_block_experts, grouped_config
 from fusedops.runtime.arguments import as_matrix, constants, suits_tma
 from fusedops.runtime.launch import device_facts
@@ -32,7 +27,11 @@ class Spec(NamedTuple):
     N: tl.constexpr
     K: tl.constexpr
     FORMAT: tl.constexpr  # UNQUANTIZED, or a weight format's name
-    GROUP_SIZE: tl.constexpr  # of a quantized weight
+    # Of a quantized weight: its groups, its main loop, K before padding, and how it decodes.
+    GROUP_SIZE: tl.constexpr
+    LOOP: tl.constexpr
+    FEATURES: tl.constexpr
+    USE_PTX: tl.constexpr
     # Of an unquantized weight. As constants they become offsets inside the load instructions.
     STRIDE_N: tl.constexpr
     STRIDE_K: tl.constexpr
@@ -43,6 +42,7 @@ class Spec(NamedTuple):
     BLOCK_EXPERTS: tl.constexpr
     NUM_PID_N: tl.constexpr
     GROUP_M: tl.constexpr
+    STAGES: tl.constexpr
     TMA: tl.constexpr
     TMA_STORE: tl.constexpr
     PERSISTENT: tl.constexpr
@@ -51,8 +51,8 @@ class Spec(NamedTuple):
 class Operands(NamedTuple):
     """x and the experts' weights as `mainloop.gemm_tile` takes them, and their tiling."""
 
-    x: Any  # the pointer and the row stride, or a `Quantized`
-    w: Any  # the pointer and the expert stride, or a `Quantized`
+    x: Any  # the pointer and the row stride, or a quantized loop's operand
+    w: Any  # the pointer and the expert stride, or a quantized loop's operand
     spec: Spec
     config: GroupedConfig
     # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
@@ -100,30 +100,25 @@ def quantized_operands(
     x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
 ) -> Operands:
     """Operands for quantized weights. Unless the GEMM can, a launch here quantizes `x`."""
-    weight_format = FORMATS[w.format]
-    to_quantize: tuple[Any, Any, Any] = (None, None, None)
-    if fuses_quantizer and isinstance(weight_format, Int4Format):
-        params = quant_params(w, act_bits)
-        to_quantize = as_matrix(x), params.smoothing, quantizer_spec(w.in_features, params)
-        grouped = GroupedOperands(
-            input_operand(empty_input(x, w.in_features, params)), weight_operand(w),
-            padded(w.in_features), w.group_size or RUN,
-            unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)),
-        )
-    else:
-        grouped = weight_format.grouped(x, w, act_bits, max_rows)
-    dense, (num_experts, n, _) = grouped.config, w.shape
-    config = GroupedConfig(dense.block_m, dense.block_n, 256, dense.num_warps, dense.num_stages)
+    grouped = FORMATS[w.format].grouped(x, w, act_bits, max_rows, fuses_quantizer)
+    dense, (num_experts, n, features) = grouped.config, w.shape
+    block_k = 256 if grouped.loop == INT8_LOOP else dense.block_k
+    config = GroupedConfig(dense.block_m, dense.block_n, block_k, dense.num_warps, dense.num_stages)
     spec = _spec(
         config, EXPERTS=num_experts, N=n, K=grouped.padded_k, FORMAT=w.format,
         GROUP_SIZE=grouped.group_size, STRIDE_N=0, STRIDE_K=0, PRECISION="ieee",
+        LOOP=grouped.loop, FEATURES=features, USE_PTX=device_facts(x).runs_ptx,
     )
-    return Operands(grouped.x, grouped.w, spec, config, to_quantize)
+    return Operands(grouped.x, grouped.w, spec, config, grouped.to_quantize)
 
 
-def _spec(config: GroupedConfig, EXPERTS: int, N: int, **problem: int | str) -> Spec:
+def _spec(
+    config: GroupedConfig, EXPERTS: int, N: int, LOOP: str = "", FEATURES: int = 0,
+    USE_PTX: bool = False, **problem: int | str,
+) -> Spec:
     return constants(
-        Spec, **problem, EXPERTS=EXPERTS, N=N,
+        Spec, **problem, EXPERTS=EXPERTS, N=N, LOOP=LOOP, FEATURES=FEATURES, USE_PTX=USE_PTX,
+        STAGES=config.num_stages,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         BLOCK_EXPERTS=choose_block_experts(EXPERTS), NUM_PID_N=ceil_div(N, config.block_n),
         GROUP_M=config.group_m, TMA=config.tma, PERSISTENT=config.persistent,

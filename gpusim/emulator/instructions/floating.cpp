@@ -71,6 +71,17 @@ Handler decode_fp32(Decoder& decoder) {
   });
 }
 
+// Blackwell's f32x2, two floats in a 64-bit register.
+Handler decode_fp32_pair(Decoder& decoder) {
+  return with_operation<float>(decoder, [&](auto function) {
+    auto packed = [=](auto... operands) {
+      return bits_of(function(as<float>(operands)...)) |
+             bits_of(function(as<float>(operands >> 32)...)) << 32;
+    };
+    return elementwise(decoder, B64, with_arity_of<float, decltype(function), Bits>(packed));
+  });
+}
+
 // The nearest odd float if `value` is none, so that rounding it further is one rounding in all.
 float round_to_odd(double value) {
   float nearest = value;
@@ -106,6 +117,7 @@ Handler decode_float_arithmetic(Decoder& decoder, Type type) {
   if (type.bits == 16) return decode_16_bit(decoder, type);
   std::string rounding = decoder.take_one_of({"rz", "rm", "rp"});
   if (type == F32) return with_rounding(rounding, decode_fp32(decoder));
+  if (type == Type{Kind::Float, 32, 2}) return with_rounding(rounding, decode_fp32_pair(decoder));
   if (type != F64) fail("it is not implemented for this type");
   decoder.ignore({"ftz"});  // only the approximate instructions have it
   auto bind = [&](auto function) { return elementwise<double>(decoder, F64, function); };

@@ -40,7 +40,13 @@ float decode_by_table(Bits code) {
   return TABLE[code];
 }
 
+float decode_e2m1(Bits code) {
+  constexpr float MAGNITUDES[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return code & 8 ? -MAGNITUDES[code & 7] : MAGNITUDES[code & 7];
+}
+
 Unpack unpacker_of(Type type) {
+  if (type.kind == Kind::E2M1) return unpack<4, decode_e2m1>;
   if (type.kind == Kind::TF32) return unpack<32, truncate_to_tf32>;
   if (type.kind == Kind::BFloat) return unpack<16, BFloat::decode>;
   if (type.is_narrow_float())
@@ -135,6 +141,25 @@ struct Gemm {
   }
 };
 
+// NVFP4's scales for one operand: a row has four unsigned e4m3 bytes, one for each 16 of K.
+struct BlockScales {
+  Slot bytes, selector;
+  int rows;
+
+  // The operand after the bytes is {byte, thread}, and with four scales the byte is always 0.
+  BlockScales(Decoder& decoder, size_t operand, int rows)
+      : bytes(decoder.source(operand)), selector(decoder.sources(operand + 1).at(1)), rows(rows) {}
+
+  // Of each four lanes, the selected one holds a row of B. A selected pair holds two of A, 8 apart.
+  void apply(const Warp& warp, Tile tile) const {
+    for (int row = 0; row < rows; ++row) {
+      int lane = row % 8 * 4 + (warp[selector][0] * (rows / 8) + row / 8) % 4;
+      for (int k = 0; k < 64; ++k)
+        tile.at(row, k) *= decode_by_table<E4M3>(warp[bytes][lane] >> k / 16 * 8 & 127);
+    }
+  }
+};
+
 Handler decode_mma(Decoder& decoder) {
   decoder.require({"sync", "aligned", "row", "col"});
   decoder.need_whole_warp();
@@ -142,10 +167,19 @@ Handler decode_mma(Decoder& decoder) {
   Type acc = decoder.take_type();
   if (acc != (gemm.is_integer ? S32 : F32)) fail("its accumulator type is not implemented");
   std::vector<Slot> a = decoder.sources(1), b = decoder.sources(2), c = decoder.sources(3, acc);
+  std::vector<BlockScales> scales;
+  if (decoder.take("block_scale")) {
+    decoder.require({"kind::mxf4nvf4", "scale_vec::4X", "ue4m3"});
+    scales = {{decoder, 4, ROWS}, {decoder, 6, 8}};
+  }
   return [=, d = decoder.targets(0)](Warp& warp, Mask) {
     float left[ROWS * MAX_K], right[MAX_K * 8];
     gemm.read_fragments(warp, a, 2, gemm.unpack_a, {left, gemm.k, 1});
     gemm.read_fragments(warp, b, 1, gemm.unpack_b, {right, 1, 8});
+    if (!scales.empty()) {
+      scales[0].apply(warp, {left, gemm.k, 1});
+      scales[1].apply(warp, {right, 1, 8});
+    }
     gemm.accumulate(warp, left, right, d, &c);
     return Flow::Next;
   };

@@ -1,0 +1,185 @@
+"""The weight-only, FP8 and NVFP4 GEMMs, y [M, N] = x [M, K] @ w [N, K].T, each in one launch.
+
+At small M, split-K keeps every SM loading, and an int4 weight's input is rotated in that launch.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.gemm.configs import round_m
+from fusedops.gemm.float_configs import (
+    PORTABLE,
+    WEIGHT_ONLY,
+    FloatConfig,
+    columns_of,
+    float_config_for,
+    quantized_loop,
+    unsplit_config,
+    weight_bits,
+)
+from fusedops.gemm.formats import (
+    FORMATS,
+    NOTHING_TO_QUANTIZE,
+    GroupedOperands,
+    PackedInput,
+    PackedWeight,
+)
+from fusedops.gemm.int4_layout import INTEGER_SCALES, empty_input, quant_params
+from fusedops.gemm.kernels.dequantize import dequantize
+from fusedops.gemm.kernels.float_mainloop import Input, Weight, float_mainloop
+from fusedops.gemm.kernels.quantize import quantize_activation
+from fusedops.gemm.kernels.quantize_floats import quantize_floats
+from fusedops.gemm.kernels.quantize_row import Spec as QuantizerSpec
+from fusedops.gemm.kernels.quantize_row import quantizer_spec
+from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
+from fusedops.gemm.kernels.split_k import finish_tile
+from fusedops.gemm.packing import RUN
+from fusedops.runtime.arguments import as_matrix, constants, strided_or_none
+from fusedops.runtime.counters import zeroed_counters
+from fusedops.runtime.launch import device_facts, gemm_options, launch
+from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
+from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.tiles import pdl_wait, prefetch_rows, swizzle_tile
+
+
+class Spec(NamedTuple):
+    """The compile-time constants. Never assign it in a kernel: that makes tensors of them."""
+
+    N: tl.constexpr
+    K: tl.constexpr  # padded
+    FEATURES: tl.constexpr  # K, as x has it
+    FORMAT: tl.constexpr
+    GROUP_SIZE: tl.constexpr
+    LOOP: tl.constexpr
+    BLOCK_M: tl.constexpr
+    BLOCK_N: tl.constexpr
+    BLOCK_K: tl.constexpr
+    GROUP_M: tl.constexpr
+    STAGES: tl.constexpr
+    USE_PTX: tl.constexpr
+
+
+@triton.jit(do_not_specialize=["M"])
+def float_gemm_kernel(
+    x: Input, w: Weight, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
+    partials: tl.tensor | None, counters: tl.tensor | None,
+    floats: tl.tuple | None, smoothing: tl.tensor | None, rotator: QuantizerSpec | None, spec: Spec,
+    ROW_WORDS: tl.constexpr, SPLIT_K: tl.constexpr, PREFETCH_LINES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Given `floats`, it first smooths and rotates them into `x`. `partials` is [M, SPLIT_K, N]."""
+    NUM_PID_N: tl.constexpr = (spec.N + spec.BLOCK_N - 1) // spec.BLOCK_N
+    pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, spec.BLOCK_M), NUM_PID_N, spec.GROUP_M)
+    offs_m = pid_m * spec.BLOCK_M + tl.arange(0, spec.BLOCK_M)
+    offs_n = pid_n * spec.BLOCK_N + tl.arange(0, spec.BLOCK_N)
+    # Rows past the end repeat the first, so that the loop needs no mask. They are never stored.
+    x_rows, w_rows = tl.where(offs_m < M, offs_m, 0), offs_n
+    if spec.N % spec.BLOCK_N != 0:
+        w_rows = tl.where(offs_n < spec.N, offs_n, 0)
+    split = tl.program_id(1) if SPLIT_K > 1 else 0
+
+    first_words = w_rows.to(tl.int64) * ROW_WORDS + split * (ROW_WORDS // SPLIT_K)
+    prefetch_rows(w.data + first_words, PREFETCH_LINES)
+    pdl_wait(USE_PDL)
+    if floats is not None:
+        quantize_together(floats, smoothing, x, M, counters, rotator)
+    acc = float_mainloop(x, x_rows, w, 0, w_rows, split, spec, SPLIT_K)  # [BLOCK_N, BLOCK_M]
+    finish_tile(
+        acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, partials, counters, spec.N,
+        SPLIT_K,
+    )
+    if floats is not None:
+        leave_quantizer(counters)
+
+
+def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    y, m = x.new_empty(*x.shape[:-1], w.shape[0]), x.shape[:-1].numel()
+    config = float_config_for(m, w, WEIGHT_ONLY, 8 * x.itemsize, device_facts(x))
+    inputs, to_rotate = _float_input(x, w, fuses_rotation=round_m(m) < 128)
+    return _launch(inputs, w, bias, y, WEIGHT_ONLY, config, to_rotate)
+
+
+def dequantize_then_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, dequantize(w, x), None if bias is None else bias.to(x.dtype))
+
+
+def float_gemm(
+    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype, source: Tensor | None,
+    loop: str | None = None,
+) -> Tensor:
+    y, facts = x.values.new_empty(*x.row_scales.shape, w.shape[0], dtype=dtype), device_facts(x[0])
+    loop = loop or quantized_loop(w, facts)
+    config = float_config_for(x.row_scales.numel(), w, loop, weight_bits(w), facts)
+    return _launch(_packed_input(x), w, bias, y, loop, config)
+
+
+def grouped_operands(
+    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
+) -> GroupedOperands:
+    facts, to_rotate = device_facts(x), NOTHING_TO_QUANTIZE
+    if act_bits == 16:
+        loop, x_bits = WEIGHT_ONLY, 8 * x.itemsize
+        inputs, to_rotate = _float_input(x, w, fuses_quantizer)
+    else:
+        # No test has run sm_100's FP4 instruction, and only the dense GEMM checks it on the card.
+        is_unchecked = facts.has_tensor_memory and act_bits == 4
+        loop, x_bits = PORTABLE if is_unchecked else quantized_loop(w, facts), act_bits
+        inputs = _packed_input(quantize_floats(x, w.format, w.group_size, w.input_scale))
+    config = unsplit_config(max_rows, columns_of(w), loop, x_bits, weight_bits(w), facts)
+    return GroupedOperands(
+        inputs, _weight(w), columns_of(w), w.group_size or RUN, loop, config, to_rotate
+    )
+
+
+def _float_input(x: Tensor, w: PackedWeight, fuses_rotation: bool) -> tuple[Input, Any]:
+    """x in the weight's basis, and what the GEMM's own programs must do to bring it there."""
+    if FORMATS[w.format].family != INTEGER_SCALES:
+        return Input(*as_matrix(x), None, None), NOTHING_TO_QUANTIZE
+    params = quant_params(w, 16)
+    if not fuses_rotation:
+        return _packed_input(quantize_activation(x, params)), NOTHING_TO_QUANTIZE
+    to_rotate = as_matrix(x), w.smoothing, quantizer_spec(w.in_features, params)
+    return _packed_input(empty_input(x, w.in_features, params)), to_rotate
+
+
+def _packed_input(x: PackedInput) -> Input:
+    group_scales = x.group_scales if x.group_scales.shape[-1] else None
+    return Input(x.values, x.values.shape[-1], x.row_scales, group_scales)
+
+
+def _weight(w: PackedWeight) -> Weight:
+    has_groups = w.group_scales.shape[-2] > 0
+    return Weight(w.codes, w.row_scales, w.group_scales if has_groups else None, w.order)
+
+
+def _launch(
+    x: Input, w: PackedWeight, bias: Tensor | None, y: Tensor, loop: str, config: FloatConfig,
+    to_rotate: tuple[Any, Any, Any] = NOTHING_TO_QUANTIZE,
+) -> Tensor:
+    m, n, row_words, split_k = y.shape[:-1].numel(), *w.codes.shape, config.split_k
+    num_tiles, pdl = ceil_div(m, config.block_m) * ceil_div(n, config.block_n), pdl_options(y, m)
+    partials = y.new_empty(m, split_k, n, dtype=torch.float32) if split_k > 1 else None
+    counters = None
+    if to_rotate[0] is not None or split_k > 1:
+        counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
+    spec = constants(
+        Spec, N=n, K=columns_of(w), FEATURES=w.in_features, FORMAT=w.format,
+        GROUP_SIZE=w.group_size or RUN, LOOP=loop, BLOCK_M=config.block_m, BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k, GROUP_M=config.group_m, STAGES=config.num_stages,
+        USE_PTX=device_facts(y).runs_ptx,
+    )
+    prefetches = pdl["USE_PDL"] and m <= 64  # else compute is the bound
+    launch(
+        float_gemm_kernel,
+        (num_tiles, split_k),
+        x, _weight(w), strided_or_none(bias), y, m, partials, counters, *to_rotate, spec,
+        ROW_WORDS=row_words, SPLIT_K=split_k,
+        PREFETCH_LINES=lines_to_prefetch(n * split_k, 4 * row_words // split_k) * prefetches,
+        **gemm_options(config), **pdl,
+    )
+    return y

@@ -1,0 +1,164 @@
+"""The 4-bit tensor cores: their machine code, and their results beside their portable twins'."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import fusedops
+from fusedops import quantize_activation, quantize_weight, quantized_linear
+from fusedops.gemm.float_configs import FP4_MMA, PORTABLE
+from fusedops.gemm.tensors import unwrap_input, unwrap_weight
+from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.launch_plans import forget_launch_plans
+from fusedops.runtime.tuning import forced, lookups_of
+from tests.gemm.weights import random_weight
+from tests.support import DEVICE, assert_accurate, needs_triton, randn
+
+pytestmark = needs_triton
+CAPABILITY = torch.cuda.get_device_capability() if DEVICE == "cuda" else None
+APEX4 = {"uniform": {"scales": "float", "group_size": 128}, "mixed": {"group_size": None}}
+slow = pytest.mark.slow
+
+
+def compiled(arch, tokens, act_bits=None, **options):
+    from fusedops.devtools.offline import compile_for
+
+    w = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    with compile_for(arch) as binaries:
+        quantized_linear(w[:tokens], quantize_weight(w, **options), act_bits=act_bits)
+    assert not any(binary.spill_bytes for binary in binaries)
+    return binaries[-1]
+
+
+def tensor_opcodes(binary):
+    return {opcode for opcode in binary.instructions if "MMA" in opcode}
+
+
+@pytest.mark.parametrize("recipe", APEX4)
+@pytest.mark.parametrize(
+    "arch", ["sm_86", *(pytest.param(a, marks=slow) for a in ("sm_80", "sm_89"))]
+)
+def test_apex4_compiles_to_s4_with_its_loads_pipelined(arch, recipe):
+    binary = compiled(arch, 4096, **APEX4[recipe])
+    assert tensor_opcodes(binary) == {"IMMA.16864.S4.S4.SAT"}
+    assert not [op for op in binary.main_loop if op.startswith(("LDG.", "STS"))]
+
+
+@slow
+def test_8_bit_activations_stay_on_int8():
+    assert "S4" not in str(tensor_opcodes(compiled("sm_86", 4096, 8, group_size=None)))
+
+
+@pytest.mark.parametrize(
+    ("arch", "tokens", "opcode"),
+    [
+        ("sm_120", 4096, "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"),
+        pytest.param("sm_120", 1, "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X", marks=slow),
+        pytest.param("sm_100", 4096, "UTCOMMA.4X", marks=slow),
+        pytest.param("sm_100", 1, "UTCOMMA.4X", marks=slow),
+    ],
+)
+def test_nvfp4_compiles_to_the_block_scaled_instruction(arch, tokens, opcode):
+    binary = compiled(arch, tokens, format="nvfp4")
+    assert tensor_opcodes(binary) == {opcode}
+    assert not [op for op in binary.main_loop if op.startswith("LDG.E.128")]
+
+
+def test_a_rewrite_that_matches_nothing_is_an_error(monkeypatch):
+    monkeypatch.setattr("fusedops.gemm.kernels.s4._S8_TO_S4", ("m16n8k33", ""))
+    with pytest.raises(RuntimeError, match="couldn't rewrite m16n8k33 in the PTX of w4a4_s4"):
+        compiled("sm_86", 4096, **APEX4["mixed"])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(CAPABILITY not in [(8, 0), (8, 6), (8, 9)], reason="needs int4 tensor cores")
+@pytest.mark.parametrize("recipe", APEX4)
+def test_s4_equals_the_int8_kernel_to_the_bit(kernels, recipe):
+    weight = quantize_weight(randn(200, 712), **APEX4[recipe])
+    x, bias = randn(150, 712) * randn(712).exp(), randn(200)
+    lookups = lookups_of(lambda: quantized_linear(x, weight, bias))
+    (lookup,) = (each for each in lookups if each.kernel == "w4a4_s4_gemm")
+    results = {}
+    for config in lookup.candidates():
+        with forced(lookup, config):
+            results[config] = quantized_linear(x, weight, bias)
+    assert [config.s4 for config in results] == [True, True, False]
+    assert all(torch.equal(y, results[config]) for y in results.values())
+    exact = quantize_activation(x, weight).dequantize() @ weight.dequantize().T + bias
+    torch.testing.assert_close(results[config], exact, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(CAPABILITY not in [(10, 0), (12, 0)], reason="needs FP4 tensor cores")
+@pytest.mark.parametrize(("tokens", "k"), [(3, 1024), (40, 328), (150, 512)])
+def test_nvfp4_equals_its_portable_twin(kernels, tokens, k):
+    from fusedops.gemm.kernels.float_gemm import float_gemm
+
+    def both(weight):
+        packed, _ = unwrap_input(quantize_activation(x, weight))
+        arguments = packed, unwrap_weight(weight), None, torch.float32, None
+        return [float_gemm(*arguments, loop) for loop in (FP4_MMA, PORTABLE)]
+
+    x, (weight, exact) = randn(tokens, k), random_weight("nvfp4", 200, k)
+    assert_accurate(*both(weight), quantize_activation(x, weight).dequantize().double() @ exact.T)
+    # With scales this close, every partial sum is exact, so the order of the sums can't show.
+    x = x.clamp(-1, 1)
+    assert torch.equal(*both(quantize_weight(randn(200, k).clamp(-1, 1), format="nvfp4")))
+
+
+@dataclasses.dataclass
+class Blackwell:
+    """Stands in for sm_100: the twin runs in the native kernel's place, and `error` spoils it."""
+
+    loops: list
+    error: float = 0.0
+    is_capturing: bool = False
+
+
+@pytest.fixture
+def blackwell(kernels, monkeypatch):
+    from fusedops.gemm.kernels import first_use, float_gemm
+    from fusedops.runtime.registry import OPS
+
+    card = Blackwell([])
+
+    def gemm(*arguments):
+        *operands, loop = arguments
+        card.loops.append(loop)
+        return float_gemm.float_gemm(*operands, PORTABLE) * (
+            1 + (card.error if loop == FP4_MMA else 0)
+        )
+
+    monkeypatch.setattr(first_use, "float_gemm", gemm)
+    monkeypatch.setattr(first_use, "_agrees", {})
+    monkeypatch.setattr(first_use, "device_facts", lambda _: KNOWN_DEVICES["sm_100"])
+    monkeypatch.setitem(
+        vars(OPS["_float_gemm"]), "launcher_for", lambda *_: first_use.checked_fp4_gemm
+    )
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.is_capturing)
+    yield card
+    forget_launch_plans()
+
+
+def test_sm_100s_kernel_is_compared_once_and_never_in_a_capture(blackwell):
+    x, (weight, _) = randn(2, 128), random_weight("nvfp4", 8, 128)
+    blackwell.is_capturing = True
+    expected = quantized_linear(x, weight)
+    assert blackwell.loops == [PORTABLE]
+    blackwell.is_capturing, blackwell.loops[:] = False, []
+    for _ in range(3):
+        assert torch.equal(quantized_linear(x, weight), expected)
+    # The comparison, the first call, and the plan that the later calls run.
+    assert blackwell.loops == [FP4_MMA, PORTABLE, FP4_MMA, FP4_MMA]
+
+
+@pytest.mark.parametrize("error", [0.01, torch.nan])
+def test_a_wrong_kernel_is_found_even_by_a_warm_up_on_zeros(blackwell, error):
+    x, (weight, _) = randn(2, 128), random_weight("nvfp4", 8, 128)
+    blackwell.error = error
+    with pytest.warns(UserWarning, match="differs from its portable twin on NVIDIA B200"):
+        quantized_linear(0 * x, weight)
+    result = quantized_linear(x, weight)
+    with fusedops.backend("reference"):
+        torch.testing.assert_close(result, quantized_linear(x, weight))
