@@ -25,6 +25,12 @@ def test_training_lowers_the_loss(name):
     assert losses[-1] < 0.95 * losses[0]
 
 
+def test_grpo_raises_the_reward_and_samples_from_the_trained_weights():
+    names = run("grpo")
+    assert names["mean_rewards"][0] < 0.2 < 0.6 < names["mean_rewards"][-1]
+    assert max(names["mismatches"]) < 1e-4
+
+
 def test_paged_decode():
     names = run("paged_decode")
     assert names["seqlens_k"].tolist() == [24, 34]

@@ -27,7 +27,7 @@ _UNSUPPORTED = """
     logit_bias bad_words bad_words_ids allowed_token_ids typical_p best_of num_beams use_beam_search
     response_format structured_outputs guided_json guided_regex guided_choice guided_grammar
     tool_choice functions function_call documents chat_template system system_prompt
-    reasoning_effort enable_thinking prompt_logprobs top_logprobs echo suffix
+    reasoning_effort enable_thinking top_logprobs echo suffix
     stop_strings stop_sequences eos_token_id include_stop_str_in_output add_special_tokens
     truncate_prompt_tokens lora_request multi_modal_data prompt_embeds sampling_params extra_body
     generation_config parallel_tool_calls spaces_between_special_tokens detokenize logits_processors
@@ -64,7 +64,10 @@ def read_prompts(path: Path, defaults: SamplingParams) -> list[Line]:
 def result_of(line: Line, request: RequestOutput) -> dict[str, Any]:
     """Join the line's own fields, the first completion's, and all completions as `outputs`."""
     outputs = [dataclasses.asdict(output) for output in request.outputs]
-    return line.fields | {key: outputs[0][key] for key in _RESULTS[:3]} | {"outputs": outputs}
+    result = line.fields | {key: outputs[0][key] for key in _RESULTS[:3]} | {"outputs": outputs}
+    if request.prompt_logprobs is not None:  # they take the place of the option that asked
+        result["prompt_logprobs"] = dataclasses.asdict(request)["prompt_logprobs"]
+    return result
 
 
 def _parse(number: int, value: Any, defaults: SamplingParams) -> Line:

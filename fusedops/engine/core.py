@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from fusedops.engine.model.updating import NamedTensors, WeightUpdate, as_pairs
 from fusedops.engine.outputs import CompletionOutput, RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.requests.completion import Completion
 from fusedops.engine.requests.detokenizer import Vocabulary
 from fusedops.engine.requests.prompts import Limits
 from fusedops.engine.running.runner import LaunchedStep, ModelRunner
-from fusedops.engine.running.sampler import NON_FINITE, sampling_row
+from fusedops.engine.running.sampler import NON_FINITE, sampling_row, top_count
 from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Engine:
     ) -> None:
         self.runner, self.model, self.scheduler = runner, runner.model, scheduler
         self.tokenizer, self.generation_config = opened.tokenizer, opened.generation_config
+        self._is_checkpoint_quantized = opened.reader is not None
         vocab_size = self.model.config.vocab_size
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer, vocab_size)
         self._end_tokens = frozenset(t for t in opened.end_tokens if 0 <= t < vocab_size)
@@ -55,6 +57,10 @@ class Engine:
         limits, completions = self.limits, []
         # The newest token has no KV yet.
         max_length = min(limits.max_model_len, limits.cache_tokens + 1)
+        prompt_logprobs = None
+        if params.prompt_logprobs is not None:
+            request.prompt_logprobs = [None]  # nothing comes before the first token
+            prompt_logprobs = top_count(params.prompt_logprobs, limits.vocab_size)
         for index in range(params.n):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
             request.outputs.append(output)
@@ -62,9 +68,10 @@ class Engine:
             row = sampling_row(params, seed, limits.vocab_size)
             completions.append(
                 Completion(
-                    request, output, params, row, max_length, self._end_tokens, self.vocabulary
+                    request, output, params, row, max_length, self._end_tokens, self.vocabulary,
+                    prompt_logprobs if index == 0 else None,
                 )
-            )
+            )  # fmt: skip
         return completions
 
     def start(self, completions: list[Completion]) -> None:
@@ -87,6 +94,22 @@ class Engine:
             self.abort(list(self._unfinished))
             self.runner.close()
             self._is_closed = True
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, and drop all KV, which the old ones computed."""
+        if self._is_checkpoint_quantized:
+            raise ValueError(
+                "the checkpoint is quantized, so its weights are not a state dict's: "
+                "load the float model, with quantization= to round it"
+            )
+        pairs = as_pairs(named_tensors)
+        with self.lock:
+            if tp_group := self.model.tp_group:
+                tp_group.check_same("weights", [(name, tensor.shape) for name, tensor in pairs])
+            update = WeightUpdate(self.model, pairs)
+            with self._interrupt_safe():
+                update.apply()
+                self._rebuild()
 
     def _apply_aborts(self) -> None:
         while self._aborts:
@@ -118,7 +141,10 @@ class Engine:
                 completion.update_text()
 
     def _finish(self, step: LaunchedStep) -> None:
-        tokens, logprobs = self.runner.collect(step)
+        tokens, logprobs, prompt_logprobs = self.runner.collect(step)
+        for sequence, entries in prompt_logprobs:
+            if completion := self._completion_of.get(sequence):
+                completion.add_prompt_logprobs(entries)
         for row, (sequence, token) in enumerate(zip(step.sequences, tokens, strict=True)):
             if completion := self._completion_of.get(sequence):
                 if completion.output.index == 0:
@@ -143,6 +169,8 @@ class Engine:
             self.scheduler.remove(sequence)
             del self._completion_of[sequence]
             sequence.reads_prefix_cache = False
+            if sequence.num_to_score:
+                completion.request.prompt_logprobs = [None]
             completion.restart()
             self._enqueue(completion)
         else:

@@ -16,6 +16,7 @@ from fusedops.engine.generation import (
     results_in_order,
     text_pieces,
 )
+from fusedops.engine.model.updating import NamedTensors
 from fusedops.engine.outputs import RequestOutput, snapshot
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.requests.chat import (
@@ -136,6 +137,19 @@ class LLM:
         if self._open_engine is None:
             raise ValueError("the LLM is closed: make a new one")
         return self._open_engine
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite any of the weights in place, as after a step of training.
+
+        CUDA graphs stay valid, and the prefix cache is dropped. Unfinished requests keep their
+        tokens, and go on under the new weights. A wrong name, shape or dtype changes nothing.
+
+        Args:
+            named_tensors: (name, tensor) pairs or a mapping, named as in a transformers model's
+                state dict. They may have any float dtype and device. With tensor parallelism,
+                every rank gives the same whole tensors.
+        """
+        self._engine.load_weights(named_tensors)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Return the model's transformers tokenizer."""

@@ -55,6 +55,8 @@ class RequestOutput:
         prompt_token_ids: the prompt as the model read it.
         outputs: its `n` completions.
         num_cached_tokens: how many prompt tokens came from the prefix cache.
+        prompt_logprobs: for each prompt token, if `SamplingParams.prompt_logprobs` is set. The
+            first is None.
     """
 
     request_id: str
@@ -62,6 +64,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     @property
     def finished(self) -> bool:
@@ -75,4 +78,4 @@ def snapshot(result: RequestOutput) -> RequestOutput:
         replace(output, token_ids=output.token_ids[:], logprobs=copy(output.logprobs))
         for output in result.outputs
     ]
-    return replace(result, outputs=outputs)
+    return replace(result, outputs=outputs, prompt_logprobs=copy(result.prompt_logprobs))

@@ -26,6 +26,7 @@ class SamplingParams:
         logprobs: report this many likeliest tokens at each step, and the chosen one; -1 for all.
         min_tokens: no end token, stop token or stop string ends a completion before this many.
         skip_special_tokens: leave special tokens out of the text.
+        prompt_logprobs: as `logprobs`, for each token of the prompt but the first.
     """
 
     n: int = 1
@@ -41,6 +42,7 @@ class SamplingParams:
     logprobs: int | None = None
     min_tokens: int = 0
     skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         check_lengths(self)
@@ -96,3 +98,4 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "skip_special_tokens": ("True or False", lambda v: v in (True, False)),
     "logprobs": ("an integer of at least -1, or None", lambda v: v is None or _is_int(v, -1)),
 }
+_RULES["prompt_logprobs"] = _RULES["logprobs"]

@@ -37,6 +37,15 @@ def test_chat_keeps_the_conversation(model, run, monkeypatch):
     assert (code, out) == (0, expected)
 
 
+def test_a_line_may_ask_for_prompt_logprobs(model, run):
+    (path := model / "in.jsonl").write_text('{"prompt": [5, 7], "prompt_logprobs": 0}')
+    _, out, _ = run("generate", "--model", model, "--prompts", path, "--max-tokens", 1)
+    (expected,) = LLM(model).generate([[5, 7]], greedy(1, prompt_logprobs=0))
+    first, second = json.loads(out)["prompt_logprobs"]
+    assert first is None
+    assert second["7"]["logprob"] == pytest.approx(expected.prompt_logprobs[1][7].logprob, abs=1e-4)
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
 def test_a_file_of_prompts(model, run, encoding, newline):
     messages = [{"role": "user", "content": "hi"}]

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -120,6 +121,18 @@ def assert_logprobs_match(model, prompts, results):
         logits = model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0]
         expected = logits[-len(tokens) :].log_softmax(-1)
         torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-4)
+
+
+def assert_scored(model, result, count):
+    """Compares `prompt_logprobs`, with the top `count` tokens at each position."""
+    prompt, (first, *entries) = result.prompt_token_ids, result.prompt_logprobs
+    assert first is None
+    rows = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    for token, entry, row in zip(prompt[1:], entries, rows, strict=True):
+        assert list(entry) == list(dict.fromkeys([token, *row.topk(count).indices.tolist()]))
+        for candidate, found in entry.items():
+            assert found.logprob == pytest.approx(row[candidate].item(), abs=1e-4)
+            assert found.rank == (row > row[candidate]).sum() + 1
 
 
 def edit_json(path, **changes):

@@ -11,11 +11,20 @@ from fusedops.engine.model.batch import Batch, LayerCache, PlanKey
 from fusedops.engine.model.linear import Activation, Linear, SplitLinear
 from fusedops.engine.model.norm import NormSpec, RmsNorm
 from fusedops.engine.model.rope import RopeSpec, RopeTable
+from fusedops.engine.model.slots import Slot, Slots, linear_slots
 from fusedops.engine.model.weights import Modules, WeightLoader
 from fusedops.engine.parallel.group import TpGroup
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, whole
+from fusedops.engine.parallel.sharding import Shard, Span, whole
 from fusedops.runtime.checks import check_range
+
+
+def _qkv_layouts(q: Span, kv: Span) -> list[Modules]:
+    return [
+        {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]},
+        {"qkv_proj": [q, kv, kv]},
+        {"qk_proj": [q, kv], "v_proj": [kv]},
+    ]
 
 
 @dataclass(frozen=True)
@@ -63,16 +72,11 @@ class AttentionSpec:
     def load(self, loader: WeightLoader, layer: str, norm: NormSpec) -> "Attention":
         prefix, shard, hidden = f"{layer}.self_attn", loader.shard, whole(self.hidden_size)
         q, kv = (shard.part(n, self.head_dim) for n in (self.num_heads, self.num_kv_heads))
-        qkv_layouts: list[Modules] = [
-            {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]},
-            {"qkv_proj": [q, kv, kv]},
-            {"qk_proj": [q, kv], "v_proj": [kv]},
-        ]
         block = Attention(
             self,
             num_heads=q.length // self.head_dim,
             num_kv_heads=kv.length // self.head_dim,
-            qkv_proj=loader.linear(prefix, qkv_layouts, hidden, self.qkv_bias),
+            qkv_proj=loader.linear(prefix, _qkv_layouts(q, kv), hidden, self.qkv_bias),
             o_proj=loader.linear(prefix, [{"o_proj": [hidden]}], q, self.o_bias),
             rope_table=loader.rope_table(self.rope) if self.rope else None,
             tp_group=loader.tp_group,
@@ -134,6 +138,20 @@ class Attention:
         if self.sinks is not None:
             weights["sinks"] = self.sinks
         return {f"self_attn.{name}": weight for name, weight in weights.items()}
+
+    def slots(self, layer: str, shard: Shard) -> Slots:
+        """Where each of the block's tensors in a state dict goes."""
+        spec, prefix, hidden = self.spec, f"{layer}.self_attn", whole(self.spec.hidden_size)
+        q, kv = (shard.part(n, spec.head_dim) for n in (spec.num_heads, spec.num_kv_heads))
+        slots = linear_slots(self.qkv_proj, prefix, _qkv_layouts(q, kv), hidden, spec.qkv_bias)
+        slots |= linear_slots(self.o_proj, prefix, [{"o_proj": [hidden]}], q, spec.o_bias)
+        if self.q_norm and self.k_norm:
+            is_per_head, head = spec.qk_norm == "per_head", whole(spec.head_dim)
+            slots[f"{prefix}.q_norm.weight"] = self.q_norm.slot(head if is_per_head else q)
+            slots[f"{prefix}.k_norm.weight"] = self.k_norm.slot(head if is_per_head else kv)
+        if self.sinks is not None:
+            slots[f"{prefix}.sinks"] = Slot([self.sinks], [[shard.part(spec.num_heads)]])
+        return slots
 
     def __call__(
         self, x: Activation, batch: Batch, cache: LayerCache, out: Tensor | None

@@ -1,6 +1,7 @@
 """The decoder-only transformer that serves every supported family."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +11,10 @@ from fusedops.engine.model.batch import Batch, LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer, scaled
 from fusedops.engine.model.residual import ResidualStream
+from fusedops.engine.model.slots import Slot, Slots
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.sharding import whole
+from fusedops.loss.ops import linear_logits
 from fusedops.runtime.registry import trusted_arguments
 
 KvCache = list[LayerCache]
@@ -62,6 +65,7 @@ class Decoder:
         self.dtype, self.device = table.dtype, table.device
         source = outer_tensor_names(config, loader).get(f"{_LM_HEAD}.weight", table)
         self.lm_head = loader.lm_head(source, config.vocab_size, config.hidden_size)
+        self._head_is_from_table = source is table
         self.norm = config.norm.load(loader, _FINAL_NORM, whole(config.hidden_size))
         self.layers = [DecoderLayer.load(config, loader, i) for i in range(len(config.layers))]
         self._has_run = False
@@ -71,6 +75,27 @@ class Decoder:
         """The bytes of weights that decoding one token reads."""
         blocks = (block for layer in self.layers for block in (layer.self_attn, layer.mlp))
         return self.lm_head.nbytes + sum(block.bytes_per_token for block in blocks)
+
+    @functools.cached_property
+    def weight_slots(self) -> Slots:
+        """Where each tensor of the model's state dict in transformers goes."""
+        table, hidden = self.embed_tokens.weight, whole(self.config.hidden_size)
+        dims = [[self.shard.vocabulary(self.config.vocab_size)], [hidden]]
+        embedding, head = Slot([table], dims), Slot([self.lm_head], dims)
+        if self._is_tied():
+            embedding = head = Slot([table, self.lm_head], dims)
+        slots = {_EMBEDDING: embedding, _LM_HEAD: head, _FINAL_NORM: self.norm.slot(hidden)}
+        slots = {f"{module}.weight": slot for module, slot in slots.items()}
+        for layer in self.layers:
+            slots |= layer.slots(self.shard)
+        return slots
+
+    def _is_tied(self) -> bool:
+        """As in transformers, a tied checkpoint with both tables is tied if they are equal."""
+        if self._head_is_from_table or not self.config.tied_embeddings:
+            return self._head_is_from_table
+        head = self.lm_head.float_weight()
+        return head is None or torch.equal(head, self.embed_tokens.weight)
 
     def __call__(self, batches: Sequence[Batch], cache: KvCache) -> Tensor:
         """Run one batch or two micro-batches, and return the logits of their `logit_rows`."""
@@ -91,9 +116,16 @@ class Decoder:
         self._has_run = True
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        """Apply the LM head. Every rank gets the whole vocabulary."""
-        logits = self.lm_head(hidden_states)
+    def logits(self, hidden_states: Tensor, in_fp32: bool = False) -> Tensor:
+        """Apply the LM head. Every rank gets the whole vocabulary.
+
+        Under `in_fp32`, a float head's logits are never rounded to 16 bits.
+        """
+        if in_fp32 and (weight := self.lm_head.float_weight()) is not None:
+            logits = linear_logits(hidden_states, weight)
+        else:
+            logits = self.lm_head(hidden_states)
+            logits = logits.float() if in_fp32 else logits
         if self.tp_group:
             logits = self.tp_group.all_gather_columns(logits)[:, : self.config.vocab_size]
         logits = scaled(logits, self.config.logit_scale)

@@ -13,8 +13,9 @@ from fusedops.engine.model.mlp import Mlp
 from fusedops.engine.model.moe import Moe
 from fusedops.engine.model.norm import RmsNorm
 from fusedops.engine.model.residual import ResidualStream
+from fusedops.engine.model.slots import Slots
 from fusedops.engine.model.weights import WeightLoader
-from fusedops.engine.parallel.sharding import whole
+from fusedops.engine.parallel.sharding import Shard, whole
 
 
 @dataclass
@@ -42,6 +43,14 @@ class DecoderLayer:
             if norm:
                 weights[f"{name}.weight"] = norm.stored_weight
         return {f"{self.name}.{name}": weight for name, weight in weights.items()}
+
+    def slots(self, shard: Shard) -> Slots:
+        """Where each of the layer's tensors in a state dict goes."""
+        slots = self.self_attn.slots(self.name, shard) | self.mlp.slots(self.name, shard)
+        for name, norm in zip(self.config.norm_names, self.norms, strict=True):
+            if norm:
+                slots[f"{self.name}.{name}.weight"] = norm.slot(whole(self.config.hidden_size))
+        return slots
 
     def __call__(self, streams: Sequence[ResidualStream], cache: LayerCache) -> None:
         """Advance each micro-batch. They take turns by block, so that their AllReduces overlap."""

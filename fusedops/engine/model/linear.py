@@ -2,7 +2,7 @@
 """Linear layers: the one module of the model that knows how a weight is held."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,13 +15,14 @@ from fusedops.gemm.ops import (
     QuantizedWeight,
     gated_linear,
     norm_quantize,
+    quantize_weight,
     quantized_linear,
     swiglu_quantize,
 )
 from fusedops.moe.ops import fused_moe
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.backends import runs_kernels
-from fusedops.runtime.compat import onednn_linear, onednn_pack, onednn_supports
+from fusedops.runtime.compat import onednn_linear, onednn_pack, onednn_supports, pytree
 from fusedops.runtime.sizes import next_power_of_2
 
 _ONEDNN_MAX_ROWS = 512  # enough to be within 5% of one large GEMM's speed
@@ -34,6 +35,8 @@ Activation = Tensor | QuantizedActivation
 class Linear(ABC):
     """A linear layer, which also runs the op before it so that it can fuse quantizing into that."""
 
+    bias: Tensor | None
+
     @abstractmethod
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         """Return ``x @ weight.T + bias``, written into `out` where that costs nothing."""
@@ -42,6 +45,13 @@ class Linear(ABC):
     @abstractmethod
     def nbytes(self) -> int:
         """The weight's size in memory."""
+
+    def float_weight(self) -> Tensor | None:
+        """The weight as a plain tensor, or None if it is quantized. `repack` takes it back."""
+        return None
+
+    def repack(self, weight: Tensor) -> None:  # noqa: B027 (only a layer that packs has work)
+        """Take on the values that were written into the result of `float_weight`."""
 
     def input_from_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -83,6 +93,9 @@ class DenseLinear(Linear):
     def nbytes(self) -> int:
         return self.weight.nbytes
 
+    def float_weight(self) -> Tensor:
+        return self.weight
+
     def state_dict(self) -> dict[str, Tensor]:
         return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
 
@@ -95,7 +108,7 @@ class OneDnnLinear(Linear):
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._packed, self._bias, self._nbytes = onednn_pack(weight), bias, weight.nbytes
+        self._packed, self.bias, self._nbytes = onednn_pack(weight), bias, weight.nbytes
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)
@@ -104,11 +117,17 @@ class OneDnnLinear(Linear):
         step = max(next_power_of_2(len(x)) // 8, 1)  # four sizes between powers of two
         if padding := -len(x) % step:
             return self(F.pad(x, (0, 0, 0, padding)))[: len(x)]
-        return onednn_linear(x, self._packed, self._bias)
+        return onednn_linear(x, self._packed, self.bias)
 
     @property
     def nbytes(self) -> int:
         return self._nbytes
+
+    def float_weight(self) -> Tensor:
+        return self._packed.to_dense()
+
+    def repack(self, weight: Tensor) -> None:
+        self._packed = onednn_pack(weight)
 
 
 @dataclass
@@ -125,6 +144,19 @@ class QuantizedLinear(Linear):
     @property
     def nbytes(self) -> int:
         return self.weight.nbytes
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
+    def requantized(self, floats: Tensor) -> "QuantizedLinear":
+        """This layer with another weight, which is rounded as a float checkpoint's are."""
+        return replace(self, weight=quantize_weight(floats, format=self.weight.format))
+
+    def copy_weight_from(self, other: "QuantizedLinear") -> None:
+        leaves = (pytree.tree_leaves(layer.weight) for layer in (self, other))
+        for own, new in zip(*leaves, strict=True):
+            own.copy_(new)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.weight.state_dict() | ({} if self.bias is None else {"bias": self.bias})

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fusedops.engine.model.linear import Activation, Linear
+from fusedops.engine.model.slots import Slots, linear_slots
 from fusedops.engine.model.weights import Modules, WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, whole
+from fusedops.engine.parallel.sharding import Shard, Span, whole
+
+
+def _gate_up_layouts(inner: Span) -> list[Modules]:
+    return [{"gate_proj": [inner], "up_proj": [inner]}, {"gate_up_proj": [inner, inner]}]
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,9 @@ class MlpSpec:
     def load(self, loader: WeightLoader, layer: str) -> "Mlp":
         prefix, hidden = f"{layer}.mlp", whole(self.hidden_size)
         inner = loader.shard.part(self.intermediate_size)
-        gate_up_layouts: list[Modules] = [
-            {"gate_proj": [inner], "up_proj": [inner]},
-            {"gate_up_proj": [inner, inner]},
-        ]
         return Mlp(
             self,
-            gate_up_proj=loader.linear(prefix, gate_up_layouts, hidden, self.bias),
+            gate_up_proj=loader.linear(prefix, _gate_up_layouts(inner), hidden, self.bias),
             down_proj=loader.linear(prefix, [{"down_proj": [hidden]}], inner, self.bias),
         )
 
@@ -70,6 +71,13 @@ class Mlp:
     def named_weights(self) -> dict[str, Linear | Tensor]:
         """The block's weights, under their names in a quantized folder."""
         return {"mlp.gate_up_proj": self.gate_up_proj, "mlp.down_proj": self.down_proj}
+
+    def slots(self, layer: str, shard: Shard) -> Slots:
+        """Where each of the block's tensors in a state dict goes."""
+        prefix, hidden, bias = f"{layer}.mlp", whole(self.spec.hidden_size), self.spec.bias
+        inner = shard.part(self.spec.intermediate_size)
+        slots = linear_slots(self.gate_up_proj, prefix, _gate_up_layouts(inner), hidden, bias)
+        return slots | linear_slots(self.down_proj, prefix, [{"down_proj": [hidden]}], inner, bias)
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         gated = self.gate_up_proj.gated(x, self.spec.activation, self.down_proj)

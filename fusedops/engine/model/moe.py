@@ -1,10 +1,12 @@
 """The mixture-of-experts block: a router and gated MLP experts."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from torch import Tensor
 
 from fusedops.engine.model.linear import Activation, DenseLinear, ExpertLinear, Linear, run_experts
+from fusedops.engine.model.slots import Slot, Slots, bias_holders
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
 from fusedops.engine.parallel.sharding import Shard, whole
@@ -133,6 +135,37 @@ class Moe:
             "mlp.experts.gate_up_proj": self.gate_up_proj,
             "mlp.experts.down_proj": self.down_proj,
         }
+
+    def slots(self, layer: str, shard: Shard) -> Slots:
+        """Where each of the block's tensors goes, under every name that transformers gives it."""
+        spec, slots = self.spec, {}
+        experts, hidden = [whole(spec.num_experts)], [whole(spec.hidden_size)]
+        inner = shard.part(spec.intermediate_size)
+        n = [shard.part(inner.size, 2)] if spec.interleaved else [inner, inner]
+        stacked = (self.gate_up_proj, n, hidden), (self.down_proj, hidden, [inner])
+        for block, router in product(SEPARATE_EXPERTS, _ROUTERS):
+            for name, tensor in self.gate.state_dict().items():
+                dims = [experts, hidden][: tensor.ndim]
+                slots[f"{block}.{router}.{name}"] = Slot([tensor], dims, must_be_finite=True)
+        for block, names in product(SEPARATE_EXPERTS, _STACKED_EXPERTS):
+            for name, (linear, rows, k) in zip(names, stacked, strict=True):
+                dims = [experts, rows, k]
+                slots[f"{block}.{name}"] = Slot([linear], dims, is_transposed=spec.transposed)
+                if spec.bias:
+                    slots[f"{block}.{name}_bias"] = Slot(bias_holders(linear), dims[:2])
+        if not (spec.interleaved or spec.transposed):
+            separate = (
+                (self.gate_up_proj, [[inner], hidden], 0),
+                (self.gate_up_proj, [[inner], hidden], inner.length),
+                (self.down_proj, [hidden, [inner]], 0),
+            )
+            for block, expert in product(SEPARATE_EXPERTS, range(spec.num_experts)):
+                for name, (linear, dims, row) in zip(
+                    SEPARATE_EXPERTS[block], separate, strict=True
+                ):
+                    slot = Slot([linear], dims, row, expert)
+                    slots[f"{block}.experts.{expert}.{name}.weight"] = slot
+        return {f"{layer}.{name}": slot for name, slot in slots.items()}
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's routing weights and expert ids, both [T, top_k]."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusedops.engine.model.slots import Slot
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.sharding import Span
 from fusedops.norm.ops import rms_norm
@@ -30,6 +31,9 @@ class RmsNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.spec.eps)
+
+    def slot(self, span: Span) -> Slot:
+        return Slot([self.weight], [[span]], offset=self.spec.weight_offset)
 
     @property
     def stored_weight(self) -> Tensor:

@@ -19,7 +19,9 @@ class Completion:
         max_length: int,
         end_tokens: frozenset[int],
         vocabulary: Vocabulary | None,
+        prompt_logprobs: int | None = None,
     ) -> None:
+        """`prompt_logprobs` is the number of top tokens, if this completion scores the prompt."""
         self.request, self.output, self._vocabulary = request, output, vocabulary
         self._prompt = list(request.prompt_token_ids)
         self._min_tokens, self._skips_special = params.min_tokens, params.skip_special_tokens
@@ -38,6 +40,8 @@ class Completion:
             sampling_row=sampling_row,
             min_length=len(self._prompt) + params.min_tokens if params.min_tokens else 0,
             stop_tokens=tuple({*self._stop_tokens, *end_tokens}),
+            num_to_score=0 if prompt_logprobs is None else len(self._prompt) - 1,
+            num_top_logprobs=prompt_logprobs or 0,
         )
         self.restart()
 
@@ -45,6 +49,7 @@ class Completion:
         """Start over with a new sequence, which has no KV yet."""
         output = self.output
         self.sequence = self.sequence.restarted(self._prompt + output.token_ids)
+        self.sequence.num_scored = len(self.request.prompt_logprobs or [None]) - 1
         self._text, self._num_decoded = StoppableText(self._stop_strings), 0
         self._detokenizer = None
         if self._vocabulary is not None:
@@ -71,6 +76,19 @@ class Completion:
         self.sequence.tokens[len(self._prompt) + len(output.token_ids)] = token
         output.token_ids.append(token)
         self._check_stop()
+
+    def add_prompt_logprobs(self, entries: list[dict[int, Logprob]]) -> None:
+        """Add the entries of the prompt's next tokens."""
+        known = self.request.prompt_logprobs
+        assert known is not None
+        if self._vocabulary is not None:
+            before, after = self._prompt[: len(known)], self._prompt[len(known) :]
+            detokenizer = Detokenizer(self._vocabulary, before, self._skips_special)
+            for token, logprobs in zip(after, entries, strict=False):
+                for candidate, entry in logprobs.items():
+                    entry.decoded_token = detokenizer.peek(candidate)
+                detokenizer.step(token)
+        known += entries
 
     def fail(self, cause: str) -> None:
         """End the completion with what it has so far."""

@@ -16,9 +16,11 @@ from fusedops.engine.parallel.overlap import split_step
 from fusedops.engine.running import sampler
 from fusedops.engine.running.graphs import DecodeGraphs, Forward, bucket_of
 from fusedops.engine.running.inputs import HostBatch, build_host_batch
+from fusedops.engine.running.prompt_logprobs import PromptScorer, Scores
 from fusedops.engine.running.staging import HostCopy, StagingBuffer, pack
 from fusedops.engine.scheduling.scheduler import Chunk, Sequence
 from fusedops.runtime.devices import facts_of
+from fusedops.runtime.sizes import clamp
 
 _INTERPRETED_SMS = 2  # it runs programs one after another, so more would only take longer
 
@@ -66,7 +68,14 @@ class LaunchedStep(NamedTuple):
 
     sequences: list[Sequence]  # those that sample a token, in the order of the rows
     logprob_counts: dict[int, int]
+    scorer: PromptScorer | None
     results: HostCopy
+
+
+class StepResults(NamedTuple):
+    tokens: list[int]
+    logprobs: dict[int, dict[int, Logprob]]  # for the rows that asked for them
+    prompt_logprobs: Scores
 
 
 class ModelRunner:
@@ -90,6 +99,8 @@ class ModelRunner:
         self._gemms = [shape for block in blocks for shape in block.gemm_shapes(model.shard)]
         self._on_gpu = model.device.type == "cuda"
         self._num_sms = facts_of(model.device).num_sms if self._on_gpu else None
+        # So that a prompt's fp32 logits fit in the memory that is kept for sampling.
+        self._rows_scored_at_once = clamp(2 * max_sequences, 64, 512)
         # The last step's tokens, which the next step reads before the host has seen them.
         self._last_tokens = torch.zeros(max_sequences, dtype=torch.int32, device=model.device)
 
@@ -102,6 +113,7 @@ class ModelRunner:
         num_tokens = sum([end - start for _, start, end, _ in chunks])
         is_decode = num_tokens == len(sequences) and len(micro_batches) == 1
         bucket = bucket_of(len(chunks)) if is_decode and self.graphs.is_enabled else 0
+        scorer = None if is_decode else PromptScorer(chunks, self._rows_scored_at_once)
         num_sms = self._num_sms or _INTERPRETED_SMS
         step = prepare_step(
             micro_batches, self._plan_keys, self._page_size, num_sms, bucket, device
@@ -115,29 +127,31 @@ class ModelRunner:
                 tokens = self.graphs.run(step.constants, step.staged, bind)
             else:
                 words = step.staged.send(device)
-                logits, tokens = self._bind(step, words)()
+                logits, tokens = self._bind(step, words, scorer)()
             results = [self._last_tokens[: len(sequences)].copy_(tokens[: len(sequences)])]
+            if scorer:
+                results += scorer.results
             if step.logprob_counts:
                 *_, rows = step.staged.unpack(words)
                 most = max(step.logprob_counts.values())
                 results += sampler.top_logprobs(logits[rows], tokens[rows], most)
             if model.tp_group:
                 results.append(model.tp_group.failure_flag)
-            return LaunchedStep(sequences, step.logprob_counts, HostCopy(results))
+            return LaunchedStep(sequences, step.logprob_counts, scorer, HostCopy(results))
 
-    def collect(self, step: LaunchedStep) -> tuple[list[int], dict[int, dict[int, Logprob]]]:
-        """Wait for a step's tokens, and for the logprobs of the rows that asked for them."""
+    def collect(self, step: LaunchedStep) -> StepResults:
+        """Wait for a step's tokens, and for the logprobs that were asked for."""
         tokens, *rest = step.results.wait()
         if self.model.tp_group:
             (failure_code,) = rest.pop()
             self.model.tp_group.check(failure_code)
-        logprobs = {}
-        for (row, count), own, rank, values, ids in zip(
-            step.logprob_counts.items(), *rest, strict=True
-        ):
-            logprobs[row] = {tokens[row]: Logprob(own, rank)}
-            logprobs[row] |= {ids[i]: Logprob(values[i], i + 1) for i in range(count)}
-        return tokens, logprobs
+        results = iter(rest)
+        prompt_logprobs = step.scorer.collect(results) if step.scorer else []
+        logprobs = {
+            row: sampler.logprob_entry(tokens[row], count, *values)
+            for (row, count), *values in zip(step.logprob_counts.items(), *results, strict=True)
+        }
+        return StepResults(tokens, logprobs, prompt_logprobs)
 
     def close(self) -> None:
         if self._on_gpu:
@@ -147,15 +161,23 @@ class ModelRunner:
         if self.model.tp_group:
             self.model.tp_group.comm.close()
 
-    def _bind(self, step: PreparedStep, words: Tensor) -> Forward:
+    def _bind(
+        self, step: PreparedStep, words: Tensor, scorer: PromptScorer | None = None
+    ) -> Forward:
         tensors = step.staged.unpack(words)
         batches = [batch.on_device(tensors) for batch in step.micro_batches]
-        return partial(self._forward, batches, next(tensors), next(tensors), step.filters)
+        return partial(self._forward, batches, next(tensors), next(tensors), step.filters, scorer)
 
     def _forward(
-        self, batches: list[Batch], sampling_table: Tensor, masked: Tensor, filters: sampler.Filters
+        self,
+        batches: list[Batch],
+        sampling_table: Tensor,
+        masked: Tensor,
+        filters: sampler.Filters,
+        scorer: PromptScorer | None,
     ) -> tuple[Tensor, Tensor]:
-        logits = self.model([self._fill_placeholders(batch) for batch in batches], self.cache)
+        model, batches = self.model, [self._fill_placeholders(batch) for batch in batches]
+        logits = scorer.run(model, batches, self.cache) if scorer else model(batches, self.cache)
         return logits, sampler.sample_tokens(logits, sampling_table, masked, filters)
 
     def _fill_placeholders(self, batch: Batch) -> Batch:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedops.engine.outputs import Logprob
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.scheduling.scheduler import Chunk
 from fusedops.runtime.sizes import next_power_of_2
@@ -21,11 +22,15 @@ _TOP_K, _TOP_P, _KEY, _LOGPROBS = 2, 3, 4, 6
 _KEY_STEP = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)  # the golden ratio
 
 
+def top_count(requested: int, vocab_size: int) -> int:
+    """How many of the likeliest tokens `logprobs` or `prompt_logprobs` asks for."""
+    return vocab_size if requested < 0 else min(int(requested), vocab_size)
+
+
 def sampling_row(params: SamplingParams, seed: int, vocab_size: int) -> bytes:
     """Pack one completion's row of the sampling table."""
     key = hashlib.blake2b(hex(seed).encode(), digest_size=8).digest()
-    count = params.logprobs
-    count = -1 if count is None else vocab_size if count < 0 else min(count, vocab_size)
+    count = -1 if params.logprobs is None else top_count(params.logprobs, vocab_size)
     temperature, top_k = min(params.temperature, 1e30), min(params.top_k, vocab_size)
     return _ROW.pack(temperature, params.min_p, top_k, params.top_p, key, count, 0)
 
@@ -102,3 +107,10 @@ def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
     own = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
     values, ids = logprobs.topk(count)
     return [own[:, 0], (logprobs > own).sum(-1, dtype=torch.int32) + 1, values, ids.int()]
+
+
+def logprob_entry(
+    token: int, count: int, own: float, rank: int, values: list[float], ids: list[int]
+) -> dict[int, Logprob]:
+    """Turn a row of `top_logprobs` into the entries for its token and the top `count`."""
+    return {token: Logprob(own, rank)} | {ids[i]: Logprob(values[i], i + 1) for i in range(count)}

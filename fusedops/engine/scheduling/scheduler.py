@@ -29,13 +29,26 @@ class Sequence:
     num_published: int = 0  # pages that are in the prefix cache
     prefix: bytes = EMPTY_PREFIX  # the prefix that those pages hold
     num_cached: int | None = None  # tokens that the prefix cache supplied when it first started
+    # For `prompt_logprobs`: the positions before `num_to_score` each score the token after them.
+    num_to_score: int = 0
+    num_scored: int = 0
+    num_top_logprobs: int = 0
 
     def restarted(self, tokens: list[int]) -> "Sequence":
         """Return a sequence with the same settings, these tokens, and no KV."""
         return Sequence(
             tokens, self.max_length, self.sampling_row, self.min_length, self.stop_tokens,
             self.reads_prefix_cache, num_cached=self.num_cached,
+            num_to_score=self.num_to_score, num_top_logprobs=self.num_top_logprobs,
         )  # fmt: skip
+
+    @property
+    def tokens_to_look_up(self) -> list[int]:
+        """What the prefix cache is searched for. It has KV, and no hidden states to score with."""
+        if not self.reads_prefix_cache:
+            return []
+        is_scoring = self.num_scored < self.num_to_score
+        return self.tokens[: self.num_scored + 1] if is_scoring else self.tokens
 
 
 # A sequence, its tokens [start, end), and whether they are its last and so yield a token. It is a
@@ -130,7 +143,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_sequences:
             return False
         pool, sequence = self.pool, next(iter(self.waiting))
-        pages, prefix = pool.find(sequence.tokens if sequence.reads_prefix_cache else ())
+        pages, prefix = pool.find(sequence.tokens_to_look_up)
         length, num_cached = len(sequence.tokens), pages.length * pool.page_size
         peak = pool.layout.peak_pages(length, min(length - num_cached, self.max_tokens))
         num_in_use = sum(pool.refcounts[page] > 0 for page in pages)
