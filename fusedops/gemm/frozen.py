@@ -137,6 +137,8 @@ class FrozenWeight(torch.nn.Module):
                 errors.append(f"{prefix}{error}")
                 return
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+        if type(self.codes) is torch.nn.Parameter:  # a loader has assigned it
+            self.codes = _FrozenParameter(self.codes.data, requires_grad=False)
 
     def _adopt(self, codes: Tensor, encoded: Tensor) -> None:
         """Take on a state dict's layout, and make room for its codes."""

@@ -13,9 +13,11 @@ from fusedops.engine.scheduling.layout import group_layers
 from tests.engine.tiny import save_tiny
 
 
-def test_the_correction_fits_the_signal_and_little_of_the_noise():
+@pytest.mark.parametrize("max_eigh_size", [128, 0], ids=["eigh", "cholesky"])
+def test_the_correction_fits_the_signal_and_little_of_the_noise(monkeypatch, max_eigh_size):
+    monkeypatch.setattr("fusedops.engine.quantizing.correction._MAX_EIGH_SIZE", max_eigh_size)
     x, signal, noise = torch.randn(2048, 128), torch.randn(64, 128), torch.randn(2048, 64)
-    weights = torch.ones(2048)
+    x, weights = (x + x.roll(1, 1) / 3) * (1 + torch.rand(128)), torch.ones(2048)
     assert (correction(x, x @ signal.T, weights) - signal).norm() < 0.3 * signal.norm()
     assert correction(x, noise, weights).norm() < 0.1 * torch.linalg.lstsq(x, noise).solution.norm()
     assert not correction(0 * x, noise, weights).any()

@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 EACH_FORMAT = ["gptq", "gptq-act-order", "awq", "ct-fp8-static", "ct-nvfp4", "ct-mxfp4", "fp8"]
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_model_gives_transformers_logits(tmp_path, name, family):
     model = save_quantized(tmp_path, MAKERS[name], family)
@@ -111,6 +111,31 @@ def test_compressed_tensors_with_a_scheme_for_each_projection(tmp_path):
         4,
         16,
     ]
+
+
+def test_experts_whose_projections_have_different_formats(tmp_path, monkeypatch):
+    fp4, fp8 = MAKERS["ct-nvfp4"], MAKERS["ct-fp8-dynamic"]
+    groups = {
+        m.format: m.config["config_groups"]["g"] | {"format": m.config["format"]}
+        for m in (fp4, fp8)
+    }
+    mixed = fp4._replace(config=fp4.config | {"config_groups": groups})
+    model = save_quantized(
+        tmp_path, mixed, "mixtral", lambda name, usual: fp8 if name.endswith("w2") else usual
+    )
+    assert_same_logits(tmp_path, model, steps=1, quantization="w4a16")
+    monkeypatch.setattr("fusedops.engine.loading.readers.base.has_tensor_cores", lambda *_: True)
+    moe = LLM(tmp_path, device="cpu", dtype="float32")._engine.model.layers[0].mlp
+    assert (moe.gate_up_proj.act_bits, moe.down_proj.act_bits) == (4, 8)
+    x = torch.randn(16, 128)
+    expected = model.model.layers[0].mlp(x[None])[0]
+    assert 0.01 < (moe(x) - expected).norm() / expected.norm() < 0.3
+
+
+def test_dummy_weights_have_the_checkpoints_format(tmp_path):
+    save_quantized(tmp_path, MAKERS["fp8"])
+    linear = LLM(tmp_path, load_format="dummy")._engine.model.layers[0].mlp.down_proj
+    assert (linear.weight.format, linear.act_bits) == ("fp8", 8)
 
 
 def test_modelopt_may_keep_its_settings_in_a_file_of_its_own(tmp_path):
@@ -216,6 +241,7 @@ def test_ranks_cannot_cut_a_group_of_quantized_activations(tmp_path):
         OpenedModel(tmp_path).loader(None, CPU, shard=Shard(0, 4))
 
 
+@pytest.mark.slow
 def test_every_format_on_two_ranks(tmp_path):
     cases = [(MAKERS[name], "llama") for name in EACH_FORMAT]
     cases += [(MAKERS["gptq-act-order"], "mixtral"), (GPT_OSS, "gpt_oss")]

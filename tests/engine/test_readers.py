@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from fusedops import load_quantized_weight, quantize_weight, quantized_linear
 from tests.engine.makers import GPT_OSS, MAKERS
@@ -145,3 +146,8 @@ def test_gptq_settings_for_some_modules():
     assert torch.equal(weight.dequantize(), expected)
     with pytest.raises(ValueError, match="gptq bits 8 is not supported"):
         load_quantized_weight(tensors, config | {"dynamic": {".*": {"bits": 8}}})
+
+
+def test_transformers_own_config_objects():
+    (tensors, expected), config = layer("awq"), transformers.AwqConfig(bits=4, group_size=64)
+    assert torch.equal(load_quantized_weight(tensors, config.to_dict()).dequantize(), expected)

@@ -1,6 +1,7 @@
 """LoRA adapters train on top of packed weights, under PEFT and torch's wrappers."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,11 +16,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
+import fusedops
+from fusedops.engine.quantizing.pipeline import quantize_model
 from fusedops.integrations.transformers import from_quantized
 from fusedops.nn import W4A4Linear
 from tests.engine.makers import GPT_OSS, MAKERS, save_quantized
+from tests.engine.test_pretrained import SMOLLM
 from tests.integrations.test_quantized import load, our_folder
 from tests.ranks import run_ranks
+from tests.support import DEVICE
 
 peft = pytest.importorskip("peft")
 TOKENS = torch.arange(48).view(4, 12) * 7 % 90
@@ -148,3 +153,43 @@ def train_on_ranks(rank, size, folder):
 
 def test_ddp_and_fsdp2(tmp_path):
     run_ranks(train_on_ranks, 2, our_folder(tmp_path, "qwen3_moe"))
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_thirty_steps_on_smollm_lower_the_loss(tmp_path):
+    text = Path(__file__).parents[2] / "LICENSE"
+    quantize_model(
+        SMOLLM, tmp_path / "int4", calibration=text, act_bits=16, recipe="integer", count=1, seed=0,
+        device=torch.device(DEVICE), progress=lambda layers, _: layers,
+    )  # fmt: skip
+    base = load(tmp_path / "int4", dtype="float32").to(DEVICE)
+    model, codes = (
+        peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")),
+        packed_codes(base),
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(text.read_text()[5000:])
+    batches = torch.tensor(tokens[:192], device=DEVICE).view(3, 1, 64)
+    optimizer, losses = (
+        torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-4),
+        [],
+    )
+    for batch in [*batches] * 10:
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    print(f"the mean loss went from {sum(losses[:3]) / 3:.2f} to {sum(losses[-3:]) / 3:.2f}")
+    assert sum(losses[-3:]) < 0.7 * sum(losses[:3])
+    torch.testing.assert_close(packed_codes(model), codes)
+    assert sum(each.nbytes for each in codes) < 0.65 * 106e6  # bytes for each of its 106M weights
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("llama", "nvfp4")])
+def test_the_kernels_give_the_references_gradients(tmp_path, kernels, family, recipe):
+    with fusedops.backend("reference"):
+        folder = our_folder(tmp_path, family, recipe)
+        expected = gradients(with_lora(from_quantized(folder)), TOKENS[:1])
+    actual = gradients(with_lora(from_quantized(folder, device_map=DEVICE)), TOKENS[:1].to(DEVICE))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_device=False)

@@ -24,6 +24,7 @@ from tests.engine.tiny import (
 )
 
 PROMPTS = [[5, 9, 30, 2, 17]]
+OWN_NAMES = ("llama", "phi3", "granitemoe", "gpt_oss")  # the others name their modules as these do
 
 
 def our_folder(folder, family="llama", recipe="integer", act_bits=16, **sizes):
@@ -62,7 +63,10 @@ def assert_is_packed(model):
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        *((family, "integer") for family in FAMILIES),
+        *(
+            pytest.param(family, "integer", marks=[pytest.mark.slow] * (family not in OWN_NAMES))
+            for family in FAMILIES
+        ),
         ("llama", "apex4-mixed"),
         ("phi3", "apex4-mixed"),
     ],
@@ -110,6 +114,22 @@ def test_other_tools_checkpoints_load_packed(tmp_path, name, family):
         assert_is_packed(model)
     tokens = torch.tensor(PROMPTS)
     torch.testing.assert_close(model(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gptq", "modelopt", "fp8"])
+def test_a_quantized_router_and_head(tmp_path, name):
+    def choose(module, usual):
+        return MAKERS[name] if module.endswith(("lm_head", ".gate")) else usual
+
+    sizes = {"num_local_experts": 32, "intermediate_size": 64}
+    plain, tokens = (
+        save_quantized(tmp_path, MAKERS[name], "mixtral", choose, **sizes),
+        torch.tensor(PROMPTS),
+    )
+    model, report = from_quantized(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    logits = model.requires_grad_(True)(tokens).logits
+    torch.testing.assert_close(logits, plain(tokens).logits, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "act_bits"), [("llama", 4), ("phi3", 16), ("gemma3_text", 16)])

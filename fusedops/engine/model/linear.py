@@ -3,7 +3,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from fusedops.gemm.ops import (
     quantize_weight,
     quantized_linear,
     swiglu_quantize,
+    with_act_bits,
 )
 from fusedops.moe.ops import fused_moe
 from fusedops.norm.ops import add_rms_norm, rms_norm
@@ -219,10 +219,14 @@ def run_experts(
     interleaved: bool,
 ) -> Tensor:
     """Run `fused_moe` with the weights and expert ids in `routing`."""
-    options: dict[str, Any] = (
-        {"act_bits": down.act_bits} if isinstance(down, QuantizedLinear) else {}
-    )
     return fused_moe(
-        x, gate_up.weight, down.weight, *routing, activation=activation,
-        gate_up_bias=gate_up.bias, down_bias=down.bias, interleaved=interleaved, **options,
+        x, _marked(gate_up), _marked(down), *routing, activation=activation,
+        gate_up_bias=gate_up.bias, down_bias=down.bias, interleaved=interleaved, act_bits=None,
     )  # fmt: skip
+
+
+def _marked(linear: ExpertLinear) -> Tensor | QuantizedWeight:
+    """The weight, marked with its activations' bits, in which the two projections may differ."""
+    if isinstance(linear, DenseLinear) or linear.weight.act_bits == linear.act_bits:
+        return linear.weight
+    return with_act_bits(linear.weight, linear.act_bits)

@@ -5,13 +5,17 @@ model's, and part of that drift is a linear function of them, which the weight c
 Qronos are built on the same idea.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _TOKENS_AT_ONCE = 4096
 _DAMPING = 0.01
-_NEIGHBOURS = 9  # eigenvectors that share one estimate of how much of the fit is real
+_NEIGHBOURS = 9  # directions that share one estimate of how much of the fit is real
+# Eigenvectors gather the signal into the fewest directions, but cost many times a Cholesky factor.
+_MAX_EIGH_SIZE = 8192
 
 
 def correction(inputs: Tensor, errors: Tensor, token_weights: Tensor) -> Tensor:
@@ -32,14 +36,27 @@ def correction(inputs: Tensor, errors: Tensor, token_weights: Tensor) -> Tensor:
     if not (hessian.isfinite().all() and halves.isfinite().all()):
         return halves.new_zeros(errors.shape[1], features)  # `quantize_weight` names the fault
 
-    power = hessian.diagonal()
-    scales = (power + _DAMPING * power.median() + 1e-30).rsqrt()
-    eigenvalues, basis = torch.linalg.eigh(hessian * scales * scales[:, None])
-    basis = basis * scales[:, None]
+    basis = _whitening_basis(hessian)
     first, second = basis.T @ halves  # [K, N] each
     both = first + second
     agreement = 4 * (first * second).sum(1) / both.square().sum(1).clamp(min=1e-30)
-    kept = F.avg_pool1d(
-        agreement[None].clamp(min=-1), _NEIGHBOURS, 1, _NEIGHBOURS // 2, count_include_pad=False
-    )[0]
-    return (basis @ (both * (kept.clamp(0, 1) / (eigenvalues + _DAMPING))[:, None])).T
+    pooling: dict[str, Any] = {"stride": 1, "padding": _NEIGHBOURS // 2, "count_include_pad": False}
+    (kept,) = F.avg_pool1d(agreement[None].clamp(min=-1), _NEIGHBOURS, **pooling)
+    return (basis @ (both * kept.clamp(0, 1)[:, None])).T
+
+
+def _whitening_basis(hessian: Tensor) -> Tensor:
+    """Return B such that B B^T inverts the damped Hessian, with like directions side by side."""
+    power = hessian.diagonal()
+    scales = (power + _DAMPING * power.median() + 1e-30).rsqrt()
+    correlation = hessian * scales * scales[:, None]
+    correlation.diagonal().add_(_DAMPING)
+    if len(hessian) <= _MAX_EIGH_SIZE:
+        eigenvalues, vectors = torch.linalg.eigh(correlation)
+        return vectors * scales[:, None] * eigenvalues.clamp(min=_DAMPING).rsqrt()
+    order = power.argsort(descending=True, stable=True)
+    upper = torch.linalg.cholesky(correlation[order][:, order].double(), upper=True)
+    inverse = torch.linalg.solve_triangular(
+        upper, scales[order].double().diag(), upper=True, left=False
+    )
+    return inverse.float()[order.argsort()]

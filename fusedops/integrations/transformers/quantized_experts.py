@@ -22,13 +22,12 @@ class QuantizedExperts(nn.Module):
         gate_up: QuantizedWeight,
         down: QuantizedWeight,
         activation: str,
-        act_bits: int,
     ) -> None:
         super().__init__()
         self.activation, self.num_experts = activation, gate_up.shape[0]
         # Not under the projections' own names, which PEFT would take for linear layers.
-        self.packed_gate_up = FrozenWeight(gate_up, act_bits)
-        self.packed_down = FrozenWeight(down, act_bits)
+        self.packed_gate_up = FrozenWeight(gate_up, gate_up.act_bits)
+        self.packed_down = FrozenWeight(down, down.act_bits)
         for name in ("gate_up_proj_bias", "down_proj_bias"):
             self.register_parameter(name, getattr(original, name) if original.has_bias else None)
         # For `dequantized`. In a tuple, so that its meta weights aren't parameters of ours.
@@ -40,7 +39,7 @@ class QuantizedExperts(nn.Module):
             top_k_weights, top_k_index,
             activation=self.activation, interleaved=self.activation == "gpt_oss",
             gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
-            act_bits=self.packed_down.act_bits,
+            act_bits=None,
         ).to(hidden_states.dtype)  # fmt: skip
 
     def dequantized(self, dtype: torch.dtype) -> nn.Module:

@@ -10,7 +10,7 @@ from fusedops.engine.loading.checkpoint import Checkpoint
 from fusedops.engine.loading.readers.base import SchemeReader
 from fusedops.engine.model.moe import SEPARATE_EXPERTS
 from fusedops.engine.parallel.sharding import Span, whole
-from fusedops.gemm.ops import QuantizedWeight, select_rows
+from fusedops.gemm.ops import QuantizedWeight, select_rows, with_act_bits
 from fusedops.integrations.transformers.experts import experts_activation, why_unsupported
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.nn import QuantizedLinear
@@ -58,6 +58,15 @@ class LayerReader:
         if isinstance(module, nn.Linear):
             return self._linear(name, module, device)
         return self._experts(name, module, device) if hasattr(module, "is_concatenated") else None
+
+    def router_weight(self, name: str, module: Any) -> Tensor | None:
+        """Return a quantized router's weight in floats, or None for any other module."""
+        if not type(module).__name__.endswith("Router") or not hasattr(module, "weight"):
+            return None
+        layer, _, own = (self._prefix + name).rsplit(".", 2)
+        for stored in filter(self._is_quantized, (f"{layer}.{b}.{own}" for b in SEPARATE_EXPERTS)):
+            return self._read(stored, *module.weight.shape).dequantize().to(module.weight.dtype)
+        return None
 
     def _is_quantized(self, stored: str) -> bool:
         return self._reader.is_quantized(self._checkpoint, stored)
@@ -131,8 +140,8 @@ class LayerReader:
             raise ValueError(
                 f"{checkpoint.folder}: {name} has experts that are quantized differently"
             )
-        act_bits = max(
-            reader.choose_act_bits(each, device, self._act_bits)
+        gate_up_weight, down_weight = (
+            with_act_bits(each, reader.choose_act_bits(each, device, self._act_bits))
             for each in (gate_up_weight, down_weight)
         )
-        return QuantizedExperts(module, gate_up_weight, down_weight, activation, act_bits)
+        return QuantizedExperts(module, gate_up_weight, down_weight, activation)

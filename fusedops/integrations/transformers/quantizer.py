@@ -49,6 +49,7 @@ class FusedopsQuantizer(HfQuantizer):
         self._act_bits = settings.get("act_bits")
         self._renamings: list[WeightRenaming] = []
         self._held: dict[str, dict[str, Tensor]] = {}  # each new module's state, while loading
+        self._routers: dict[str, Tensor] = {}
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
@@ -89,7 +90,9 @@ class FusedopsQuantizer(HfQuantizer):
         device = _compute_device(device_map)
         with _plain_defaults():
             for name, module in list(model.named_modules()):
-                if (new := layers.replacement(name, module, device)) is not None:
+                if (router := layers.router_weight(name, module)) is not None:
+                    self._routers[name] = router
+                elif (new := layers.replacement(name, module, device)) is not None:
                     self._held[name] = {k: v for k, v in new.state_dict().items() if not v.is_meta}
                     # transformers sizes the device map by it, and then allocates it.
                     model.set_submodule(name, new.to("meta"))
@@ -98,6 +101,7 @@ class FusedopsQuantizer(HfQuantizer):
         self._check_nothing_is_left(model, checkpoint)
         self._rename_experts_tensors(model)
         filled = {_ending(f"{name}.{key}") for name, state in self._held.items() for key in state}
+        filled |= {_ending(f"{name}.weight") for name in self._routers}
         model._keys_to_ignore_on_load_missing = {
             *(model._keys_to_ignore_on_load_missing or ()),
             *filled,
@@ -115,6 +119,10 @@ class FusedopsQuantizer(HfQuantizer):
         while self._held:
             name, state = self._held.popitem()
             model.get_submodule(name).load_state_dict(state, strict=False)
+        while self._routers:
+            name, weight = self._routers.popitem()
+            router = model.get_submodule(name)
+            router.weight = nn.Parameter(weight.to(router.weight.device))
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):

@@ -31,7 +31,7 @@ class AwqReader(SchemeReader):
         config = quantization_config
         self._require("bits", config.get("bits", config.get("w_bit")), [4])
         for key in ("version", "format", "checkpoint_format"):  # its name in three libraries
-            self._require(key, str(config.get(key) or "gemm").lower(), ["gemm"])
+            self._require_name(key, config.get(key) or "gemm", ["gemm"])
         if config.get("backend") == "llm-awq":  # which interleaves in another way
             self._require("backend", config["backend"], ["autoawq"])
         size = config.get("group_size", config.get("q_group_size"))

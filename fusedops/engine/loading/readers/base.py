@@ -116,6 +116,12 @@ class SchemeReader(ABC):
     def _require(self, what: str, value: object, supported: Collection[object]) -> None:
         require(f"{self.quant_method} {what}", value, supported)
 
+    def _require_name(self, what: str, value: object, supported: Collection[str]) -> str:
+        """Return a setting in lower case. In a library's own config it may be a `str` enum."""
+        name = value.lower() if isinstance(value, str) else value
+        self._require(what, name, supported)
+        return str(name)
+
     def _require_object(self, what: str, value: object) -> Mapping[str, Any]:
         """Return a nested setting, which may be absent."""
         if not isinstance(value, Mapping | None):

@@ -30,8 +30,8 @@ class GptqReader(SchemeReader):
 
     def __init__(self, quantization_config: Mapping[str, Any]) -> None:
         config = quantization_config
-        layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-        self._require("checkpoint_format", layout, ("gptq", "gptq_v2"))
+        layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+        layout = self._require_name("checkpoint_format", layout, ("gptq", "gptq_v2"))
         self._require("pack_dtype", config.get("pack_dtype") or "int32", ["int32"])
         for extra in ("is_marlin_format", "rotation", "adapter"):
             self._require(extra, config.get(extra) or None, [None])
