@@ -43,7 +43,7 @@ class GptqReader(SchemeReader):
             size = settings.get("group_size", config.get("group_size"))
             self._group_sizes.append(self._require_group_size("group_size", size))
         self._stores_zero_minus_one = layout == "gptq"
-        self._is_from_gptqmodel = "gptqmodel" in str(config.get("meta")).lower()
+        self._is_from_gptqmodel = "pack_dtype" in config or "gptqmodel" in str(config.get("meta"))
         self._has_act_order = bool(config.get("desc_act"))
         self._may_be_plain = config.get("sym", True) and not self._has_act_order
         self.weight_format = "int4" if self._may_be_plain else "uint4"
