@@ -2,14 +2,17 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from fusedops import Int4Weight, quantize_weight, quantized_linear, w4a4_linear
 from fusedops.nn import QuantizedLinear, W4A4Linear
 from tests.support import DEVICE, randn
 
+FORMAT_NAMES = ("int4", "uint4", "nvfp4", "mxfp4", "fp8")
 FORMS = {
     "default": lambda: quantize_weight(randn(6, 256)),
     "odd": lambda: quantize_weight(randn(6, 77), group_size=32),
@@ -101,7 +104,7 @@ def test_the_module_round_trips_and_survives_casts(backend):
         layer.load_state_dict({"bias": linear.bias})
 
 
-@pytest.mark.parametrize("format", ["int4", "uint4", "nvfp4", "mxfp4", "fp8"])
+@pytest.mark.parametrize("format", FORMAT_NAMES)
 def test_a_module_takes_any_formats_state_dict(format):
     weight, bias, x = quantize_weight(randn(8, 96), format=format), randn(8), randn(3, 96)
     layer = QuantizedLinear(weight, bias).requires_grad_(True)
@@ -111,6 +114,18 @@ def test_a_module_takes_any_formats_state_dict(format):
     for fresh in (W4A4Linear(96, 8, device=DEVICE), W4A4Linear(96, 8, device="meta")):
         fresh.load_state_dict(copy.deepcopy(layer).state_dict(), assign=fresh.bias.is_meta)
         assert torch.equal(fresh(x), quantized_linear(x, weight, bias, act_bits=16))
+
+
+def test_version_2_of_a_modules_state_means_what_it_did():
+    """It holds each format's memory layout. Never regenerate it: see gemm/frozen.py."""
+    stored = load_file(Path(__file__).with_name("layers_v2.safetensors"))
+    meanings = {key.partition(".")[0]: stored.pop(key) for key in [*stored] if "meaning" in key}
+    layers = torch.nn.ModuleDict({name: W4A4Linear(320, 2, bias=False) for name in meanings})
+    layers.load_state_dict(stored)
+    torch.testing.assert_close(
+        {name: layers[name].weight.dequantize() for name in layers}, meanings
+    )
+    assert {layer.weight.format for layer in layers.values()} == {*FORMAT_NAMES}
 
 
 def test_a_faulty_module_state_is_named_and_changes_nothing():

@@ -186,7 +186,10 @@ def test_thirty_steps_on_smollm_lower_the_loss(tmp_path):
     assert sum(each.nbytes for each in codes) < 0.65 * 106e6  # bytes for each of its 106M weights
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("llama", "nvfp4")])
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [pytest.param("mixtral", "integer", marks=pytest.mark.slow), ("llama", "nvfp4")],
+)
 def test_the_kernels_give_the_references_gradients(tmp_path, kernels, family, recipe):
     with fusedops.backend("reference"):
         folder = our_folder(tmp_path, family, recipe)
