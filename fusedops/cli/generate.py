@@ -40,6 +40,9 @@ def generate(
     kv_cache_dtype: options.CacheDtype = "auto",
     device: options.Device = "auto",
     tensor_parallel_size: Annotated[int, typer.Option(help="Ranks to share the model.")] = 1,
+    enable_expert_parallel: Annotated[
+        bool, typer.Option("--enable-expert-parallel", help="Give each rank whole experts.")
+    ] = False,
 ) -> None:
     """Continue raw text. The text, or a line of JSON for each prompt, goes to stdout."""
     if (prompt is None) == (prompts is None):
@@ -55,6 +58,7 @@ def generate(
         "quantize_lm_head": quantize_lm_head,
         "kv_cache_dtype": kv_cache_dtype,
         "tensor_parallel_size": tensor_parallel_size,
+        "enable_expert_parallel": enable_expert_parallel,
         "max_num_seqs": 1 if prompts is None else 256,
         "seed": seed,
     }
@@ -65,15 +69,17 @@ def generate(
         assert prompts is not None
         task = partial(_answer, read_prompts(prompts, params))
     if tensor_parallel_size > 1:
-        _check_before_launch(model, tensor_parallel_size)
+        _check_before_launch(model, tensor_parallel_size, enable_expert_parallel)
     work = partial(_run, task, model, backend or backends.current_backend(), settings)
     run_on_ranks(work, tensor_parallel_size, device)
 
 
-def _check_before_launch(model: str, world_size: int) -> None:
+def _check_before_launch(model: str, world_size: int, is_expert_parallel: bool) -> None:
     from fusedops.engine.loading.opened import OpenedModel
 
-    OpenedModel(model).config.check_tensor_parallel_size(world_size)
+    config = OpenedModel(model).config
+    config = config.with_expert_parallelism() if is_expert_parallel else config
+    config.check_tensor_parallel_size(world_size)
 
 
 def _run(

@@ -47,7 +47,8 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option(
         "--shape",
-        help="llama-3-8b, llama-3-70b, qwen3-30b-a3b or mixtral-8x7b; may be repeated.",
+        help="llama-3-8b, llama-3-70b, llama-3.2-1b, gemma-3-12b, qwen3-30b-a3b or mixtral-8x7b; "
+        "may be repeated.",
         show_default="llama-3-8b and qwen3-30b-a3b",
     ),
 ]

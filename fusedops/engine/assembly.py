@@ -52,10 +52,12 @@ class Options:
     revision: str | None
     gpu_memory_utilization: float | None
     quantize_lm_head: bool
+    enable_expert_parallel: bool
 
     def __post_init__(self) -> None:
         check_choice("quantization", self.quantization, _ACT_BITS)
         check_choice("quantize_lm_head", self.quantize_lm_head, (False, True))
+        check_choice("enable_expert_parallel", self.enable_expert_parallel, (False, True))
         check_choice("kv_cache_dtype", self.kv_cache_dtype, CACHE_DTYPES)
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         if not isinstance(self.revision, str | None):
@@ -82,6 +84,8 @@ def build_engine(
     from fusedops.engine.loading.opened import OpenedModel
 
     opened = OpenedModel(model, options.revision, is_dummy=options.load_format == "dummy")
+    if options.enable_expert_parallel:
+        opened.config = opened.config.with_expert_parallelism()
     config, world_size = opened.config, options.tensor_parallel_size
     max_model_len = opened.checked_max_model_len(options.max_model_len)
     if opened.reader is None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fusedops.engine.model.batch import Batch
+from fusedops.engine.model.batch import Batch, Expansion
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -78,4 +78,5 @@ def batch_of(windows: list[list[int]], device: torch.device) -> Batch:
         slots=[slots],
         page_tables=[indices[:-1, None]],
         plans={},
+        expansion=Expansion(slots, indices * size, slots[:0], torch.zeros_like(indices)),
     )

@@ -39,7 +39,7 @@ class LLM:
     """Generates text, with continuous batching over a paged KV cache.
 
     It runs Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, GraniteMoE, Gemma 3 (text), Phi-3,
-    OLMo 2, SmolLM3 and GPT-OSS.
+    OLMo 2, SmolLM3, GPT-OSS, DeepSeek-V3 and GLM-4-MoE.
 
     Args:
         model: a Hub name, or a folder with config.json and safetensors weights. Without a
@@ -68,6 +68,7 @@ class LLM:
             free. It has no effect on CPU, or with `num_pages`.
         quantize_lm_head: round the LM head to 4 bits as it loads, with 8-bit activations. It works
             with any other weights, and a tied embedding stays in floats.
+        enable_expert_parallel: give each rank whole experts, and not a slice of every expert.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class LLM:
         revision: str | None = None,
         gpu_memory_utilization: float | None = None,
         quantize_lm_head: bool = False,
+        enable_expert_parallel: bool = False,
     ) -> None:
         options = Options(
             dtype=dtype,
@@ -111,6 +113,7 @@ class LLM:
             revision=revision,
             gpu_memory_utilization=gpu_memory_utilization,
             quantize_lm_head=quantize_lm_head,
+            enable_expert_parallel=enable_expert_parallel,
         )
         self._open_engine: Engine | None = build_engine(model, device, options)
         self._added: dict[str, Request] = {}  # until `step` has reported their end

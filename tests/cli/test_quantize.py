@@ -67,6 +67,7 @@ def logprobs(model, **options):
         ("mixtral", "nvfp4"),
         ("qwen3_moe", "nvfp4"),
         ("olmo2", "nvfp4"),
+        ("glm4_moe", "nvfp4"),
     ],
 )
 def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypatch, family, recipe):
@@ -96,6 +97,7 @@ def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypat
         ("llama", ("--act-bits", 8), "act_bits is 8"),
         ("gpt_oss", (), "gpt_oss stacks its experts"),
         ("qwen3_moe", (), "a multiple of 16, and one is 24"),
+        ("deepseek_v3", (), "has latent attention"),
     ],
 )
 def test_what_nvfp4_cannot_store_is_refused_first(tmp_path, run, family, arguments, message):

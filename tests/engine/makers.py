@@ -234,7 +234,7 @@ MAKERS = {
     ),
 }
 GPT_OSS = Maker({"quant_method": "mxfp4"}, pack_gpt_oss, "mxfp4")
-_PROJECTIONS = ("_proj", ".w1", ".w2", ".w3")
+_PROJECTIONS = ("_proj_with_mqa", "_proj", ".w1", ".w2", ".w3")
 
 
 def save_quantized(folder, maker, family="llama", choose=None, **sizes):

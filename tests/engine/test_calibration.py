@@ -23,7 +23,7 @@ def test_the_correction_fits_the_signal_and_little_of_the_noise(monkeypatch, max
     assert not correction(0 * x, noise, weights).any()
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text", "olmo2", "glm4_moe"])
 def test_folding_changes_the_weights_and_not_the_logits(tmp_path, family):
     save_tiny(tmp_path, family)
     opened, batch = OpenedModel(tmp_path), batch_of([[5, 9, 30, 2]], torch.device("cpu"))

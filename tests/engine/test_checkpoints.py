@@ -40,8 +40,9 @@ def test_a_model_gives_transformers_logits(tmp_path, name, family):
         (GPT_OSS, "gpt_oss", {}),
         (MAKERS["awq"], "phi3", {}),
         (MAKERS["modelopt"], "qwen3_moe", {"num_hidden_layers": 2, "moe_intermediate_size": 48}),
+        (MAKERS["fp8"], "deepseek_v3", {"num_hidden_layers": 2, "moe_intermediate_size": 32}),
     ],
-    ids=["gpt_oss", "phi3", "qwen3_moe"],
+    ids=["gpt_oss", "phi3", "qwen3_moe", "deepseek_v3"],
 )
 def test_other_families_layouts(tmp_path, maker, family, sizes):
     model = save_quantized(tmp_path, maker, family, **sizes)

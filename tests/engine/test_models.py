@@ -33,7 +33,7 @@ ROPES = {
 
 
 # These use no kernel that the others leave out.
-SLOW_IN_KERNELS = ("ministral", "mixtral", "olmo2", "smollm3")
+SLOW_IN_KERNELS = ("ministral", "mixtral", "olmo2", "smollm3", "glm4_moe")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

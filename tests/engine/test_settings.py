@@ -34,7 +34,7 @@ FIELDS = {
         name: [False, True]
         for name in (
             *("tie_word_embeddings", "attention_bias", "mlp_bias"),
-            *("use_sliding_window", "norm_topk_prob"),
+            *("use_sliding_window", "norm_topk_prob", "rope_interleave", "use_qk_norm"),
         )
     },
     "sliding_window": [1, 3, 7],
@@ -55,6 +55,11 @@ FIELDS = {
         {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4} | SHORT,
     ],
     "num_experts_per_tok": [1, 3],
+    "q_lora_rank": [None, 12],
+    "n_shared_experts": [1, 3],
+    "first_k_dense_replace": [0, 2],
+    "routed_scaling_factor": [0.5],
+    "topk_group": [1],
     "decoder_sparse_step": [1, 2],
     "mlp_only_layers": [[0], [1, 2]],
     "query_pre_attn_scalar": [9, 64],
@@ -74,6 +79,8 @@ SIZES = {
     **{"vocab_size": 96, "hidden_size": 32, "intermediate_size": 16, "moe_intermediate_size": 8},
     **{"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
     **{"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 64},
+    **{"n_routed_experts": 4, "n_group": 2, "topk_group": 2, "first_k_dense_replace": 1},
+    **{"q_lora_rank": 8, "kv_lora_rank": 12, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8},
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
 }
 
@@ -82,6 +89,12 @@ def random_model(folder, family, rng):
     """Write a random config.json and weights for it, until transformers itself can run them."""
     while True:
         chosen = {name: rng.choice(values) for name, values in FIELDS.items() if rng.random() < 0.5}
+        if family in ("deepseek_v3", "glm4_moe"):
+            # Refused: more experts than the chosen groups hold, and a bias on one fused part alone.
+            if chosen.get("topk_group") and chosen.get("num_experts_per_tok") == 3:
+                continue
+            if chosen.get("attention_bias") and chosen.get("q_lora_rank", 8) is None:
+                continue
         (folder / "config.json").write_text(json.dumps({"model_type": family} | SIZES | chosen))
         try:
             config = transformers.AutoConfig.from_pretrained(folder)
@@ -91,7 +104,8 @@ def random_model(folder, family, rng):
             continue
         for name, parameter in model.named_parameters():
             parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
-        save_file(dict(model.named_parameters()), folder / "model.safetensors")
+        biases = {name: x for name, x in model.named_buffers() if name.endswith("correction_bias")}
+        save_file(dict(model.named_parameters()) | biases, folder / "model.safetensors")
         return model
 
 

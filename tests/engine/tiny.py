@@ -11,6 +11,16 @@ from safetensors.torch import load_file, save_file
 from fusedops import LLM, SamplingParams
 
 VOCAB = 96
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 1,
+    "attention_bias": True,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 5, "head_dim": 24},
@@ -62,6 +72,16 @@ FAMILIES = {
             "original_max_position_embeddings": 32,
         },
     },
+    "deepseek_v3": {
+        **_GROUPED_EXPERTS,
+        **{"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32},
+        **{"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 16},
+        "rope_parameters": {
+            **{"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+            **{"mscale": 1.0, "mscale_all_dim": 0.7},
+        },
+    },
+    "glm4_moe": {**_GROUPED_EXPERTS, "n_shared_experts": 2, "head_dim": 32, "use_qk_norm": True},
 }
 
 
@@ -84,6 +104,9 @@ def save_tiny(folder, family="llama", save_options=None, **overrides):
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, parameter in model.named_parameters():
         parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
     model.save_pretrained(folder, **save_options or {})
     return model
 

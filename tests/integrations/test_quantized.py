@@ -30,7 +30,7 @@ OWN_NAMES = ("llama", "phi3", "granitemoe", "gpt_oss")  # the others name their 
 def our_folder(folder, family="llama", recipe="integer", act_bits=16, **sizes):
     """What `fusedops quantize` makes of a tiny model."""
     sizes = {"max_position_embeddings": 16, "num_hidden_layers": 1} | sizes
-    if family in ("ministral", "gemma3_text", "qwen3_moe"):
+    if family in ("ministral", "gemma3_text", "qwen3_moe", "glm4_moe"):
         sizes["num_hidden_layers"] = 2
     save_tiny(folder / "float", family, **sizes)
     quantize_model(
@@ -66,6 +66,7 @@ def assert_is_packed(model):
         *(
             pytest.param(family, "integer", marks=[pytest.mark.slow] * (family not in OWN_NAMES))
             for family in FAMILIES
+            if family != "deepseek_v3"  # which `fusedops quantize` refuses
         ),
         ("llama", "apex4-mixed"),
         ("phi3", "apex4-mixed"),

@@ -72,6 +72,11 @@ class Checkpoint:
             )
         return file.get_tensor(name)
 
+    def skip(self, *modules: str) -> None:
+        """Give no warning for the tensors under these modules."""
+        prefixes = tuple(f"{module}." for module in modules)
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
+
     def warn_of_unused(self) -> None:
         """Name the tensors that nothing has read, since config.json may describe another model."""
         # AutoGPTQ gives a bias of zeros to layers that have none.

@@ -4,6 +4,7 @@ A config keeps fields that its family's model code ignores, so an entry reads on
 transformers reads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,10 +14,12 @@ from fusedops.engine.loading.errors import require
 from fusedops.engine.loading.rope import head_dim_of, rope_spec
 from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.config import POST_NORM, SANDWICH_NORM, LayerSpec, ModelConfig
+from fusedops.engine.model.latent_attention import LatentAttentionSpec
 from fusedops.engine.model.mlp import MlpSpec
 from fusedops.engine.model.moe import MoeSpec
 from fusedops.engine.model.norm import NormSpec
 from fusedops.engine.model.rope import RopeSpec
+from fusedops.engine.model.router import GroupedRouting
 
 # From transformers' name for an activation to `swiglu`'s.
 _ACTIVATIONS = {
@@ -124,6 +127,28 @@ def gpt_oss(hf: PreTrainedConfig) -> ModelConfig:
     return _model(hf, _by_layer_type(hf, replace(_biased_attention(hf), sinks=True)), moe)
 
 
+def deepseek_v3(hf: PreTrainedConfig) -> ModelConfig:
+    scale, rope = (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5, hf.rope_parameters
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2  # YaRN's
+    require("head_dim", head_dim_of(hf), [hf.qk_rope_head_dim])
+    attention = LatentAttentionSpec(
+        hf.hidden_size, hf.num_attention_heads, hf.q_lora_rank, hf.kv_lora_rank,
+        hf.qk_nope_head_dim, hf.qk_rope_head_dim, hf.v_head_dim, rope_spec(hf),
+        interleaved_rope=bool(hf.rope_interleave), scale=scale, bias=hf.attention_bias,
+    )  # fmt: skip
+    return _with_deepseek_experts(hf, attention)
+
+
+def glm4_moe(hf: PreTrainedConfig) -> ModelConfig:
+    attention = replace(
+        _attention(hf, rope_spec(hf, allows_partial=True)),
+        qkv_bias=hf.attention_bias,
+        qk_norm="per_head" if hf.use_qk_norm else None,
+    )
+    return _with_deepseek_experts(hf, attention)
+
+
 # Keyed by config.json's `model_type`.
 FAMILIES: dict[str, Callable[[PreTrainedConfig], ModelConfig]] = {
     "llama": llama,
@@ -139,12 +164,14 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], ModelConfig]] = {
     "olmo2": olmo2,
     "smollm3": smollm3,
     "gpt_oss": gpt_oss,
+    "deepseek_v3": deepseek_v3,
+    "glm4_moe": glm4_moe,
 }
 
 
 def _model(
     hf: PreTrainedConfig,
-    attention: AttentionSpec | Sequence[AttentionSpec],
+    attention: AttentionSpec | LatentAttentionSpec | Sequence[AttentionSpec],
     mlp: MlpSpec | MoeSpec | Sequence[MlpSpec | MoeSpec],
 ) -> ModelConfig:
     """Build a pre-norm model, from one spec for all layers or one for each."""
@@ -160,6 +187,26 @@ def _model(
         layers=tuple(LayerSpec(*blocks) for blocks in zip(attentions, mlps, strict=True)),
         norm=NormSpec(hf.rms_norm_eps),
     )
+
+
+def _with_deepseek_experts(
+    hf: PreTrainedConfig, attention: AttentionSpec | LatentAttentionSpec
+) -> ModelConfig:
+    """Build a model whose first layers are dense, and whose others have shared experts."""
+    size = hf.moe_intermediate_size
+    shared = replace(
+        _mlp(hf), intermediate_size=size * hf.n_shared_experts, name="mlp.shared_experts"
+    )
+    moe = replace(
+        _moe(hf),
+        intermediate_size=size,
+        renormalize=bool(hf.norm_topk_prob),
+        grouping=GroupedRouting(hf.n_group, hf.topk_group, float(hf.routed_scaling_factor)),
+        shared=shared if hf.n_shared_experts else None,
+    )
+    layers = range(hf.num_hidden_layers)
+    mlps = [_mlp(hf) if index < hf.first_k_dense_replace else moe for index in layers]
+    return replace(_model(hf, attention, mlps), num_draft_layers=hf.num_mtp_layers or 0)
 
 
 def _attention(hf: PreTrainedConfig, rope: RopeSpec | None = None) -> AttentionSpec:

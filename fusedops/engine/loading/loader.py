@@ -51,13 +51,18 @@ class CheckpointLoader:
         stored = self.checkpoint.read(name, *(span.size for span in dims))
         return self._concatenate([stored[tuple(span.as_slice() for span in dims)]], dtype=dtype)
 
-    def router(self, module: str, num_experts: int, hidden_size: int) -> Tensor:
-        modules, k = {module: [whole(num_experts)]}, whole(hidden_size)
+    def skip(self, *modules: str) -> None:
+        self.checkpoint.skip(*modules)
+
+    def float_weight(
+        self, module: str, n: Span, k: Span, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        modules = {module: [n]}
         if not self._quantized_modules(modules):
-            return self._read_floats(modules, k)
+            return self.tensor(f"{module}.weight", n, k, dtype=dtype)
         weight = self._read_quantized(modules, k)
         assert weight is not None
-        return self._concatenate([weight.dequantize()])
+        return self._concatenate([weight.dequantize()], dtype=dtype)
 
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         module = name.removesuffix(".weight")
@@ -95,25 +100,26 @@ class CheckpointLoader:
     def stacked_experts(
         self,
         name: str,
-        num_experts: int,
+        experts: Span,
         n: Sequence[Span],
         k: Span,
         has_bias: bool,
         is_transposed: bool,
     ) -> ExpertLinear:
-        bias = None
+        bias, num_experts, own = None, experts.size, experts.as_slice()
         if has_bias:
             bias_name = f"{name}.bias" if f"{name}.bias" in self.checkpoint else f"{name}_bias"
-            stored = self.checkpoint.read(bias_name, num_experts, total_size(n))
+            stored = self.checkpoint.read(bias_name, num_experts, total_size(n))[own]
             bias = self._concatenate(take_spans(stored, n, 1), dim=1) if k.start == 0 else None
         if self.reader and self.reader.is_quantized(self.checkpoint, name):
             weight = self.reader.read_stacked(self.checkpoint, name, num_experts, n, k)
+            weight = weight.shard(0, experts.start // experts.length, num_experts // experts.length)
             return self._quantized_linear(weight, bias)
         if is_transposed:
             stored = self.checkpoint.read(name, num_experts, k.size, total_size(n)).mT
         else:
             stored = self.checkpoint.read(name, num_experts, total_size(n), k.size)
-        parts = take_spans(stored[..., k.as_slice()], n, 1)
+        parts = take_spans(stored[own, :, k.as_slice()], n, 1)
         return self._float_linear(name, self._concatenate(parts, dim=1), bias)
 
     def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:

@@ -69,6 +69,10 @@ class AttentionSpec:
         q, kv = (shard.part(n, self.head_dim).length for n in (self.num_heads, self.num_kv_heads))
         return [(q + 2 * kv, self.hidden_size), (self.hidden_size, q)]
 
+    def scratch_values(self, shard: Shard, num_tokens: int) -> int:
+        """How many intermediate values the block holds at once, at most."""
+        return num_tokens * 3 * shard.part(self.num_heads, self.head_dim).length
+
     def load(self, loader: WeightLoader, layer: str, norm: NormSpec) -> "Attention":
         prefix, shard, hidden = f"{layer}.self_attn", loader.shard, whole(self.hidden_size)
         q, kv = (shard.part(n, self.head_dim) for n in (self.num_heads, self.num_kv_heads))

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fusedops.attention.ops import AttentionPlan
 
+MAX_EXPANDED_KEYS = 2**18  # in one step, which bounds the memory that expanding them takes
+
 
 class PlanKey(NamedTuple):
     """What an attention plan depends on besides the batch. Layers with equal keys share a plan."""
@@ -16,6 +18,16 @@ class PlanKey(NamedTuple):
     head_dim: int
     window: tuple[int, int] | None
     group: int = 0  # whose page table shows the shared prefixes; a windowed plan reads none
+    is_latent: bool = False
+
+
+class Expansion(NamedTuple):
+    """Which sequences latent attention expands into whole heads: those with long chunks."""
+
+    slots: Tensor  # in the KV cache, of all those sequences' keys
+    cu_seqlens_k: Tensor  # [B + 1] among those keys, in which the other sequences have none
+    other_rows: Tensor  # the other sequences' tokens
+    other_cu_seqlens_q: Tensor  # [B + 1] among those rows
 
 
 class Batch(NamedTuple):
@@ -27,6 +39,7 @@ class Batch(NamedTuple):
     slots: Sequence[Tensor]  # [T] for each group of layers: where a token goes in the KV cache
     page_tables: Sequence[Tensor]  # [B, max_pages] for each group
     plans: Mapping[PlanKey, AttentionPlan]
+    expansion: Expansion | None = None
 
 
 class LayerCache(NamedTuple):

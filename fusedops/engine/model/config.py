@@ -1,10 +1,11 @@
 """A model's architecture as per-layer specs, whichever family it is from."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusedops.engine.model.attention import AttentionSpec
+from fusedops.engine.model.latent_attention import LatentAttentionSpec
 from fusedops.engine.model.mlp import MlpSpec
 from fusedops.engine.model.moe import MoeSpec
 from fusedops.engine.model.norm import NormSpec
@@ -29,7 +30,7 @@ SANDWICH_NORM = POST_NORM._replace(
 
 
 class LayerSpec(NamedTuple):
-    attention: AttentionSpec
+    attention: AttentionSpec | LatentAttentionSpec
     mlp: MlpSpec | MoeSpec
 
 
@@ -49,11 +50,26 @@ class ModelConfig:
     residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    num_draft_layers: int = 0  # stored after the others, for multi-token prediction, and not run
 
     @property
-    def blocks(self) -> list[AttentionSpec | MlpSpec | MoeSpec]:
-        """The distinct blocks of all layers."""
-        return list(dict.fromkeys(block for layer in self.layers for block in layer))
+    def blocks(self) -> list[AttentionSpec | LatentAttentionSpec | MlpSpec | MoeSpec]:
+        """The distinct blocks of all layers, and their shared experts."""
+        blocks = [block for layer in self.layers for block in layer]
+        blocks += [each.shared for each in blocks if isinstance(each, MoeSpec) and each.shared]
+        return list(dict.fromkeys(blocks))
+
+    def with_expert_parallelism(self) -> "ModelConfig":
+        """The same model, in which ranks divide the experts and not each expert's size."""
+        if not any(isinstance(block, MoeSpec) for block in self.blocks):
+            raise ValueError("enable_expert_parallel is set, and the model has no experts")
+        layers = (
+            LayerSpec(attention, replace(mlp, is_expert_parallel=True))
+            if isinstance(mlp, MoeSpec)
+            else LayerSpec(attention, mlp)
+            for attention, mlp in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def check_tensor_parallel_size(
         self, world_size: int, k_groups: Collection[tuple[int, int]] = ()

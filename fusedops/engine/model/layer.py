@@ -8,6 +8,7 @@ from torch import Tensor
 from fusedops.engine.model.attention import Attention
 from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.config import ModelConfig
+from fusedops.engine.model.latent_attention import LatentAttention
 from fusedops.engine.model.linear import Linear
 from fusedops.engine.model.mlp import Mlp
 from fusedops.engine.model.moe import Moe
@@ -23,7 +24,7 @@ class DecoderLayer:
     config: ModelConfig
     name: str  # in the checkpoint
     norms: tuple[RmsNorm | None, ...]  # in the order of `NormNames`
-    self_attn: Attention
+    self_attn: Attention | LatentAttention
     mlp: Mlp | Moe
 
     @classmethod
@@ -38,6 +39,7 @@ class DecoderLayer:
 
     def named_weights(self) -> dict[str, Linear | Tensor]:
         """The layer's weights, under their full names in a quantized folder."""
+        assert isinstance(self.self_attn, Attention)
         weights = self.self_attn.named_weights() | self.mlp.named_weights()
         for name, norm in zip(self.config.norm_names, self.norms, strict=True):
             if norm:

@@ -23,6 +23,7 @@ class MlpSpec:
     intermediate_size: int
     activation: str = "silu"  # as `swiglu` names it
     bias: bool = False
+    name: str = "mlp"  # within its layer
 
     def tp_obstacle(self, world_size: int) -> str | None:
         """Name the size that `world_size` ranks can't divide, if there is one."""
@@ -43,7 +44,7 @@ class MlpSpec:
         return 3 * shard.part(self.intermediate_size).length
 
     def load(self, loader: WeightLoader, layer: str) -> "Mlp":
-        prefix, hidden = f"{layer}.mlp", whole(self.hidden_size)
+        prefix, hidden = f"{layer}.{self.name}", whole(self.hidden_size)
         inner = loader.shard.part(self.intermediate_size)
         return Mlp(
             self,
@@ -70,11 +71,13 @@ class Mlp:
 
     def named_weights(self) -> dict[str, Linear | Tensor]:
         """The block's weights, under their names in a quantized folder."""
-        return {"mlp.gate_up_proj": self.gate_up_proj, "mlp.down_proj": self.down_proj}
+        name = self.spec.name
+        return {f"{name}.gate_up_proj": self.gate_up_proj, f"{name}.down_proj": self.down_proj}
 
     def slots(self, layer: str, shard: Shard) -> Slots:
         """Where each of the block's tensors in a state dict goes."""
-        prefix, hidden, bias = f"{layer}.mlp", whole(self.spec.hidden_size), self.spec.bias
+        prefix, bias = f"{layer}.{self.spec.name}", self.spec.bias
+        hidden = whole(self.spec.hidden_size)
         inner = shard.part(self.spec.intermediate_size)
         slots = linear_slots(self.gate_up_proj, prefix, _gate_up_layouts(inner), hidden, bias)
         return slots | linear_slots(self.down_proj, prefix, [{"down_proj": [hidden]}], inner, bias)

@@ -28,8 +28,13 @@ class WeightLoader(Protocol):
     def tensor(self, name: str, *dims: Span, dtype: torch.dtype | None = None) -> Tensor:
         """Load a float tensor, given the span of each dimension."""
 
-    def router(self, module: str, num_experts: int, hidden_size: int) -> Tensor:
-        """Load a router's weight as floats. It is small, so a quantized one is dequantized."""
+    def skip(self, *modules: str) -> None:
+        """Note that these modules' tensors are left unread on purpose."""
+
+    def float_weight(
+        self, module: str, n: Span, k: Span, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Load a small weight as floats, dequantizing it if the checkpoint has it quantized."""
 
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         """Load this rank's rows of the embedding or the LM head."""
@@ -43,13 +48,13 @@ class WeightLoader(Protocol):
     def stacked_experts(
         self,
         name: str,
-        num_experts: int,
+        experts: Span,
         n: Sequence[Span],
         k: Span,
         has_bias: bool,
         is_transposed: bool,
     ) -> ExpertLinear:
-        """Load a projection of all experts from one tensor: [E, N, K], or transposed [E, K, N]."""
+        """Load these experts' projection from one tensor: [E, N, K], or transposed [E, K, N]."""
 
     def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
         """Load a projection of all experts from a module for each, given in the experts' order."""

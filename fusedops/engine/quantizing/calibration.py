@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusedops.activation.ops import swiglu
 from fusedops.engine.corpus import batch_of
+from fusedops.engine.model.attention import Attention
 from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.decoder import Embedding
@@ -150,6 +151,7 @@ class _Quantizer:
         dense = self._refit_input(attention.qkv_proj, x, self.exact["qkv"])
         if usual == sensitive:
             return self._linear(dense, x, usual)
+        assert isinstance(attention, Attention)
         v_rows = attention.num_kv_heads * attention.spec.head_dim
         qk = self._linear(dense, x, usual, slice(-v_rows))
         return SplitLinear([qk, self._linear(dense, x, sensitive, slice(-v_rows, None))])
@@ -198,7 +200,7 @@ class _Quantizer:
         """Quantize experts with shared statistics, so that one that few samples reach is sound."""
         gate_up, spec = moe.gate_up_proj, moe.spec
         assert isinstance(gate_up, DenseLinear)
-        top_two = moe.route(x)[1][:, :2]
+        top_two = moe.router(x)[1][:, :2]
         gated = []
         for expert, weight in enumerate(gate_up.weight):
             bias = None if gate_up.bias is None else gate_up.bias[expert]
@@ -209,7 +211,13 @@ class _Quantizer:
             moe,
             gate_up_proj=self._linear(gate_up, x, self.recipe.usual),
             down_proj=self._linear(moe.down_proj, torch.cat(gated), self.recipe.sensitive),
+            shared=moe.shared and self._shared_experts(moe.shared, x),
         )
+
+    def _shared_experts(self, mlp: Mlp, x: Tensor) -> Mlp:
+        gate_up = self._linear(mlp.gate_up_proj, x, self.recipe.usual)
+        gated = _in_slices(lambda rows: swiglu(gate_up(rows), activation=mlp.spec.activation), x)
+        return Mlp(mlp.spec, gate_up, self._linear(mlp.down_proj, gated, self.recipe.sensitive))
 
 
 def _inverse_norms(x: Tensor) -> Tensor:

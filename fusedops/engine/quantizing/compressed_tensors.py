@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
@@ -15,7 +16,7 @@ from fusedops.gemm.ops import nvfp4_parts, pack_nibbles
 _GROUP_SIZE = 16
 _FORMAT = "nvfp4-pack-quantized"
 # The families whose checkpoints have a module for each expert, and the block that holds them.
-_MOE_BLOCKS = {"mixtral": "block_sparse_moe", "qwen3_moe": "mlp"}
+_MOE_BLOCKS = {"mixtral": "block_sparse_moe", "qwen3_moe": "mlp", "glm4_moe": "mlp"}
 _FUSED_FAMILIES = ("phi3",)
 
 
@@ -69,6 +70,9 @@ class Nvfp4Layout:
         """Yield the modules that one of the engine's weights fuses, each with its rows' index."""
         parent, _, own = name.rpartition(".")
         spec, attention = layer.mlp.spec, layer.self_attn.spec
+        assert isinstance(attention, AttentionSpec)
+        if isinstance(spec, MoeSpec) and spec.shared and parent.endswith(spec.shared.name):
+            spec = spec.shared
         gate, up = slice(spec.intermediate_size), slice(spec.intermediate_size, None)
         parts = {own: slice(None)}
         if isinstance(spec, MoeSpec) and parent.endswith(".experts"):

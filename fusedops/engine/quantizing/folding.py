@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from fusedops.engine.model.attention import Attention
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, Linear
 from fusedops.engine.model.moe import Moe
@@ -17,6 +18,7 @@ def fold_smoothing(layer: DecoderLayer, inputs: Mapping[str, Tensor]) -> dict[st
     "down". The result has the factors [K] by which those are now multiplied.
     """
     attention, mlp, (pre_attention, _, pre_mlp, _) = layer.self_attn, layer.mlp, layer.norms
+    assert isinstance(attention, Attention)
     qkv, o, gate_up, down = map(
         _dense, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj)
     )
@@ -35,7 +37,9 @@ def fold_smoothing(layer: DecoderLayer, inputs: Mapping[str, Tensor]) -> dict[st
     o.weight /= factors["o"]
 
     if isinstance(mlp, Moe):
-        mlp.gate.weight /= factors.get("mlp", 1)
+        mlp.router.gate.weight /= factors.get("mlp", 1)
+        if mlp.shared:
+            _dense(mlp.shared.gate_up_proj).weight /= factors.get("mlp", 1)
     else:
         factors["down"] = _scales(down, inputs["down"])
         _scale_last_rows(gate_up, factors["down"])

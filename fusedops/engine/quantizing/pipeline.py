@@ -10,6 +10,7 @@ from fusedops.engine.corpus import check_token_ids
 from fusedops.engine.llm import LLM
 from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.decoder import outer_tensor_names
+from fusedops.engine.model.latent_attention import LatentAttentionSpec
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.quantizing import folder, samples
 from fusedops.engine.quantizing.calibration import quantized_layers
@@ -47,6 +48,11 @@ def quantize_model(
         config = opened.config
         if opened.reader is not None:
             raise ValueError(f"model {model} is already quantized: start from its float weights")
+        if any(isinstance(block, LatentAttentionSpec) for block in config.blocks):
+            raise ValueError(
+                f"model {model} has latent attention, which calibration does not support: "
+                "round it as it loads, with the engine's quantization option"
+            )
         layout = (
             Nvfp4Layout(config, opened.model_type, act_bits)
             if RECIPES[recipe].format == "nvfp4"

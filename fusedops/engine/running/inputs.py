@@ -1,6 +1,6 @@
 """Builds the model's input arrays and attention plans from a step's chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from fusedops.attention.ops import PlanDraft, draft_plan
-from fusedops.engine.model.batch import Batch, PlanKey
+from fusedops.engine.model.batch import MAX_EXPANDED_KEYS, Batch, Expansion, PlanKey
 from fusedops.engine.scheduling.scheduler import Chunk, Sequence
 from fusedops.runtime.sizes import next_power_of_2
 
 _MIN_PADDED_PAGES = 128
+# The FLOPs break even at about 170, but whole heads also get prefill's taller tiles.
+_MIN_EXPANDED_QUERIES = 64
 
 
 class HostBatch(NamedTuple):
@@ -21,30 +23,32 @@ class HostBatch(NamedTuple):
     arrays: list[np.ndarray]
     slots: list[np.ndarray]
     page_tables: list[np.ndarray]
+    expansion: list[np.ndarray]  # empty if there is none
     drafts: dict[PlanKey, PlanDraft]
 
     def contents(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
         """Yield each array, and the shape of the tensor that begins with it."""
-        for array in chain(self.arrays, self.slots, self.page_tables):
+        for array in chain(self.arrays, self.slots, self.page_tables, self.expansion):
             yield array, array.shape
         for draft in self.drafts.values():
             yield from zip(draft.tables, draft.shapes, strict=True)
 
     def on_device(self, tensors: Iterator[Tensor]) -> Batch:
         """Build the `Batch`, taking one device tensor for each item of `contents`."""
-        own, slots, tables = (
-            list(islice(tensors, len(each))) for each in (self.arrays, self.slots, self.page_tables)
-        )
+        groups = self.arrays, self.slots, self.page_tables, self.expansion
+        own, slots, tables, expansion = (list(islice(tensors, len(each))) for each in groups)
         plans = {
             key: draft.over(islice(tensors, len(draft.shapes)))
             for key, draft in self.drafts.items()
         }
-        return Batch._make((*own, slots, tables, plans))
+        return Batch._make(
+            (*own, slots, tables, plans, Expansion(*expansion) if expansion else None)
+        )
 
 
 def build_host_batch(
     chunks: list[Chunk],
-    plan_keys: Iterable[PlanKey],
+    plan_keys: Collection[PlanKey],
     page_size: int,
     num_sms: int,
     padded_to: int = 0,
@@ -72,14 +76,37 @@ def build_host_batch(
     slots[:, :total] = tables[:, row_of_token, page] * page_size + offset
     logit_rows = np.arange(padded_to) if padded_to else cu_seqlens[1:][list(is_last)] - 1
     arrays = [token_ids, positions, cu_seqlens, ends, logit_rows]
+    expansion = []
+    if total > count and any(key.is_latent for key in plan_keys):
+        expansion = _expansion(tables[0], lengths, ends, page_size)
     drafts = {
         key: draft_plan(
             tables[key.group], cu_seqlens, ends, key.num_heads, key.num_kv_heads, key.head_dim,
             page_size, key.window or (-1, 0), len(token_ids), num_sms,
         )
-        for key in plan_keys
+        for key in plan_keys if not (key.is_latent and expansion)
     }  # fmt: skip
-    return HostBatch(arrays, list(slots), list(tables), drafts)
+    return HostBatch(arrays, list(slots), list(tables), expansion, drafts)
+
+
+def _expansion(
+    page_table: np.ndarray, seqlens_q: np.ndarray, seqlens_k: np.ndarray, page_size: int
+) -> list[np.ndarray]:
+    """The arrays of an `Expansion`, or none if no sequence gains by one."""
+    is_expanded = (seqlens_q >= _MIN_EXPANDED_QUERIES) & (seqlens_k <= MAX_EXPANDED_KEYS)
+    is_expanded &= (seqlens_k * is_expanded).cumsum() <= MAX_EXPANDED_KEYS
+    if not is_expanded.any():
+        return []
+    num_keys = seqlens_k * is_expanded
+    cu_seqlens_k = np.append(0, num_keys.cumsum())
+    owners = np.arange(len(num_keys)).repeat(num_keys)
+    page, offset = np.divmod(np.arange(len(owners)) - cu_seqlens_k[owners], page_size)
+    return [
+        page_table[owners, page] * page_size + offset,
+        cu_seqlens_k,
+        np.flatnonzero((~is_expanded).repeat(seqlens_q)),
+        np.append(0, (seqlens_q * ~is_expanded).cumsum()),
+    ]
 
 
 def _page_tables(sequences: tuple[Sequence, ...], rows: int, is_padded: bool) -> np.ndarray:

@@ -87,7 +87,13 @@ def _page_shapes(model: Decoder, layout: CacheLayout) -> list[list[tuple[int, ..
 
 def _step_bytes(model: Decoder, max_sequences: int, max_tokens: int) -> int:
     """Return a generous bound on the activations and sampling buffers of the largest step."""
-    config = model.config
-    widest = max(layer.mlp.activations_per_token(model.shard) for layer in config.layers)
-    activations = max_tokens * (widest + 8 * config.hidden_size) * model.dtype.itemsize
+    config, shard = model.config, model.shard
+    widest = max(
+        max(
+            max_tokens * mlp.activations_per_token(shard),
+            attention.scratch_values(shard, max_tokens),
+        )
+        for attention, mlp in config.layers
+    )
+    activations = (widest + max_tokens * 8 * config.hidden_size) * model.dtype.itemsize
     return activations + max_sequences * config.vocab_size * 40

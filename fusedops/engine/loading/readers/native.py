@@ -61,7 +61,9 @@ class NativeReader(SchemeReader):
         names = (n for n in checkpoint if n.endswith(("o_proj.layout", "down_proj.layout")))
         layouts = (_layout(StoredLayer(checkpoint, name.removesuffix("layout"))) for name in names)
         # Two codes share a byte.
-        return {(k, max(group_size, rotation, 2)) for k, group_size, rotation in layouts}
+        return {
+            (k, max(group_size, rotation, 2)) for k, group_size, rotation in layouts if k in sizes
+        }
 
     def choose_act_bits(
         self, weight: QuantizedWeight, device: torch.device, requested: int | None
