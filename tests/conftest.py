@@ -22,10 +22,10 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=20,
+    max_examples=8,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("quick")
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=20)
 
 
 def pytest_addoption(parser):
@@ -40,6 +40,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    settings.load_profile("thorough" if config.getoption("--slow") else "quick")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if config.getoption("--gpu") and (reason := why_no_gpu()):

@@ -19,6 +19,11 @@ every_fp8 = pytest.mark.parametrize(
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
+def slow_except(values, *quick):
+    """Parameters, of which only those in `quick` run on every change."""
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in values]
+
+
 def randn(*shape, dtype=torch.float32, std=1.0, device=DEVICE):
     """Drawn on the CPU, so that both machines test the same numbers."""
     return (torch.randn(shape) * std).to(device, dtype)

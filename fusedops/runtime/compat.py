@@ -28,6 +28,12 @@ _TRITON_NAMES = {
 }
 
 
+def home_of(name: str) -> tuple[Any, str]:
+    """The module that holds one of these Triton names, and what it is called there."""
+    module, _, attribute = _TRITON_NAMES[name].partition(":")
+    return pkgutil.resolve_name(module), attribute
+
+
 def __getattr__(name: str) -> Any:
     if name not in _TRITON_NAMES:
         raise AttributeError(name)

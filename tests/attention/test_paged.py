@@ -226,6 +226,7 @@ def test_an_fp8_cache_has_no_gradient():
         paged_attention(q, k_cache, v_cache, *indices, causal=True)
 
 
+@pytest.mark.slow
 def test_causal_prefill_skips_the_tiles_above_the_diagonal(kernels):
     inputs = [x.cpu() for x in paged_inputs([(512, 512)], (4, 1), dtype=torch.bfloat16)]
     with counted() as launches:

@@ -14,7 +14,15 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import LLAMA_3_8B, QWEN3_30B_A3B, ModelShape
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import OPTIONS, paged_inputs, plain_paged
-from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
+from tests.support import (
+    DEVICE,
+    check_against_plain,
+    counted,
+    every_dtype,
+    ints,
+    randn,
+    slow_except,
+)
 
 
 def plan_for(inputs, causal=True, **options):
@@ -49,12 +57,12 @@ def mixed_batch(dtype=torch.float16, padding=2):
 
 
 @every_dtype
-@pytest.mark.parametrize("workers", [1, 7, 132])
+@pytest.mark.parametrize("workers", slow_except([1, 7, 132], 7))
 def test_prefill_decode_and_shared_prefixes_in_one_batch(backend, dtype, workers):
     check(mixed_batch(dtype), workers=workers)
 
 
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", slow_except(OPTIONS, "window", "sinks", "alibi"))
 def test_options(kernels, option):
     check(mixed_batch(), **OPTIONS[option]())
 

@@ -15,7 +15,7 @@ from triton import JITFunction
 
 from fusedops.runtime import compat
 from fusedops.runtime.interpreter.memory import CheckedBuilder
-from fusedops.runtime.interpreter.numerics import is_raw_float
+from fusedops.runtime.interpreter.numerics import is_raw_float, numpy_dtype
 
 BUILDER = CheckedBuilder()
 SEMANTIC = compat.TritonSemantic(BUILDER)
@@ -99,6 +99,7 @@ def _replacements() -> _Replacements:
         new[tl.constexpr, name] = _yielding_to_tensors(getattr(tl.constexpr, name))
     # A kernel's own constexpr parameters are plain numbers here, and a Spec's fields are not.
     new[tl.constexpr, "__rmod__"] = lambda divisor, number: tl.constexpr(number % divisor.value)
+    new[compat.home_of("numpy_dtype")] = numpy_dtype
     for jitted in _JITTED:
         new[jitted, "__call__"] = _call
     return new

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from fusedops.runtime.compat import TensorHandle, ir, numpy_dtype
+from fusedops.runtime.compat import TensorHandle, ir
 from fusedops.runtime.interpreter.bounds import Extent, OutOfBoundsError
 from fusedops.runtime.interpreter.counts import Work
-from fusedops.runtime.interpreter.numerics import GpuArithmetic
+from fusedops.runtime.interpreter.numerics import GpuArithmetic, numpy_dtype
 
 _CACHE_LINE = 128
 

@@ -1,6 +1,7 @@
 """Arithmetic as a GPU does it. numpy has no bf16 or fp8, so those are held as raw bits."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from fusedops.runtime.compat import InterpreterBuilder, TensorHandle, ir, numpy_dtype
+from fusedops.runtime import compat
+from fusedops.runtime.compat import InterpreterBuilder, TensorHandle, ir
 
 # Triton's name for the type -> torch's, and the integer that holds its bits.
 _RAW_FLOATS = {
@@ -17,6 +19,12 @@ _RAW_FLOATS = {
     "fp8e5": (torch.float8_e5m2, torch.uint8),
 }
 _TF32_BITS = np.uint32(0xFFFFE000)
+_cached_numpy_dtype = functools.cache(compat.numpy_dtype)
+
+
+def numpy_dtype(dtype: tl.dtype) -> np.dtype:
+    """Triton's own builds its table anew at each call, which is a seventh of a launch's time."""
+    return _cached_numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def is_raw_float(dtype: tl.dtype) -> bool:
