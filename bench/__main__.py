@@ -40,7 +40,7 @@ def main(
 ) -> None:
     """Compile on every core, run the GPU tests, tune, and time each op beside its peers.
 
-    Under torchrun, time AllReduce + RMSNorm between the ranks instead.
+    Under torchrun, time AllReduce + RMSNorm and expert parallelism between the ranks instead.
     """
     start, out, trace = time.monotonic(), out.resolve(), trace and trace.resolve()
     try:

@@ -29,6 +29,7 @@ class Case:
     peer_tolerance: float = TOLERANCE
     on_host: bool = False  # timed by the wall clock
     is_compared: bool = False  # with the reference, although it is `on_host`
+    uncaptured: tuple[str, ...] = ()  # between ranks, the implementations timed without a graph
 
     @property
     def name(self) -> str:

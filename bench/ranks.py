@@ -1,4 +1,4 @@
-"""`torchrun -m bench`: the AllReduce cases between several cards. Rank 0 keeps the results."""
+"""`torchrun -m bench`: the cases between several cards. Rank 0 keeps the results."""
 
 import os
 import statistics
@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 import fusedops
 from bench.case import OURS, Case, Settings, Unavailable
-from bench.cases import comm
+from bench.cases import comm, expert_parallel
 from bench.store import updating
 from fusedops.devtools.agreement import disagreement
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.timing import timer_for
+from fusedops.devtools.timing import EagerTimer, timer_for
 
 _CALLS_A_REPLAY = 8  # so that the ranks' skew in launching a graph counts for little
 
@@ -31,7 +31,7 @@ def start_ranks(smoke: bool) -> torch.device:
 def time_between_ranks(settings: Settings, device: torch.device, path: Path) -> bool:
     """Whether every result was right."""
     is_right = True
-    for case in comm.cases(settings):
+    for case in (*comm.cases(settings), *expert_parallel.cases(settings)):
         inputs = case.make(Inputs(device))
         with fusedops.backend("reference"):
             expected = case.ours(inputs)()
@@ -61,7 +61,8 @@ def _measure(
     if worst([float(fault is not None)])[0]:
         return {"status": "failed", "reason": f"wrong result: {fault or 'on another rank'}"}
     on_gpu = device.type == "cuda"
-    timer = timer_for([call] * (_CALLS_A_REPLAY if on_gpu else 1), device)
+    calls = [call] * (_CALLS_A_REPLAY if on_gpu else 1)
+    timer = EagerTimer(calls) if on_gpu and name in case.uncaptured else timer_for(calls, device)
     times = []
     for _ in range(30 if on_gpu else 2):
         worst([0.0])  # lines the ranks up

@@ -74,7 +74,9 @@ def kernel_hashes() -> dict[str, str]:
     """Of each family's source, with the runtime that all of them use."""
     hashes = {}
     for family in (*FAMILIES, "engine"):
-        folders = (ROOT / "fusedops" / name for name in (family, "runtime"))
+        # Expert parallelism counts as comm, and lies in moe.
+        names = family, *["moe"] * (family == "comm"), "runtime"
+        folders = (ROOT / "fusedops" / name for name in names)
         sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
         hashes[family] = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
     return hashes

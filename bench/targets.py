@@ -83,6 +83,7 @@ TARGETS = [
     Target("mla_attention/16-heads/decode", (128,), ShareOfCeiling(0.8)),
     Target("fused_moe/*/forward", (8192,), Teraflops(550)),
     Target("route_and_fused_moe/*", (1,), ShareOfCeiling(1 / 1.3)),
+    Target("expert_parallel_moe/*", (128,), Speedup(1.5, "all_to_all")),
     Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.6, "cublas-bf16")),
     Target("w4a4_linear/llama-3-8b/*", (1, 16), Speedup(3.0, "cublas-bf16")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1.0, "liger")),

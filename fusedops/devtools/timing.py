@@ -37,6 +37,22 @@ class HostTimer:
         return (time.perf_counter() - start) / len(self.calls)
 
 
+class EagerTimer:
+    """By device events, host time included: for calls that a graph can't hold."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+
+    def seconds_per_call(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for call in self.calls:
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(self.calls)
+
+
 class GraphTimer:
     def __init__(self, calls: Sequence[Call]) -> None:
         # The graph holds only addresses, so the calls must keep their tensors alive.

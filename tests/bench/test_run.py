@@ -111,6 +111,8 @@ def test_a_report_says_which_targets_are_met(path):
         row("fusedops", 3, "ceiling/copy", "ceilings"),
         row("fusedops", 4, engine, "engine", size=1),
         *(row("fusedops", 2, gemm, "gemm", size=size) for size in (16, 4096)),
+        row("fusedops", 5, "expert_parallel_moe/deepseek-v3/8-ranks", "comm", size=128),
+        row("all_to_all", 7, "expert_parallel_moe/deepseek-v3/8-ranks", "comm", size=128),
         row("cublas-bf16", 7, gemm, "gemm", size=16),
         row("fusedops", 2, prefill, "attention", size=8192) | {"flops": 1.4e9},
         row("sdpa-cudnn", 3, prefill, "attention", size=8192),
@@ -123,6 +125,7 @@ def test_a_report_says_which_targets_are_met(path):
     assert "| 16 | 3.00x cublas-bf16 | 3.50x cublas-bf16 | yes |" in report
     assert "| 4096 | 1.60x cublas-bf16 | unmeasured |" in report
     assert "| 1 | 80% of the ceiling | 75% of the ceiling | no |" in report
+    assert "| 128 | 1.50x all_to_all | 1.40x all_to_all | no |" in report
     assert "| 685 TFLOP/s | 700 TFLOP/s | yes |" in report
     assert "| 0.80x sdpa-cudnn in backward | no |" in report
 
@@ -137,5 +140,7 @@ def test_under_torchrun_the_ranks_are_timed_against_the_collective(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*command, f"--out={tmp_path}"], check=True, cwd=store.ROOT, env=environment)
     rows = store.read_results(tmp_path / "results.json")["rows"].values()
-    assert [row["status"] for row in rows] == ["ok"] * 4 + ["unavailable"]
-    assert "all_reduce_rms_norm/tiny/2-ranks" in (tmp_path / "report.md").read_text()
+    assert [row["status"] for row in rows] == ["ok"] * 4 + ["unavailable"] + ["ok"] * 3
+    report = (tmp_path / "report.md").read_text()
+    assert "all_reduce_rms_norm/tiny/2-ranks" in report
+    assert "| expert_parallel_moe/tiny/2-ranks | 18 | all_to_all |" in report

@@ -24,7 +24,8 @@ class ExpertRegions(NamedTuple):
     flags: tuple[Tensor, ...]  # as the barrier's
     # Written by peers: [2, W, E / W + 1], where this rank's experts lie in each rank's rows.
     expert_offsets: tuple[Tensor, ...]
-    slot_of_row: tuple[Tensor, ...]  # [max_tokens k], read by peers
+    # Written by peers: [W, max_tokens k], the token in each of those rows.
+    token_lists: tuple[Tensor, ...]
     tokens: tuple[Tensor, ...]  # [max_tokens, H], read by peers
     results: tuple[Tensor, ...]  # [max_tokens k, H] by row, written by peers
 
@@ -72,7 +73,7 @@ class ExpertLink(Link[ExpertRegions]):
         return [
             (FLAG_BYTES // 8, torch.int64),
             (2 * OFFSETS_PER_ROUND, torch.int32),
-            (slots, torch.int32),
+            (self.max_rows, torch.int32),
             (self.max_tokens * self.hidden, self.dtype),
             (slots * self.hidden, self.dtype),
         ]

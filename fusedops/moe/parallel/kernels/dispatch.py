@@ -11,11 +11,13 @@ import triton.language as tl
 
 from fusedops.comm.configs import MAX_RANKS
 from fusedops.comm.kernels.barrier import peer_pointers
+from fusedops.moe.call import SortedSlots
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place, Schedule, schedule_of
 from fusedops.moe.parallel.link import OFFSETS_PER_ROUND
 
 RANKS = tl.constexpr(MAX_RANKS)
+BLOCK_ROWS = tl.constexpr(256)  # that one task lists
 _OFFSETS_PER_ROUND = tl.constexpr(OFFSETS_PER_ROUND)
 
 
@@ -33,7 +35,7 @@ class Own(NamedTuple):
     """This rank's part of the `ExpertRegions`."""
 
     own_offsets: tl.tensor
-    own_slots: tl.tensor
+    own_lists: tl.tensor
     own_tokens: tl.tensor
     own_results: tl.tensor
 
@@ -85,20 +87,29 @@ def send_offsets(
 
 @triton.jit
 def publish_tile(
-    index: tl.tensor, x: tl.tuple, slot_of_row: tl.tensor, own: Own, num_tokens: tl.tensor,
-    sizes: Sizes,
+    index: tl.tensor, x: tl.tuple, own_tokens: tl.tensor, num_tokens: tl.tensor, sizes: Sizes
 ) -> None:
-    """Copy a tile of x to where peers can read it, and with its first columns k rows' slots."""
+    """Copy a tile of x to where peers can read it."""
     pointer, row_stride = x
     tokens, columns = token_tile(index, sizes)
     mask = (tokens < num_tokens) & (columns < sizes.HIDDEN)
     values = tl.load(pointer + tokens * row_stride + columns, mask)  # [BLOCK_TOKENS, BLOCK_HIDDEN]
-    tl.store(own.own_tokens + tokens * sizes.HIDDEN + columns, values, mask)
-    if index % triton.cdiv(sizes.HIDDEN, sizes.BLOCK_HIDDEN) == 0:
-        choices = tl.arange(0, triton.next_power_of_2(sizes.TOP_K))[None, :]
-        rows = tokens * sizes.TOP_K + choices
-        exists = (tokens < num_tokens) & (choices < sizes.TOP_K)
-        tl.store(own.own_slots + rows, tl.load(slot_of_row + rows, exists), exists)
+    tl.store(own_tokens + tokens * sizes.HIDDEN + columns, values, mask)
+
+
+@triton.jit
+def send_rows(
+    index: tl.tensor, slots: SortedSlots, lists: tl.tuple, list_start: tl.tensor, spec: Spec,
+    sizes: Sizes,
+) -> None:
+    """For a block of this rank's rows, tell each one's owner which token it is."""
+    rows = index * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    owners = tl.zeros((BLOCK_ROWS,), tl.int32)
+    for owner in tl.static_range(len(lists)):
+        owners += (rows >= tl.load(slots.offsets + (owner + 1) * spec.EXPERTS - 1)).to(tl.int32)
+    exists = owners < len(lists)  # the skipped slots come last
+    tokens = tl.load(slots.slot_of_row + rows, exists, other=0) // sizes.TOP_K
+    tl.store(peer_pointers(lists, owners) + list_start + rows, tokens, exists)
 
 
 @triton.jit
@@ -134,7 +145,7 @@ def find_origins(
 
 @triton.jit
 def pull_tile(
-    place: Place, table: tl.tensor, slot_of_row: tl.tuple, tokens: tl.tuple, scratch: Scratch,
+    place: Place, table: tl.tensor, lists: tl.tensor, tokens: tl.tuple, scratch: Scratch,
     max_tokens: tl.tensor, spec: Spec, sizes: Sizes,
 ) -> None:
     """Copy BLOCK_N columns of a row tile from its sources.
@@ -144,8 +155,8 @@ def pull_tile(
     rows = place.first_row + tl.arange(0, spec.BLOCK_M)
     row_mask = rows < place.end_row
     sources, source_rows = find_origins(rows, place, table, len(tokens), spec)  # [BLOCK_M]
-    slots = tl.load(peer_pointers(slot_of_row, sources) + source_rows, row_mask, other=0)
-    source_tokens = slots // sizes.TOP_K
+    list_starts = sources * max_tokens * sizes.TOP_K
+    source_tokens = tl.load(lists + list_starts + source_rows, row_mask, other=0)
     own_tokens = sources * max_tokens + source_tokens
     is_first = row_mask & (place.first_column == 0)
     tl.store(scratch.token_of_row + rows, own_tokens, is_first)

@@ -2,7 +2,8 @@
 
 Programs draw numbered tasks from a counter. In the order of their numbers, the phases are:
 
-1. Publish: copy this rank's tokens and their sort into peer memory, and signal the ranks.
+1. Publish: copy this rank's tokens into peer memory, tell each owner of experts which of them it
+   needs, and signal the ranks.
 2. Pull: fetch from their sources the rows that chose this rank's experts.
 3. The gate/up GEMM, of each row tile once it has been pulled.
 4. The down GEMM, which stores each row at its source. Then signal the ranks again.
@@ -33,6 +34,7 @@ from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_source
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place, find_tile
 from fusedops.moe.parallel.kernels.dispatch import (
+    BLOCK_ROWS,
     RANKS,
     Own,
     Scratch,
@@ -43,6 +45,7 @@ from fusedops.moe.parallel.kernels.dispatch import (
     publish_tile,
     pull_tile,
     send_offsets,
+    send_rows,
     token_tile,
 )
 from fusedops.moe.parallel.kernels.tasks import (
@@ -64,7 +67,7 @@ class Peers(NamedTuple):
     """Every rank's `ExpertRegions`, but for the flags."""
 
     expert_offsets: tl.tuple
-    slot_of_row: tl.tuple
+    token_lists: tl.tuple
     tokens: tl.tuple
     results: tl.tuple
 
@@ -109,12 +112,16 @@ def expert_parallel_kernel(
     task = tl.where(has_no_failure(signals), draw_task(counters), NO_TASK)
 
     # 1. Publish. A rank with no tokens still has the task that sends its offsets.
-    end, num_done = 1 + num_token_tiles, 0
+    start = 1 + tl.cdiv(num_rows * sizes.TOP_K, BLOCK_ROWS)
+    end, num_done = start + num_token_tiles, 0
     while task < end:
         if task == 0:
             send_offsets(slots.offsets, peers.expert_offsets, table_start, rank, pull)
+        elif task < start:
+            list_start = rank * max_tokens * sizes.TOP_K
+            send_rows(task - 1, slots, peers.token_lists, list_start, pull, sizes)
         else:
-            publish_tile(task - 1, x, slots.slot_of_row, own, num_rows, sizes)
+            publish_tile(task - start, x, own.own_tokens, num_rows, sizes)
         num_done += 1
         task = draw_task(counters)
     if ends_phase(counters + PUBLISHED, num_done, end):
@@ -129,7 +136,7 @@ def expert_parallel_kernel(
     start, end = end, end + schedule.num_pid_m * pull.NUM_PID_N
     while task < end:
         place = find_tile(schedule, task - start, pull)
-        pull_tile(place, table, peers.slot_of_row, peers.tokens, scratch, max_tokens, pull, sizes)
+        pull_tile(place, table, own.own_lists, peers.tokens, scratch, max_tokens, pull, sizes)
         count_task(tile_counter(counters, place, pull))
         task = draw_task(counters)
 
