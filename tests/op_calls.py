@@ -130,10 +130,15 @@ EXPERT_COMMUNICATORS = {
 }
 
 
+def mxfp4_moe_args(t):
+    x, *experts, weights, ids = moe_args(t)
+    return x, *(fo.quantize_weight(w, format="mxfp4") for w in experts), weights, ids
+
+
 def fused_expert_parallel(x, *tensors):
     dtype = torch.bfloat16 if torch.is_autocast_enabled(DEVICE) else x.dtype
     comm = EXPERT_COMMUNICATORS[x.device.type, dtype]
-    return fo.expert_parallel_moe(x, *tensors, comm, algorithm="fused")
+    return fo.expert_parallel_moe(x, *tensors, comm, algorithm="fused", act_bits=16)
 
 
 EXAMPLES = {
@@ -195,6 +200,9 @@ EXAMPLES = {
     ),
     "expert_parallel_moe": Example(
         fused_expert_parallel, moe_args, is_gemm=True, is_exportable=False
+    ),
+    "expert_parallel_weight_only": Example(
+        fused_expert_parallel, mxfp4_moe_args, is_gemm=True, is_exportable=False
     ),
     "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_gemm=True),
     "int4_moe": Example(

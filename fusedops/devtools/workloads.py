@@ -446,13 +446,16 @@ def _between_ranks(model: ModelShape) -> Iterator[Workload]:
 def _expert_parallel(model: ModelShape) -> Iterator[Workload]:
     tokens, hidden, width = _scaled(model, 128), model.hidden, model.intermediate
 
-    def layer(make: Inputs) -> Call:
+    def layer(form: str, make: Inputs) -> Call:
         comm = make.expert_communicator(tokens, model)
         count = model.num_experts // comm.world_size
-        experts = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
-        tensors = make.normal(tokens, hidden), *experts, *make.routing(tokens, model)
-        return partial(expert_parallel_moe, *tensors, comm, algorithm="fused")
+        experts: Any = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
+        if form != "floats":
+            experts = [quantize_weight(w, format=form) for w in experts]
+        arguments: Any = make.normal(tokens, hidden), *experts, *make.routing(tokens, model), comm
+        return partial(expert_parallel_moe, *arguments, algorithm="fused", act_bits=16)
 
     # An expert's rows, if eight ranks bring as many tokens.
     rows = 8 * tokens * model.top_k // model.num_experts
-    yield Workload("expert_parallel_moe", model, "fused", layer, rows)
+    for form in ("floats", "mxfp4"):
+        yield Workload("expert_parallel_moe", model, f"fused-{form}", partial(layer, form), rows)

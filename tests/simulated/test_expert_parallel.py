@@ -14,6 +14,7 @@ from fusedops.moe.parallel.kernels import fused
 from fusedops.moe.parallel.kernels import layer as launcher
 from fusedops.moe.parallel.kernels.tasks import wait_for_tasks
 from fusedops.moe.parallel.link import ExpertLink
+from tests.gemm.weights import random_weight
 from tests.moe.parallel.support import Layer, communicator
 from tests.simulated.support import assert_passes_on
 
@@ -84,6 +85,23 @@ def test_every_tile_equals_fused_moe(dtype):
     # The ranks choose tiles of 128, 16, 32 and 64 rows.
     layer = Layer.draw(comms[0], [150, 2, 15, 30], width=144)
     run_and_check(comms, [layer])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["uint4-act-order", "fp8-block"])
+def test_weight_only_experts_equal_fused_moe(kind):
+    comms = connected(2, hidden=256)
+    layer = Layer.draw(comms[0], [8, 5], width=128)
+    whole = [random_weight(kind, *w.shape)[0] for w in (layer.w_gate_up, layer.w_down)]
+    expected = fo.fused_moe(layer.x, *whole, layer.weights, layer.ids, act_bits=16)
+    arguments, results = [layer.arguments(rank) for rank in range(2)], []
+    for rank, each in enumerate(arguments):
+        each[1:3] = (w.shard(0, rank, 2) for w in whole)
+    with gpusim.interleaved(seed=0), gpusim.concurrent_streams():
+        for comm, each in zip(comms, arguments, strict=True):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                results.append(fo.expert_parallel_moe(*each, comm, algorithm="fused", act_bits=16))
+    assert torch.equal(torch.cat(results), expected)
 
 
 @pytest.mark.slow

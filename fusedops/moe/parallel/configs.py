@@ -18,12 +18,7 @@ PULL_COLUMNS = 1024
 
 def _rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
     """`fused_moe`'s tile. Tasks are drawn one by one, so no loop over tiles can be flattened."""
-    config = grouped_config.rule(m, n, k, itemsize, facts)
-    buffers = config.num_stages - facts.uses_mma_sync
-    shared_bytes = buffers * (config.block_m + config.block_n) * config.block_k * itemsize
-    # A second program on an SM loads while the first waits, or stores its tile.
-    fits_twice = config.num_warps <= 4 and 2 * shared_bytes < facts.shared_bytes
-    return replace(config, persistent=False, programs_per_sm=1 + fits_twice)
+    return replace(grouped_config.rule(m, n, k, itemsize, facts), persistent=False)
 
 
 def _alternatives(
@@ -36,6 +31,14 @@ def _alternatives(
 
 
 expert_parallel_config = Tunable("expert_parallel", _rule, _alternatives)
+
+
+def programs_per_sm(config: GroupedConfig) -> int:
+    """A second program on an SM loads while the first waits, or stores its tile.
+
+    Where it doesn't fit, it starts last and finds no task.
+    """
+    return 2 if config.num_warps <= 4 else 1
 
 
 def token_tile(hidden: int, num_warps: int) -> tuple[int, int]:

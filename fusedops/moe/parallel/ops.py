@@ -1,10 +1,11 @@
 """The MoE layer with its experts spread over ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from fusedops.gemm.tensors import QuantizedWeight
+from fusedops.gemm.tensors import QuantizedWeight, unwrap_weight
 from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.layer_ops import act_bits_for, check_layer_shapes, projection_flops
@@ -49,9 +50,10 @@ def expert_parallel_moe(
         w_down: [E / W, H, I].
         weights: [T, k].
         ids: [T, k], among all E experts. An id outside [0, E) skips its slot.
-        algorithm: ``"fused"`` is one kernel after the sort, with no host sync, for inference with
-            unquantized experts on one node. ``"all_to_all"`` is torch.distributed around
-            `fused_moe`, and has gradients. ``"auto"`` is the first wherever it can run.
+        algorithm: ``"fused"`` is one kernel after the sort, with no host sync, for inference on
+            one node. Quantized experts need 16-bit activations there, and a format other than
+            int4. ``"all_to_all"`` is torch.distributed around `fused_moe`, and has gradients.
+            ``"auto"`` is the first wherever it can run.
         activation, gate_up_bias, down_bias, interleaved: as in `fused_moe`, for this rank's
             experts.
         act_bits: as in `fused_moe`. None is what quantized experts were made for.
@@ -64,17 +66,32 @@ def expert_parallel_moe(
     check_choice("algorithm", algorithm, ALGORITHMS)
     check_choice("act_bits", act_bits, (4, 8, 16, None))
     x, call = autocast(x), MoeCall(weights, gate_up_bias, down_bias, ids, activation, interleaved)
-    if isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
-        if algorithm == "fused":
-            raise ValueError("algorithm is 'fused', which takes no quantized experts")
+    exchange = Exchange(comm._order, comm._name, algorithm)
+    is_training = reference.needs_grad(x, w_gate_up, w_down, weights, gate_up_bias, down_bias)
+    # The ops refuse gradients, and name the argument that needs one.
+    is_op = algorithm == "fused" or not is_training
+    if isinstance(w_gate_up, QuantizedWeight) and isinstance(w_down, QuantizedWeight):
+        if _is_weight_only(w_gate_up, act_bits) and _is_weight_only(w_down, act_bits):
+            if is_op:
+                packed = unwrap_weight(w_gate_up), unwrap_weight(w_down)
+                return _expert_parallel_moe_weight_only(x, *packed, call, exchange)
+        elif algorithm == "fused":
+            raise ValueError(
+                "algorithm is 'fused', which takes quantized experts only with act_bits=16, and "
+                "none in the int4 format"
+            )
+    elif isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
+        raise TypeError("one of w_gate_up and w_down is quantized, expected both or neither")
     else:
         w_gate_up, w_down = autocast(w_gate_up), autocast(w_down)
-        is_training = reference.needs_grad(x, w_gate_up, w_down, weights, gate_up_bias, down_bias)
-        # The op refuses gradients, and names the argument that needs one.
-        if algorithm == "fused" or not is_training:
-            exchange = Exchange(comm._order, comm._name, algorithm)
+        if is_op:
             return _expert_parallel_moe(x, w_gate_up, w_down, call, exchange)
     return _eager_all_to_all(x, w_gate_up, w_down, call, comm._name, act_bits)
+
+
+def _is_weight_only(weight: QuantizedWeight, act_bits: int | None) -> bool:
+    """Whether the GEMM reads its input as it is. int4 rotates it first, even in 16 bits."""
+    return act_bits_for(weight, act_bits) == 16 and weight.format != "int4"
 
 
 @compat.never_traced
@@ -88,12 +105,8 @@ def _eager_all_to_all(
     link = ExpertLink.named(name)
     arguments = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, **call._asdict()}
     types = OPS["_expert_parallel_moe"].signature.types
-    if isinstance(w_gate_up, QuantizedWeight) != isinstance(w_down, QuantizedWeight):
-        raise TypeError("one of w_gate_up and w_down is quantized, expected both or neither")
     for argument, value in arguments.items():
-        if isinstance(value, QuantizedWeight):
-            act_bits_for(value, act_bits)
-        else:
+        if not isinstance(value, QuantizedWeight):
             check_types({argument: types[argument]}, [value])
         if getattr(value, "device", link.device) != link.device:
             raise ValueError(f"{argument} is on {value.device}, expected comm's {link.device}")
@@ -114,28 +127,44 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, link: Ex
     check_range("each rank's number of experts", w_down.shape[0], 1, MAX_EXPERTS // link.ranks.size)
 
 
-def _check(x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, exchange: Exchange) -> None:
+def _check(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, exchange: Exchange) -> None:
     link = exchange.link
     _check_layer(x, w_gate_up, w_down, call, link)
     if exchange.algorithm == "fused" and link.regions is None:
         raise ValueError(f"algorithm is 'fused', which can't run: {link.obstacle}")
 
 
-_expert_parallel_moe = register(
-    Op(
-        "_expert_parallel_moe",
-        reference.expert_parallel_moe,
-        [
-            Implementation(
-                "fusedops.moe.parallel.kernels.layer:expert_parallel_moe",
-                lambda facts, x, w_gate_up, w_down, call, exchange: exchange.is_fused,
-            ),
-            Implementation("fusedops.moe.parallel.reference:expert_parallel_moe"),
-        ],
-        fake=lambda x, w_gate_up, w_down, call, exchange: x.new_empty(x.shape),
-        check=_check,
-        # Of this rank's slots, wherever they run.
-        flops=lambda x, w_gate_up, w_down, call, exchange: 3 * projection_flops(w_down, call),
-        is_stateless=False,
+def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, exchange: Exchange) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _flops(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, exchange: Exchange) -> int:
+    """Of this rank's slots, wherever they run."""
+    return 3 * projection_flops(w_down, call)
+
+
+def _register(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op that runs the fused kernel, or else its reference around other kernels."""
+    return register(
+        Op(
+            name,
+            function,
+            [
+                Implementation(
+                    "fusedops.moe.parallel.kernels.layer:expert_parallel_moe",
+                    lambda facts, x, w_gate_up, w_down, call, exchange: exchange.is_fused,
+                ),
+                Implementation(f"{function.__module__}:{function.__name__}"),
+            ],
+            fake=_fake,
+            check=_check,
+            flops=_flops,
+            is_stateless=False,
+        )
     )
+
+
+_expert_parallel_moe = _register("_expert_parallel_moe", reference.expert_parallel_moe)
+_expert_parallel_moe_weight_only = _register(
+    "_expert_parallel_moe_weight_only", reference.expert_parallel_moe_weight_only
 )

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedops.comm.ranks import RankFailure
+from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.tensors import QuantizedWeight, wrap_weight
 from fusedops.moe import reference
 from fusedops.moe.call import MoeCall, SortedSlots
 from fusedops.moe.configs import MAX_EXPERTS
@@ -42,6 +44,14 @@ def expert_parallel_moe(
 ) -> Tensor:
     with torch.no_grad():
         return all_to_all_moe(x, w_gate_up, w_down, call, exchange.link, None)
+
+
+def expert_parallel_moe_weight_only(
+    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, exchange: Exchange
+) -> Tensor:
+    gate_up, down = (wrap_weight(QuantizedWeight, w) for w in (w_gate_up, w_down))
+    with torch.no_grad():
+        return all_to_all_moe(x, gate_up, down, call, exchange.link, 16)
 
 
 def all_to_all_moe(

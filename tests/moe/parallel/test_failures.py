@@ -64,7 +64,7 @@ def one_stops(rank, size, algorithm, dies):
 @pytest.mark.parametrize(
     ("backend", "algorithm", "size", "dies"),
     [
-        pytest.param("triton", "fused", 2, False, marks=needs_triton),
+        pytest.param("triton", "fused", 2, False, marks=[needs_triton, pytest.mark.slow]),
         pytest.param("triton", "fused", 3, True, marks=[needs_triton, pytest.mark.slow]),
         ("reference", "all_to_all", 3, False),
         ("reference", "all_to_all", 3, True),
@@ -139,6 +139,7 @@ def on_two_nodes(rank, size):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_across_nodes_auto_uses_all_to_all_and_says_so_once():
     run_ranks(on_two_nodes, 2, backend="triton")
 
@@ -195,10 +196,10 @@ def test_bad_input_is_refused_before_anything_is_sent(trains, change, error, mes
         fo.expert_parallel_moe(**arguments)
 
 
-def test_fused_refuses_quantized_experts_and_a_closed_communicator():
+def test_fused_refuses_quantized_activations_and_a_closed_communicator():
     with communicator() as comm:
         quantized = {name: fo.quantize_weight(w) for name, w in experts(2).items()}
-        with pytest.raises(ValueError, match="'fused', which takes no quantized experts"):
+        with pytest.raises(ValueError, match="'fused', which takes quantized experts only with"):
             fo.expert_parallel_moe(**tokens(2), **quantized, comm=comm, algorithm="fused")
     with pytest.raises(ValueError, match="comm is closed"):
         call_and_check(comm, [1])

@@ -8,12 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedops as fo
+from fusedops.runtime.backends import runs_kernels
 from tests.moe.parallel.support import (
     MAX_TOKENS,
     Layer,
     call_and_check,
     communicator,
-    every_backend,
 )
 from tests.moe.test_experts import plain_moe
 from tests.ranks import run_ranks
@@ -38,7 +38,7 @@ def hard_batches(rank, size):
 
 
 @needs_triton
-@pytest.mark.parametrize("size", [slow(2), 3, slow(4)])
+@pytest.mark.parametrize("size", [2, slow(3), slow(4)])
 def test_uneven_counts_an_empty_rank_one_expert_and_a_late_rank(size):
     run_ranks(hard_batches, size, backend="triton")
 
@@ -64,7 +64,7 @@ def test_50_rounds_in_a_row(size, algorithms):
     run_ranks(many_rounds, size, algorithms, backend="triton")
 
 
-@pytest.mark.parametrize("size", [slow(2), 3, slow(4)])
+@pytest.mark.parametrize("size", [2, slow(3), slow(4)])
 def test_50_rounds_of_all_to_all(size):
     run_ranks(many_rounds, size, ["all_to_all"])
 
@@ -81,8 +81,11 @@ def options_and_strides(rank, size, dtype):
         layer.check(y, rank, **options)
 
 
-@every_backend
-@pytest.mark.parametrize("dtype", [torch.float16, slow(torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("reference", torch.float16), slow("triton", torch.float16), slow("triton", torch.float32)],
+    ids=str,
+)
 def test_biases_activations_and_strides(backend, dtype):
     run_ranks(options_and_strides, 2, dtype, backend=backend)
 
@@ -165,14 +168,29 @@ def test_a_rank_serves_gradients_that_only_its_peers_need():
     run_ranks(uneven_needs, 2)
 
 
-def quantized_compiled_and_autocast(rank, size):
-    comm = communicator(torch.bfloat16, hidden=128)
-    layer = Layer.draw(comm, [6, 3], width=128)
-    x, *experts, weights, ids = layer.arguments(rank)
-    whole = [fo.quantize_weight(w, format="nvfp4") for w in (layer.w_gate_up, layer.w_down)]
-    own = [w.shard(0, rank, size) for w in whole]
-    y = fo.expert_parallel_moe(x, *own, weights, ids, comm, act_bits=16)
-    torch.testing.assert_close(y, fo.fused_moe(x, *whole, weights, ids, act_bits=16))
+def quantized(rank, size, formats):
+    comm = communicator(torch.bfloat16, hidden=160)
+    layer = Layer.draw(comm, [6, 20], width=48)
+    x, _, _, weights, ids = layer.arguments(rank)
+    for name, act_bits in formats:
+        whole = [fo.quantize_weight(w, format=name) for w in (layer.w_gate_up, layer.w_down)]
+        own = [w.shard(0, rank, size) for w in whole]
+        rounds = comm._link.rounds[0].item()
+        y = fo.expert_parallel_moe(x, *own, weights, ids, comm, act_bits=act_bits)
+        assert torch.equal(y, fo.fused_moe(x, *whole, weights, ids, act_bits=act_bits))
+        can_fuse = act_bits == 16 and name != "int4" and runs_kernels(x.device)
+        assert comm._link.rounds[0] == rounds + can_fuse
+
+
+@pytest.mark.parametrize("backend", ["reference", slow("triton")])
+def test_quantized_experts_take_the_kernel_where_their_input_stays_as_it_is(backend):
+    formats = [("nvfp4", 16), ("fp8", 16), ("mxfp4", 16), ("fp8", 8), ("int4", 16), ("int4", 4)]
+    run_ranks(quantized, 2, formats, backend=backend)
+
+
+def compiled_and_autocast(rank, size):
+    comm = communicator(torch.bfloat16)
+    x, *experts, weights, ids = Layer.draw(comm, [6, 3]).arguments(rank)
 
     def step(x):
         return 2 * fo.expert_parallel_moe(x, *experts, weights, ids, comm)
@@ -189,8 +207,9 @@ def quantized_compiled_and_autocast(rank, size):
     torch.testing.assert_close(compiled, eager, rtol=0, atol=0)
 
 
-def test_quantized_experts_torch_compile_and_autocast():
-    run_ranks(quantized_compiled_and_autocast, 2)
+@pytest.mark.slow
+def test_torch_compile_and_autocast():
+    run_ranks(compiled_and_autocast, 2)
 
 
 def traffic(rank, size):
@@ -207,12 +226,14 @@ def traffic(rank, size):
     # Each expert's rows from all ranks fit in one tile.
     assert total.loaded["w_gate_up"] == layer.w_gate_up.nbytes // size
     assert total.loaded["w_down"] == layer.w_down.nbytes // size
-    return moved / (2 * is_visitor.sum().item() * layer.x[0].nbytes)
+    return moved, is_visitor.sum().item()
 
 
 @needs_triton
 def test_a_remote_slot_moves_one_row_each_way_and_weights_are_read_once():
-    assert all(1 <= ratio <= 1.02 for ratio in run_ranks(traffic, 3, backend="triton"))
+    moved, remote_slots = map(sum, zip(*run_ranks(traffic, 3, backend="triton"), strict=True))
+    # Between each two ranks go three offsets and two flags, whose atomics count both ways.
+    assert moved == remote_slots * (2 * 512 + 4) + 3 * 2 * (3 * 4 + 2 * 2 * 8)
 
 
 def test_peer_memory_is_k_plus_one_rows_per_token_whatever_the_experts():

@@ -74,16 +74,16 @@ class Peers(NamedTuple):
 
 @triton.jit
 def down_tile(
-    place: Place, scratch: Scratch, w: tl.tuple, bias: tl.tuple | None, results: tl.tuple,
-    spec: Spec,
+    place: Place, hidden: tl.tuple, w: tl.tuple, bias: tl.tuple | None, origin_of_row: tl.tensor,
+    results: tl.tuple, spec: Spec,
 ) -> None:
     """A tile of the down GEMM, whose epilogue stores each row in its source's memory."""
     expert, first_row, end_row, first = place
     rows, columns = first_row + tl.arange(0, spec.BLOCK_M), first + tl.arange(0, spec.BLOCK_N)
     tile = Tile(expert, first_row, rows, rows < end_row, first, columns, columns < spec.N)
     # TMA could not read what other programs stored without a proxy fence.
-    acc = gemm_tile((scratch.hidden, spec.K), w, bias, tile, spec, X_BY_TMA=False)
-    origins = tl.load(scratch.origin_of_row + rows, tile.row_mask, other=0)  # [BLOCK_M]
+    acc = gemm_tile(hidden, w, bias, tile, spec, X_BY_TMA=False)
+    origins = tl.load(origin_of_row + rows, tile.row_mask, other=0)  # [BLOCK_M]
     targets = peer_pointers(results, origins % RANKS) + (origins // RANKS).to(tl.int64) * spec.N
     mask = tile.row_mask[:, None] & tile.column_mask[None, :]
     tl.store(targets[:, None] + columns[None, :], acc, mask)  # [BLOCK_M, BLOCK_N]
@@ -99,13 +99,15 @@ def fill_with_nan(y: tl.tensor, num_tokens: tl.tensor, sizes: Sizes) -> None:
 
 @triton.jit(do_not_specialize=["max_tokens", "num_counters", *Call._fields])
 def expert_parallel_kernel(
-    x: tl.tuple, w_gate_up: tl.tuple, gate_up_bias: tl.tuple | None, w_down: tl.tuple,
-    down_bias: tl.tuple | None, routing_weights: tl.tuple, slots: SortedSlots, y: tl.tensor,
+    x: tl.tuple, pulled: tl.tuple, w_gate_up: tl.tuple, gate_up_bias: tl.tuple | None,
+    hidden: tl.tuple, w_down: tl.tuple, down_bias: tl.tuple | None, routing_weights: tl.tuple,
+    slots: SortedSlots, y: tl.tensor,
     peers: Peers, own: Own, scratch: Scratch, signals: Signals, counters: tl.tensor,
     pull: Spec, gate_up: Spec, down: Spec, gating: Gating, sizes: Sizes,
     max_tokens: tl.tensor, num_counters: tl.tensor,
     rank: tl.tensor, num_rows: tl.tensor, signature: tl.tensor, max_polls: tl.tensor,
 ) -> None:
+    """`pulled` and `hidden` are those of `scratch`, in the form that each GEMM takes its input."""
     call, round = Call(rank, num_rows, signature, max_polls), tl.load(signals.rounds) + 1
     table_start = offsets_of_round(round)
     num_token_tiles = count_token_tiles(num_rows, sizes)
@@ -148,9 +150,8 @@ def expert_parallel_kernel(
         counter, task = tile_counter(counters, place, gate_up), NO_TASK
         if wait_for_tasks(counter, pull.NUM_PID_N, signals, call):
             gate_up_tile(
-                place, load_slots(scratch.token_of_row, place, gate_up),
-                (scratch.pulled, sizes.HIDDEN), gate_up_source, gate_up_bias, (scratch.hidden,),
-                gate_up, gating,
+                place, load_slots(scratch.token_of_row, place, gate_up), pulled, gate_up_source,
+                gate_up_bias, (scratch.hidden,), gate_up, gating,
             )
             count_task(counter)
             task = draw_task(counters)
@@ -162,7 +163,9 @@ def expert_parallel_kernel(
         place = find_tile(schedule, task - start, down)
         counter, task = tile_counter(counters, place, down), NO_TASK
         if wait_for_tasks(counter, pull.NUM_PID_N + gate_up.NUM_PID_N, signals, call):
-            down_tile(place, scratch, down_source, down_bias, peers.results, down)
+            down_tile(
+                place, hidden, down_source, down_bias, scratch.origin_of_row, peers.results, down
+            )
             num_done += 1
             task = draw_task(counters)
     # Drawing the next number counts too, so that a rank whose experts got no rows also signals.

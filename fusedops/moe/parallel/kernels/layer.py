@@ -5,13 +5,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.comm.kernels.barrier import Call, Signals
+from fusedops.gemm.formats import PackedWeight
 from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import GroupedConfig, choose_block_m
 from fusedops.moe.kernels.gate_up import Gating
-from fusedops.moe.kernels.operands import float_operands
+from fusedops.moe.kernels.operands import Operands, float_operands, quantized_operands
 from fusedops.moe.kernels.sort import sort_slots
 from fusedops.moe.parallel.call import Exchange, layer_signature
-from fusedops.moe.parallel.configs import PULL_COLUMNS, expert_parallel_config, token_tile
+from fusedops.moe.parallel.configs import (
+    PULL_COLUMNS,
+    expert_parallel_config,
+    programs_per_sm,
+    token_tile,
+)
 from fusedops.moe.parallel.kernels.dispatch import Own, Scratch, Sizes
 from fusedops.moe.parallel.kernels.fused import Peers, expert_parallel_kernel
 from fusedops.moe.parallel.link import NUM_LAUNCH_COUNTERS, ExpertLink
@@ -19,15 +25,17 @@ from fusedops.runtime.arguments import as_matrix, constants, strided, strided_or
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
 
+Experts = Tensor | PackedWeight
+
 
 def expert_parallel_moe(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, exchange: Exchange
+    x: Tensor, w_gate_up: Experts, w_down: Experts, call: MoeCall, exchange: Exchange
 ) -> Tensor:
     return launch_fused(x, w_gate_up, w_down, call, exchange.link)
 
 
 def launch_fused(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, link: ExpertLink
+    x: Tensor, w_gate_up: Experts, w_down: Experts, call: MoeCall, link: ExpertLink
 ) -> Tensor:
     if link.host_failure:
         return x.new_full(x.shape, torch.nan)
@@ -45,11 +53,8 @@ def launch_fused(
     )
     # For the tiles, it takes the other ranks to bring as many tokens as this one.
     block_m = choose_block_m(call.ids.numel(), num_own, world_size * len(x))
-    gate_up = float_operands(
-        scratch.pulled, w_gate_up, block_m, expert_parallel_config, is_gathered=True,
-        has_halves=not call.interleaved,
-    )
-    down = float_operands(scratch.hidden, w_down, block_m, expert_parallel_config, is_gathered=True)
+    gate_up = _operands(scratch.pulled, w_gate_up, block_m, has_halves=not call.interleaved)
+    down = _operands(scratch.hidden, w_down, block_m, has_halves=False)
     config = gate_up.config
     pull = gate_up.spec._replace(
         BLOCK_N=tl.constexpr(PULL_COLUMNS), NUM_PID_N=tl.constexpr(ceil_div(hidden, PULL_COLUMNS))
@@ -61,8 +66,8 @@ def launch_fused(
     y = x.new_empty(x.shape)
     launch(
         expert_parallel_kernel, (_count_programs(x, config, link),),
-        as_matrix(x), gate_up.w, strided_or_none(call.gate_up_bias), down.w,
-        strided_or_none(call.down_bias), strided(call.weights), slots, y,
+        as_matrix(x), gate_up.x, gate_up.w, strided_or_none(call.gate_up_bias),
+        down.x, down.w, strided_or_none(call.down_bias), strided(call.weights), slots, y,
         Peers(*buffers), Own(*(each[rank] for each in buffers)), scratch,
         Signals(flags, flags[rank], link.rounds, link.failure), link.counters,
         pull, gate_up.spec, down.spec, gating, _sizes(config, link),
@@ -73,9 +78,17 @@ def launch_fused(
     return y
 
 
+def _operands(x: Tensor, w: Experts, block_m: int, has_halves: bool) -> Operands:
+    if isinstance(w, Tensor):
+        return float_operands(
+            x, w, block_m, expert_parallel_config, is_gathered=True, has_halves=has_halves
+        )
+    return quantized_operands(x, w, 16, block_m, fuses_quantizer=False)
+
+
 def _count_programs(x: Tensor, config: GroupedConfig, link: ExpertLink) -> int:
     # The interpreter runs programs one after another, so there the first takes every task.
-    resident = 2 if x.is_cpu else device_facts(x).num_sms * config.programs_per_sm
+    resident = 2 if x.is_cpu else device_facts(x).num_sms * programs_per_sm(config)
     return min(resident, link.max_programs)
 
 
