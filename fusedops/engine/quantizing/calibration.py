@@ -117,10 +117,9 @@ def _trace(layer: DecoderLayer, stream: ResidualStream, cache: LayerCache) -> di
         return mlp.down_proj(gated[-1])
 
     gated: list[Tensor] = []
-    parts = watched("qkv", attention.qkv_proj), watched("o", attention.o_proj)
-    _with_parts(layer, *parts, watched("mlp", mlp if isinstance(mlp, Moe) else dense_mlp))(
-        [stream], cache
-    )
+    qkv_proj, o_proj = watched("qkv", attention.qkv_proj), watched("o", attention.o_proj)
+    block = watched("mlp", mlp if isinstance(mlp, Moe) else dense_mlp)
+    _with_parts(layer, qkv_proj, o_proj, block)([stream], cache)
     if gated:
         seen["down"] = seen["mlp"]._replace(x=torch.cat(gated))
     return seen
