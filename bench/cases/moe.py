@@ -91,6 +91,11 @@ def _quantized_layer(model: ModelShape, tokens: int) -> Case:
         experts = fusedops.quantize_weight(w_gate_up), fusedops.quantize_weight(w_down)
         return partial(fusedops.fused_moe, x, *experts, weights, ids, act_bits=8)
 
+    def mxfp4(inputs: Sequence[Tensor]) -> Call:
+        x, *matrices, weights, ids = inputs
+        gate_up, down = (fusedops.quantize_weight(w, format="mxfp4") for w in matrices)
+        return partial(fusedops.fused_moe, x, gate_up, down, weights, ids, act_bits=16)
+
     floats = _layer(model, tokens, train=False)
     return dataclasses.replace(
         floats,
@@ -98,6 +103,7 @@ def _quantized_layer(model: ModelShape, tokens: int) -> Case:
         ours=w4a8,
         peers={
             f"{OURS}, bf16": floats.ours,
+            f"{OURS}, mxfp4 weight-only": mxfp4,
             "torch._grouped_mm": floats.peers["torch._grouped_mm"],
         },
         nbytes=floats.nbytes * 33 // 128,

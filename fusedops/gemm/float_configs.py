@@ -72,7 +72,7 @@ def unsplit_config(
         # Bound by reading the weights: narrow tiles spread them over many SMs.
         tile = (m, 64, 256 if m <= 32 and w_bits == 4 else 128, 4, 4)
     elif loop == FP8_MMA:
-        # Several programs fit on an SM, so that one multiplies while another adds up in fp32.
+        # Two programs fit on an SM, so that one multiplies while the other adds up in fp32.
         tile = (128, 64, 128, 4, 3) if facts.has_wgmma else (128, 128, 128, 8, 3)
     else:
         # Decoding is paid once per weight tile, so a tile grows along M as far as registers allow.

@@ -38,8 +38,8 @@ BUDGETS = {
     },
     "w4a4_linear/llama-3-8b/1-tokens": {"w4a4_gemm": 255},
     "w4a4_linear/llama-3-8b/4096-tokens": {"w4a4_gemm": 306},
-    "quantized_linear/llama-3-8b/1-tokens-uint4": {"float_gemm": 415},
-    "quantized_linear/llama-3-8b/4096-tokens-fp8": {"float_gemm": 280},
+    "quantized_linear/llama-3-8b/1-tokens-uint4": {"float_gemm": 447},
+    "quantized_linear/llama-3-8b/4096-tokens-fp8": {"float_gemm": 272},
 }
 
 

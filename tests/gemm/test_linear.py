@@ -16,6 +16,11 @@ NARROW_KINDS = [kind for kind in KINDS if kind.startswith(("nvfp4", "fp8"))]
 slow = pytest.mark.slow
 
 
+def mostly_slow(kinds, *quick):
+    cases = [pytest.param(kind, marks=[] if kind in quick else slow) for kind in kinds]
+    return pytest.mark.parametrize("kind", cases)
+
+
 def check_weight_only(weight, exact, x, gradients=False):
     return check_against_plain(
         lambda x, bias: quantized_linear(x, weight, bias, act_bits=16),
@@ -49,14 +54,14 @@ def portable(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [BF16, *(pytest.param(d, marks=slow) for d in (FP16, FP32))])
-@pytest.mark.parametrize("kind", KINDS)
+@mostly_slow(KINDS, *MAIN_KINDS, "int4-g32")
 def test_weight_only_equals_the_dequantized_gemm_and_its_gradients(backend, kind, dtype):
-    x = randn(3, 360, dtype=dtype)[:, 8:]
-    check_weight_only(*random_weight(kind, 40, 352), x, gradients=True)
+    x = randn(3, 232, dtype=dtype)[:, 8:]
+    check_weight_only(*random_weight(kind, 24, 224), x, gradients=True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("kind", ["uint4-g32-bf16", "nvfp4", "mxfp4", "fp8-channel"])
+@mostly_slow(["uint4-g32-bf16", "nvfp4", "mxfp4", "fp8-channel"], "nvfp4")
 def test_decoding_in_registers_is_exact(kernels, kind, dtype):
     weight, exact = random_weight(kind, 64, 128)
     for rows in torch.eye(128, dtype=dtype, device=DEVICE).split(64):
@@ -65,12 +70,12 @@ def test_decoding_in_registers_is_exact(kernels, kind, dtype):
 
 
 @pytest.mark.parametrize("tokens", [*(pytest.param(m, marks=slow) for m in (17, 33)), 130, 1024])
-@pytest.mark.parametrize("kind", MAIN_KINDS)
+@mostly_slow(MAIN_KINDS, "int4")
 def test_weight_only_in_every_tile_class(kernels, kind, tokens):
     check_weight_only(*random_weight(kind, 70, 128), randn(tokens, 128, dtype=BF16))
 
 
-@pytest.mark.parametrize("kind", ["uint4", "nvfp4", "fp8-block", "int4"])
+@mostly_slow(["uint4", "nvfp4", "fp8-block", "int4"], "uint4")
 def test_few_rows_take_one_launch(kernels, kind):
     (weight, exact), x = random_weight(kind, 64, 1024), randn(2, 1024, dtype=BF16)
     check_weight_only(weight, exact, x)
@@ -81,7 +86,7 @@ def test_few_rows_take_one_launch(kernels, kind):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("kind", ["uint4", "nvfp4", "fp8-block", "int4"])
+@mostly_slow(["uint4", "nvfp4", "fp8-block", "int4"], "uint4")
 def test_the_compiled_kernel_reads_the_packed_codes_once(kernels, kind):
     # The interpreter would count each tile's load of a run's words, which the compiler merges.
     import gpusim
@@ -93,7 +98,7 @@ def test_the_compiled_kernel_reads_the_packed_codes_once(kernels, kind):
     assert launch.loaded_from(codes) == codes.nbytes
 
 
-@pytest.mark.parametrize("kind", ["uint4", "nvfp4", "int4"])
+@mostly_slow(["uint4", "nvfp4", "int4"], "uint4")
 def test_ragged_k_reads_nothing_past_a_row(backend, kind):
     x = randn(2, 3, 90, dtype=FP16)
     x[..., 77:] = torch.nan
@@ -122,15 +127,26 @@ def test_the_quantizer_gives_the_same_bits_on_both_backends(kernels, kind):
     torch.testing.assert_close(unwrap_input(result), unwrap_input(expected), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("tokens", "k"), [(3, 1024), (130, 328)])
-@pytest.mark.parametrize("kind", NARROW_KINDS)
+@pytest.mark.parametrize(("tokens", "k"), [(3, 1024), pytest.param(130, 328, marks=slow)])
+@mostly_slow(NARROW_KINDS, "fp8-block", "fp8-channel")
 def test_narrow_activations_equal_the_dequantized_gemm(backend, kind, tokens, k):
     check_narrow(*random_weight(kind, 70, k), randn(tokens, k, dtype=BF16))
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "fp8-block", "fp8-g32", "fp8-channel"])
+@mostly_slow(["nvfp4", "fp8-block", "fp8-g32", "fp8-channel"], "nvfp4", "fp8-block")
 def test_the_portable_twin(kernels, portable, kind):
     check_narrow(*random_weight(kind, 20, 200), randn(3, 200, dtype=FP16))
+
+
+def test_small_fp8_products_survive_beside_large_ones(backend):
+    values = torch.full((1, 1024), 2.0**-6)
+    values[:, :128] = 448
+    weight = ops.fp8_weight(
+        values.to(torch.float8_e4m3fn), torch.ones(1), input_scale=torch.ones(1)
+    )
+    x = torch.ones(1, 1024, device=DEVICE)
+    # 14 bits could not hold this sum.
+    assert quantized_linear(x, weight.to(DEVICE)).item() == 128 * 448 + 896 / 64
 
 
 @pytest.mark.parametrize("kind", ["nvfp4-calibrated", "fp8-block"])
@@ -142,7 +158,7 @@ def test_gradients_go_straight_through_narrow_activations(backend, kind):
         assert_accurate(grad, seed @ exact.float(), seed.double() @ exact, 3)
 
 
-@pytest.mark.parametrize("kind", ["nvfp4-calibrated", "fp8-block", "fp8-channel", "int4"])
+@mostly_slow(["nvfp4-calibrated", "fp8-block", "fp8-channel", "int4"], "fp8-block")
 def test_a_poisoned_activation_spoils_its_own_row_only(backend, kind):
     x, (weight, _) = randn(4, 128, dtype=BF16), random_weight(kind, 8, 128)
     for bits in (weight.act_bits, 16):

@@ -35,7 +35,7 @@ def tensor_opcodes(binary):
     return {opcode for opcode in binary.instructions if "MMA" in opcode}
 
 
-@pytest.mark.parametrize("recipe", APEX4)
+@pytest.mark.parametrize("recipe", ["uniform", pytest.param("mixed", marks=slow)])
 @pytest.mark.parametrize(
     "arch", ["sm_86", *(pytest.param(a, marks=slow) for a in ("sm_80", "sm_89"))]
 )
@@ -65,10 +65,19 @@ def test_nvfp4_compiles_to_the_block_scaled_instruction(arch, tokens, opcode):
     assert not [op for op in binary.main_loop if op.startswith("LDG.E.128")]
 
 
+@slow
 def test_a_rewrite_that_matches_nothing_is_an_error(monkeypatch):
     monkeypatch.setattr("fusedops.gemm.kernels.s4._S8_TO_S4", ("m16n8k33", ""))
     with pytest.raises(RuntimeError, match="couldn't rewrite m16n8k33 in the PTX of w4a4_s4"):
         compiled("sm_86", 4096, **APEX4["mixed"])
+
+
+@slow
+@pytest.mark.parametrize("group_size", [128, None])
+def test_fp8_sums_leave_the_tensor_cores_every_128_features(group_size):
+    loop = compiled("sm_90", 4096, format="fp8", group_size=group_size).main_loop
+    assert loop["QGMMA.64x128x32.F32.E4M3.E4M3"] == 4
+    assert loop["FADD"] + loop["FFMA"] == 64  # a thread's share of the accumulator
 
 
 @pytest.mark.gpu
@@ -153,7 +162,7 @@ def test_sm_100s_kernel_is_compared_once_and_never_in_a_capture(blackwell):
     assert blackwell.loops == [FP4_MMA, PORTABLE, FP4_MMA, FP4_MMA]
 
 
-@pytest.mark.parametrize("error", [0.01, torch.nan])
+@pytest.mark.parametrize("error", [0.01, pytest.param(torch.nan, marks=slow)])
 def test_a_wrong_kernel_is_found_even_by_a_warm_up_on_zeros(blackwell, error):
     x, (weight, _) = randn(2, 128), random_weight("nvfp4", 8, 128)
     blackwell.error = error

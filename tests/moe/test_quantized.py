@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+import fusedops
 from fusedops import fused_moe
-from tests.gemm.weights import random_weight
+from fusedops.gemm.tensors import unwrap_weight, wrap_weight
+from tests.gemm.weights import MAIN_KINDS, random_weight
 from tests.moe.test_experts import plain_moe, random_ids
 from tests.support import check_against_plain, randn
 
 HIDDEN, WIDTH = 160, 48
+QUICK = {("uint4-act-order", 40), ("int4", 5)}
 
 
 def experts_in(kind):
@@ -16,8 +19,14 @@ def experts_in(kind):
     return zip(gate_up, down, strict=True)
 
 
-@pytest.mark.parametrize("kind", ["uint4-act-order", "nvfp4", "mxfp4", "fp8-block", "int4"])
-@pytest.mark.parametrize(("tokens", "interleaved"), [(5, False), (40, True)])
+@pytest.mark.parametrize(
+    ("kind", "tokens", "interleaved"),
+    [
+        pytest.param(kind, *form, marks=[] if (kind, form[0]) in QUICK else pytest.mark.slow)
+        for kind in MAIN_KINDS
+        for form in ((5, False), (40, True))
+    ],
+)
 def test_weight_only_experts_and_their_gradients(backend, kind, tokens, interleaved):
     (packed, exact), ids = experts_in(kind), random_ids(tokens, 4, 2)
 
@@ -34,3 +43,35 @@ def test_weight_only_experts_and_their_gradients(backend, kind, tokens, interlea
         randn(3, HIDDEN, dtype=torch.bfloat16),
         gradients=True,
     )
+
+
+@pytest.mark.parametrize("tokens", [5, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("nvfp4-calibrated", marks=pytest.mark.slow), "fp8-block"]
+)
+def test_experts_with_narrow_activations_equal_a_linear_layer_each(backend, kind, tokens):
+    (packed, _), ids = experts_in(kind), random_ids(tokens, 4, 2)
+    x, weights = randn(tokens, HIDDEN), randn(tokens, 2)
+    each = [[wrap_weight(type(w), unwrap_weight(w).expert(e)) for e in range(3)] for w in packed]
+    with fusedops.backend("reference"):
+        expected = plain_moe(x, *each, weights, ids, linear=fusedops.quantized_linear)
+    # The default is 4 bits, which to FP8 means its own 8.
+    errors = (fused_moe(x, *packed, weights, ids) - expected).abs().amax(1) / expected.abs().max()
+    # The last bit of an activation can tip one of its codes, which moves that token's row.
+    assert (errors > 1e-5).sum() <= 1
+    assert errors.max() < 0.1
+
+
+def test_backward_keeps_the_packed_experts_and_the_pre_activation():
+    (packed, _), ids = experts_in("nvfp4"), random_ids(4, 3, 2)
+    with fusedops.backend("reference"):
+        y = fused_moe(randn(4, HIDDEN).requires_grad_(), *packed, randn(4, 2), ids)
+    kept = sum(tensor.nbytes for tensor in y.grad_fn.saved_tensors if tensor is not None)
+    indices_and_weights = 256
+    assert kept <= sum(w.nbytes for w in packed) + 8 * 2 * WIDTH * 4 + indices_and_weights
+
+
+def test_bits_that_a_format_lacks_are_refused():
+    (packed, _), ids = experts_in("mxfp4"), random_ids(4, 3, 2)
+    with pytest.raises(ValueError, match="act_bits is 8, expected 16"):
+        fused_moe(randn(4, HIDDEN), *packed, randn(4, 2), ids, act_bits=8)

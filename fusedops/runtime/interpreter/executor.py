@@ -39,6 +39,8 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options:
     bound.apply_defaults()
     program = as_python(kernel.fn)
     launch = Launch(kernel.__name__)
+    # Its first call imports Gluon, which would keep the interpreter's `triton.language` for good.
+    mangle_type(0)
 
     def run_programs() -> None:
         BUILDER.extents = []
