@@ -61,6 +61,21 @@ class BackwardSpeedup(NamedTuple):
         return f"{figure:.2f}x {self.peer} in backward"
 
 
+class MemorySaving(NamedTuple):
+    """The peer's peak memory over ours."""
+
+    goal: float
+    peer: str
+
+    def reached_in(self, case: Comparison, cases: list[Comparison]) -> float | None:
+        peaks = {row["implementation"]: row.get("peak_bytes") for row in (case.ours, *case.peers)}
+        theirs, ours = peaks.get(self.peer), peaks[OURS]
+        return theirs / ours if theirs and ours else None
+
+    def describe(self, figure: float) -> str:
+        return f"{figure:.2f}x less memory than {self.peer}"
+
+
 def _seconds_of(implementation: str, case: Comparison) -> float | None:
     rows = (row for row in (case.ours, *case.peers) if row["implementation"] == implementation)
     return next((row["seconds"] for row in rows if row["status"] == "ok"), None)
@@ -70,7 +85,7 @@ class Target(NamedTuple):
     series: str  # a pattern for the names of its series, with * for any text
     sizes: tuple[int, ...]
     # Its `reached_in` is None if a row that it needs was not measured.
-    measure: ShareOfCeiling | Teraflops | Speedup | BackwardSpeedup
+    measure: ShareOfCeiling | Teraflops | Speedup | BackwardSpeedup | MemorySaving
 
 
 TARGETS = [
@@ -91,6 +106,8 @@ TARGETS = [
     Target("quantized_linear/fp8-*", (4096,), Speedup(0.9, "torch._scaled_mm")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1.0, "liger")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.4, "torch.compile")),
+    Target("training step/llama-3-8b/*", (8192,), Speedup(1.0, "liger")),
+    Target("training step/llama-3-8b/*", (8192,), MemorySaving(1.0, "liger")),
     Target("engine/llama-3-8b/decode, a token*", (1,), ShareOfCeiling(0.8)),
 ]
 COLUMNS = ("Case", "Size", "Target", "Measured", "Met")

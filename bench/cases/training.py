@@ -1,4 +1,4 @@
-"""Forward and backward of Qwen3-MoE layers on a packed batch: patched, unpatched, and Liger's."""
+"""Forward and backward of a model's layers on a packed batch: patched, unpatched, and Liger's."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ import fusedops
 from bench.case import Case, Settings
 from bench.cases.peers import need_gpu
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.shapes import QWEN3_30B_A3B, ModelShape
+from fusedops.devtools.shapes import LLAMA_3_8B, QWEN3_30B_A3B, ModelShape
 from fusedops.devtools.timing import Call
 
 _LAYERS = 2
@@ -27,6 +27,20 @@ def cases(settings: Settings) -> Iterator[Case]:
             {
                 "transformers": partial(_step, model, lambda _: None),
                 "liger": partial(_step, model, _apply_liger),
+            },
+            on_host=True,
+            is_compared=True,
+        )
+    (model,) = settings.models(LLAMA_3_8B)
+    for tokens in settings.sizes(8192):
+        yield Case(
+            f"training step/{model.name}/{_LAYERS}-layers-and-loss",
+            tokens,
+            partial(_labelled_batch, model, settings.trace.prompts(tokens)),
+            partial(_step_with_loss, model, partial(fusedops.patch, loss=True)),
+            {
+                "transformers": partial(_step_with_loss, model, lambda _: None),
+                "liger": partial(_step_with_loss, model, _apply_liger_to_llama),
             },
             on_host=True,
             is_compared=True,
@@ -80,3 +94,45 @@ def _apply_liger(model: Any) -> None:
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
 
     apply_liger_kernel_to_qwen3_moe(model=model, fused_linear_cross_entropy=False)
+
+
+def _labelled_batch(model: ModelShape, lengths: list[int], make: Inputs) -> dict[str, Any]:
+    positions = make.indices([p for length in lengths for p in range(length)]).long()[None]
+    ids = make.targets(positions.numel(), model.vocab)[None]
+    labels = ids.masked_fill(positions == 0, -100)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+
+
+def _step_with_loss(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Call:
+    """A Llama from its embedding to its loss, with no optimiser."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=shape.vocab, hidden_size=shape.hidden, num_hidden_layers=_LAYERS,
+        head_dim=shape.head_dim, num_attention_heads=shape.q_heads,
+        num_key_value_heads=shape.kv_heads, intermediate_size=shape.intermediate,
+        bos_token_id=None, eos_token_id=None,
+    )  # fmt: skip
+    device = batch["input_ids"].device
+    torch.manual_seed(0)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    switch(model)
+
+    def call() -> list[torch.Tensor]:
+        loss = model(**batch).loss
+        loss.backward()
+        results = [loss.detach(), model.model.norm.weight.grad]
+        model.zero_grad()  # so that the next call's peak memory counts its gradients
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return results
+
+    return call
+
+
+def _apply_liger_to_llama(model: Any) -> None:
+    need_gpu(next(model.parameters()))
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)

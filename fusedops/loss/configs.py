@@ -49,7 +49,7 @@ def pointer_config(itemsize: int, facts: DeviceFacts) -> HeadConfig:
     """Loads through pointers, which take any weight."""
     if itemsize == 4:
         # True fp32 runs on CUDA cores, with both operands in registers.
-        return _fitted((64, 64, 16, 4, 3), itemsize, facts)
+        return _fitted((64, 64, 16, 8, 3), itemsize, facts)
     return _fitted((128, 128, 64, 8, 4 if facts.has_wgmma else 3), itemsize, facts)
 
 

@@ -117,6 +117,8 @@ def test_a_report_says_which_targets_are_met(path):
         row("fusedops", 2, prefill, "attention", size=8192) | {"flops": 1.4e9},
         row("sdpa-cudnn", 3, prefill, "attention", size=8192),
         row("fusedops", 12, f"{prefill}-train", "attention", size=8192),
+        row("fusedops", 2, "training step/llama-3-8b/2-layers", "training", size=8192),
+        row("liger", 3, "training step/llama-3-8b/2-layers", "training", size=8192, peak_bytes=2**19),
         row("sdpa-cudnn", 11, f"{prefill}-train", "attention", size=8192),
     ]
     with store.updating(path) as results:
@@ -126,6 +128,7 @@ def test_a_report_says_which_targets_are_met(path):
     assert "| 4096 | 1.60x cublas-bf16 | unmeasured |" in report
     assert "| 1 | 80% of the ceiling | 75% of the ceiling | no |" in report
     assert "| 128 | 1.50x all_to_all | 1.40x all_to_all | no |" in report
+    assert "| 0.50x less memory than liger | no |" in report
     assert "| 685 TFLOP/s | 700 TFLOP/s | yes |" in report
     assert "| 0.80x sdpa-cudnn in backward | no |" in report
 

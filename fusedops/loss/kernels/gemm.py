@@ -75,13 +75,17 @@ def tile_pointers(
 @triton.jit
 def load_tile(
     source: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    spec: Spec,
+    spec: Spec, TRANSPOSE: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, COLUMNS], with zeros past the matrix's edges."""
+    """[ROWS, COLUMNS] of the matrix or of its transpose, with zeros past the edges."""
     if spec.TMA:
-        tile = source.load([row, column])
+        tile = tl.trans(source.load([column, row])) if TRANSPOSE else source.load([row, column])
     else:
-        pointers, mask = tile_pointers(source, row, column, ROWS, COLUMNS)
+        # By strides: under mma.sync, Triton wouldn't pipeline a left operand that is `tl.trans`ed.
+        pointers, mask = tile_pointers(
+            (source[0], source[2], source[1], source[4], source[3]) if TRANSPOSE else source,
+            row, column, ROWS, COLUMNS,
+        )
         tile = tl.load(pointers, mask, other=0.0)
     return tile
 
@@ -115,13 +119,7 @@ def mainloop(
     """The fp32 tile of a @ b at (m, n). a is [M, K] and b is [K, N], unless stored transposed."""
     acc = tl.zeros((spec.BLOCK_M, spec.BLOCK_N), tl.float32)
     for k in range(k_start, k_end, spec.BLOCK_K):
-        if TRANS_A:
-            a_tile = tl.trans(load_tile(a, k, m, spec.BLOCK_K, spec.BLOCK_M, spec))
-        else:
-            a_tile = load_tile(a, m, k, spec.BLOCK_M, spec.BLOCK_K, spec)  # [BLOCK_M, BLOCK_K]
-        if TRANS_B:
-            b_tile = tl.trans(load_tile(b, n, k, spec.BLOCK_N, spec.BLOCK_K, spec))
-        else:
-            b_tile = load_tile(b, k, n, spec.BLOCK_K, spec.BLOCK_N, spec)  # [BLOCK_K, BLOCK_N]
+        a_tile = load_tile(a, m, k, spec.BLOCK_M, spec.BLOCK_K, spec, TRANS_A)
+        b_tile = load_tile(b, k, n, spec.BLOCK_K, spec.BLOCK_N, spec, TRANS_B)
         acc = tl.dot(a_tile, b_tile, acc, input_precision=spec.PRECISION)
     return acc
