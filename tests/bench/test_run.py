@@ -118,7 +118,9 @@ def test_a_report_says_which_targets_are_met(path):
         row("sdpa-cudnn", 3, prefill, "attention", size=8192),
         row("fusedops", 12, f"{prefill}-train", "attention", size=8192),
         row("fusedops", 2, "training step/llama-3-8b/2-layers", "training", size=8192),
-        row("liger", 3, "training step/llama-3-8b/2-layers", "training", size=8192, peak_bytes=2**19),
+        row(
+            "liger", 3, "training step/llama-3-8b/2-layers", "training", size=8192, peak_bytes=2**19
+        ),
         row("sdpa-cudnn", 11, f"{prefill}-train", "attention", size=8192),
     ]
     with store.updating(path) as results:

@@ -166,6 +166,38 @@ def test_loading_options(tmp_path):
     assert isinstance(patched.model.layers[0].self_attn.o_proj, QuantizedLinear)
 
 
+def test_a_quantized_layer_that_the_model_omits_is_passed_over(tmp_path):
+    """DeepSeek-V3's checkpoint has a layer 61, for multi-token prediction."""
+    plain, tokens = save_quantized(tmp_path, MAKERS["fp8"], "deepseek_v3"), torch.tensor(PROMPTS)
+    extra, _ = MAKERS["fp8"].pack(torch.randn(128, 128))
+    edit_tensors(tmp_path, {f"model.layers.61.self_attn.o_proj.{k}": v for k, v in extra.items()})
+    model, report = from_quantized(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    torch.testing.assert_close(model(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({"self_attn.o_proj.weight_scale_inv": None}, "o_proj.weight has dtype F8_E4M3"),
+        (
+            {
+                f"block_sparse_moe.experts.{expert}.w{number}.weight_scale_inv": None
+                for expert in range(2)
+                for number in (1, 2, 3)
+            },
+            "experts.0.w1.weight has dtype F8_E4M3",
+        ),
+        ({"input_layernorm.weight": torch.ones(1)}, r"input_layernorm.weight has shape \[1\]"),
+    ],
+)
+def test_a_tensor_that_is_not_the_models_float_names_its_file(tmp_path, changes, fault):
+    save_quantized(tmp_path, MAKERS["fp8"], "mixtral", num_local_experts=2)
+    edit_tensors(tmp_path, {f"model.layers.0.{name}": each for name, each in changes.items()})
+    with pytest.raises(ValueError, match=rf"model\.safetensors: tensor .*{fault}"):
+        from_quantized(tmp_path)
+
+
 def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
     folder = our_folder(tmp_path)
     with pytest.raises(ValueError, match="isn't quantized; run `fusedops quantize`"):

@@ -98,7 +98,8 @@ class FusedopsQuantizer(HfQuantizer):
                     model.set_submodule(name, new.to("meta"))
                     for each in new.modules():
                         each._is_hf_initialized = True  # type: ignore[assignment]
-        self._check_nothing_is_left(model, checkpoint)
+        left = _left_to_transformers(model, checkpoint)
+        self._check_nothing_is_left(model, checkpoint, left)
         self._rename_experts_tensors(model)
         filled = {_ending(f"{name}.{key}") for name, state in self._held.items() for key in state}
         filled |= {_ending(f"{name}.weight") for name in self._routers}
@@ -114,6 +115,7 @@ class FusedopsQuantizer(HfQuantizer):
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *read,
         }
+        _check_floats(model, checkpoint, left)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         while self._held:
@@ -133,13 +135,12 @@ class FusedopsQuantizer(HfQuantizer):
         model._weight_conversions = None  # so that it is saved under its family's usual names
         return model
 
-    def _check_nothing_is_left(self, model: Any, checkpoint: Checkpoint) -> None:
+    def _check_nothing_is_left(self, model: Any, checkpoint: Checkpoint, left: list[str]) -> None:
         """Refuse a quantized module with no place in the model, whose own would be random."""
         assert self._reader is not None
         endings = tuple(f"{dot}{key}" for key in self._reader.marker_keys for dot in "._")
-        has_head = model.get_output_embeddings() is not None
-        for name in checkpoint.unused:
-            if name.endswith(endings) and (has_head or not name.startswith("lm_head.")):
+        for name in left:
+            if name.endswith(endings):
                 raise ValueError(
                     f"{checkpoint.path_of(name)}: tensor {name} is quantized, and is not in a "
                     f"linear layer or the experts of {type(model).__name__}"
@@ -186,6 +187,31 @@ def load_model(
     }
     options = {"use_safetensors": True} | options
     return (model_class or AutoModelForCausalLM).from_pretrained(model, config=config, **options)
+
+
+def _left_to_transformers(model: Any, checkpoint: Checkpoint) -> list[str]:
+    """Name the unread tensors, but for parts that the model omits, as DeepSeek's MTP layer."""
+    omitted = [*(model._keys_to_ignore_on_load_unexpected or ())]
+    if model.get_output_embeddings() is None:
+        omitted.append(r"^lm_head\.")
+    patterns = list(map(re.compile, omitted))
+    return sorted(n for n in checkpoint.unused if not any(each.search(n) for each in patterns))
+
+
+def _check_floats(model: Any, checkpoint: Checkpoint, names: list[str]) -> None:
+    """Under a quantizer, transformers takes any shape, and FP8 without its scales for floats."""
+    prefix = "" if model.base_model is not model else f"{model.base_model_prefix}."
+    # It may transpose stacked experts as it loads them.
+    shapes = {
+        prefix + name: parameter.shape
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.is_floating_point() and parameter.ndim <= 2
+    }
+    for name in names:
+        if name in shapes:
+            checkpoint.read(name, *shapes[name])
+        elif name.endswith(".weight"):  # which it renames, so only the dtype is known
+            checkpoint.read(name, *checkpoint.read_unchecked(name).shape)
 
 
 def _ending(name: str) -> str:
