@@ -53,9 +53,16 @@ def test_the_first_w4a4_token_is_the_references():
     assert tokens == reference_tokens(llm, PROMPTS[0], 1)
 
 
-def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(tmp_path, replays):
-    save_tiny(tmp_path, "qwen3_moe")
-    prompts = random_prompts(9, 3)
+@pytest.mark.parametrize(
+    ("family", "length"),
+    # Latent attention expands the long prompt, beside the short one.
+    [("qwen3_moe", 9), pytest.param("deepseek_v3", 70, marks=pytest.mark.slow)],
+)
+def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(
+    tmp_path, replays, family, length
+):
+    save_tiny(tmp_path, family)
+    prompts = random_prompts(length, 3)
     with LLM(tmp_path, dtype="float32", enable_prefix_caching=False) as llm:
         with warnings.catch_warnings(action="error"), gpusim.count_launches() as launches:
             tokens = tokens_of(llm.generate(prompts, greedy(6)))
