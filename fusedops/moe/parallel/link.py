@@ -63,6 +63,8 @@ class ExpertLink(Link[ExpertRegions]):
         """What "auto" stands for in a call that either could run. It is the same on every rank."""
         if algorithm != "auto":
             return algorithm
+        if self.ranks.size == 1:
+            return "all_to_all"  # which is then `fused_moe`. One rank has had no trial.
         if self.regions is None:
             self.warn_of_fallback("all_to_all")
             return "all_to_all"

@@ -53,7 +53,7 @@ def expert_parallel_moe(
         algorithm: ``"fused"`` is one kernel after the sort, with no host sync, for inference on
             one node. Quantized experts need 16-bit activations there, and a format other than
             int4. ``"all_to_all"`` is torch.distributed around `fused_moe`, and has gradients.
-            ``"auto"`` is the first wherever it can run.
+            ``"auto"`` is the first wherever it can run between ranks.
         activation, gate_up_bias, down_bias, interleaved: as in `fused_moe`, for this rank's
             experts.
         act_bits: as in `fused_moe`. None is what quantized experts were made for.

@@ -212,6 +212,14 @@ def test_torch_compile_and_autocast():
     run_ranks(compiled_and_autocast, 2)
 
 
+def test_one_rank_has_had_no_trial_and_so_auto_is_fused_moe(kernels):
+    comm = communicator()
+    layer = Layer.draw(comm, [3])
+    with counted() as launches:
+        layer.check(layer.run(comm, "auto"), 0)
+    assert [each.kernel for each in launches] == ["gate_up_decode_kernel", "down_decode_kernel"]
+
+
 def traffic(rank, size):
     comm = communicator(torch.bfloat16, hidden=256)
     layer = Layer.draw(comm, [6, 16, 11])
