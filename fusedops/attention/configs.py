@@ -93,8 +93,15 @@ def _rule(
     max_rows: int, head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
 ) -> AttentionConfig:
     config = pointer_config(max_rows, head_dim, head_dim_v, itemsize, facts)
-    if config.block_m < 128 or not (facts.has_wgmma or facts.has_tensor_memory):
+    # The simulator can't run sm_100's code, so there the tuner must check TMA on the card.
+    if config.block_m < 128 or not facts.has_wgmma:
         return config
+    return _tma_config(head_dim, head_dim_v, itemsize, facts)
+
+
+def _tma_config(
+    head_dim: int, head_dim_v: int, itemsize: int, facts: DeviceFacts
+) -> AttentionConfig:
     # TMA frees the registers that 128 keys need. On sm_100 their scores would spill.
     keys = 128 if facts.has_wgmma and max(head_dim, head_dim_v) <= 128 else 64
     return replace(_fitted((128, keys, 8, 3), head_dim, head_dim_v, itemsize, facts), tma=True)
@@ -112,6 +119,9 @@ def _alternatives(
         gluon = AttentionConfig(*HOPPER_TILES[head_dim], tma=True, warp_specialize=True)
         yield from (gluon, replace(gluon, head_major=True))
     yield (by_pointers := pointer_config(*key))
+    if by_pointers.block_m == 128 and facts.has_tensor_memory:
+        by_tma = _tma_config(head_dim, head_dim_v, itemsize, facts)
+        yield from (by_tma, replace(by_tma, head_major=True))
     if width > 128:
         yield from [AttentionConfig(128, 16, 8, 4)] * is_hopper_prefill
         return

@@ -112,4 +112,20 @@ def test_prefill_on_other_cards_is_double_buffered_and_does_not_spill(arch, page
     binary = prefill(arch, 128, page_size)
     assert binary.spill_bytes == 0
     assert binary.shared_bytes >= (128 + 2 * 2 * 64) * 128 * 2  # Q, and two tiles of K and of V
-    assert bool(binary.count(("UTMALDG",))) == (arch == "sm_100" and page_size is None)
+    assert not binary.count(("UTMALDG",))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_on_sm_100_which_the_simulator_cant_run_tma_is_the_tuners_first_candidate(head_dim):
+    lookup = Lookup("attention", (128, head_dim, head_dim, 2, KNOWN_DEVICES["sm_100"]))
+    rule, first, *_ = lookup.candidates()
+    assert (rule.tma, first.tma) == (False, True)
+
+
+@SLOW
+def test_sm_100s_tma_candidate_does_not_spill():
+    lookup = Lookup("attention", (128, 128, 128, 2, KNOWN_DEVICES["sm_100"]))
+    with forced(lookup, lookup.candidates()[1]):
+        binary = prefill("sm_100", 128, None)
+    assert binary.count(("UTMALDG",))
+    assert binary.spill_bytes == 0
