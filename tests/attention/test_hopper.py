@@ -90,6 +90,26 @@ def test_paged_with_sinks(monkeypatch, head_dim, page_size, window):
 
 
 @pytest.mark.slow
+def test_a_graph_of_a_repeated_call_replays_on_new_values(monkeypatch):
+    """The launch plan must rebuild the descriptors, and each replay must zero the work counter."""
+    first, second = (
+        packed_inputs([(300, 300)], (6, 2), (128, 128), torch.bfloat16) for _ in range(2)
+    )
+    graph = torch.cuda.CUDAGraph()
+    with hopper_kernel(monkeypatch, 128) as grids:
+        expected = fusedops.packed_attention(*first, causal=True)
+        with torch.cuda.graph(graph):
+            out = fusedops.packed_attention(*second, causal=True)
+        graph.replay()
+        assert not torch.equal(out, expected)
+        for target, source in zip(second, first, strict=True):
+            target.copy_(source)
+        graph.replay()
+    assert torch.equal(out, expected)
+    assert grids == [(3,)]
+
+
+@pytest.mark.slow
 def test_pages_behind_the_window_are_never_followed(monkeypatch):
     q, k, v, table, *lengths = paged_inputs([(90, 700)], (4, 2), (128, 128), 256, torch.bfloat16)
     options = {"causal": True, "window": (300, 0), "sinks": randn(4)}
