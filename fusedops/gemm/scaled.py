@@ -37,7 +37,7 @@ class Unpacked(NamedTuple):
 
     def refined(self, group_size: int) -> "Unpacked":
         """The same weight in smaller groups. `group_size` must divide the present one."""
-        starts = torch.arange(0, self.codes.shape[-1], group_size)
+        starts = torch.arange(0, self.codes.shape[-1], group_size, device=self.codes.device)
         return self.with_groups(starts // (self.group_size or 2**62), group_size)
 
 
@@ -78,8 +78,8 @@ class ScaledFormat(WeightFormat):
         parts, group_size = self.unpack(w), w.group_size and math.gcd(w.group_size, size)
         if w.order is None and (group_size is None or group_size in self.group_sizes):
             if group_size is not None:
-                groups = torch.arange(start, start + size, group_size) // (w.group_size or 1)
-                parts = parts.with_groups(groups, group_size)
+                starts = torch.arange(start, start + size, group_size, device=w.codes.device)
+                parts = parts.with_groups(starts // (w.group_size or 1), group_size)
             codes = parts.codes[..., start : start + size]
             return self.pack(parts._replace(codes=codes, in_features=size))
         if self.act_bits != (16,):  # quantized activations can't be gathered
@@ -89,7 +89,7 @@ class ScaledFormat(WeightFormat):
             )
         features = _order_of(w.expert(0) if len(w.shape) == 3 else w).cpu() - start
         features[(features < 0) | (features >= size)] = -1
-        groups = torch.arange(len(features)) // (w.group_size or len(features))
+        groups = torch.arange(len(features), device="cpu") // (w.group_size or len(features))
         return self.pack(self.regroup(parts._replace(in_features=size), features, groups))
 
     def regroup(self, parts: Unpacked, features: Tensor, groups: Tensor) -> Unpacked:
@@ -104,13 +104,13 @@ class ScaledFormat(WeightFormat):
         counts = groups.bincount()
         size = min(self.group_sizes, key=lambda size: int((-counts % size).sum()))
         padding = -counts % size
-        places = torch.arange(len(columns)) + (padding.cumsum(0) - padding)[groups]
+        places = torch.arange(len(columns), device="cpu") + (padding.cumsum(0) - padding)[groups]
         width = int((counts + padding).sum())
-        sources = torch.zeros(width, dtype=torch.int64).scatter_(0, places, columns)
-        order = torch.full((width,), -1).scatter_(0, places, features[columns].long())
+        sources = columns.new_zeros(width).scatter_(0, places, columns)
+        order = columns.new_full((width,), -1).scatter_(0, places, features[columns].long())
         parts = parts.with_groups(torch.repeat_interleave((counts + padding) // size), size)
         device, k = parts.codes.device, parts.in_features
-        if len(columns) == k and torch.equal(order[:k], torch.arange(k)):
+        if len(columns) == k and torch.equal(order[:k], torch.arange(k, device="cpu")):
             return parts._replace(codes=parts.codes[..., sources[:k].to(device)], order=None)
         order = order.to(device, torch.int32).expand(*parts.codes.shape[:-2], -1)
         return parts._replace(codes=parts.codes[..., sources.to(device)], order=order)

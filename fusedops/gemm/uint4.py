@@ -62,7 +62,7 @@ def uint4_weight(
     form = _FP32_SCALES if scales.dtype == torch.float32 else _16_BIT_SCALES
     group_size = None if scales.shape[-1] == 1 else group_size
     parts = Unpacked(codes, scales.float(), zeros.to(torch.uint8), rows, k, group_size)
-    features = torch.arange(k)
+    features = torch.arange(k, device="cpu")
     groups = in_order = features // (group_size or k)
     if g_idx is not None:
         check_dtype("g_idx", g_idx, INDICES)

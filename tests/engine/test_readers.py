@@ -17,7 +17,8 @@ def layer(name, rows=160, features=192):
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_layer_means_what_its_makers_say(name):
     maker, (tensors, expected) = MAKERS[name], layer(name)
-    weight = load_quantized_weight(tensors, maker.config)
+    with torch.device("meta"):  # the default device must not matter
+        weight = load_quantized_weight(tensors, maker.config)
     assert (weight.format, weight.act_bits) == (maker.format, maker.act_bits)
     # We multiply by the reciprocal of compressed-tensors' global scale, where it divides.
     rtol = 2**-22 if name.startswith("ct-nvfp4") else 0

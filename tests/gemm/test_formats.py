@@ -76,6 +76,15 @@ def test_joined_weights_keep_their_values(kind):
     assert ops.can_concatenate([weight for weight, _ in pairs[0]]) == (kind != "uint4-act-order")
 
 
+@every_kind
+def test_torchs_default_device_changes_nothing(kind):
+    weight, exact = random_weight(kind, 4, 384)
+    with torch.device("meta"):
+        halves = [weight.shard(1, rank, 2) for rank in range(2)]
+        joined = ops.concatenate_weights(halves)
+    assert_holds(joined, torch.cat(exact.chunk(2, 1)))
+
+
 def test_experts_with_and_without_an_act_order_stack():
     both = weights.uint4(4, 256), weights.uint4(4, 256, group_size=32, act_order=True)
     packed, exact = zip(*both, strict=True)

@@ -171,3 +171,11 @@ def test_a_wrong_kernel_is_found_even_by_a_warm_up_on_zeros(blackwell, error):
     result = quantized_linear(x, weight)
     with fusedops.backend("reference"):
         torch.testing.assert_close(result, quantized_linear(x, weight))
+
+
+def test_the_comparison_runs_under_any_default_device(blackwell):
+    from fusedops.gemm.kernels.first_use import _agrees_with_twin
+
+    weight, _ = random_weight("nvfp4", 8, 128)
+    with torch.device("cuda" if DEVICE == "cuda" else "meta"):
+        assert _agrees_with_twin(2, unwrap_weight(weight), None, torch.float32)

@@ -48,7 +48,8 @@ def checked_fp4_gemm(
 
 def _agrees_with_twin(m: int, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> bool:
     """It multiplies noise, since a first call is often a warm-up on zeros."""
-    noise = torch.randn(min(m, _PROBE_ROWS), w.in_features, generator=torch.Generator())
+    shape = min(m, _PROBE_ROWS), w.in_features
+    noise = torch.randn(shape, generator=torch.Generator(), device="cpu")
     rows = noise.to(w.codes.device)[torch.arange(m, device=w.codes.device) % len(noise)]
     x = quantize_floats(rows, w.format, w.group_size, None)
     native, twin = (float_gemm(x, w, bias, dtype, None, loop) for loop in (FP4_MMA, PORTABLE))
