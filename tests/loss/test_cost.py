@@ -87,6 +87,32 @@ def test_gemms_run_only_for_kept_tokens_and_needed_gradients(kernels, frozen, ge
     assert launches["log_softmax"].stored.total() == 3 * 4 * 128
 
 
+def compiled_gemms(arch, dtype):
+    from fusedops.devtools.offline import compile_for
+
+    x, weight = (
+        torch.empty(4096, 1024, dtype=dtype, device="meta", requires_grad=True) for _ in range(2)
+    )
+    with compile_for(arch) as binaries:
+        fo.linear_cross_entropy(x, weight, x.new_empty(4096, dtype=torch.int64)).backward()
+    gemms = [binary for binary in binaries if binary.name.startswith(("log", "head"))]
+    assert len(gemms) == 4
+    return gemms
+
+
+@needs_triton
+@pytest.mark.slow
+def test_loads_through_pointers_are_pipelined():
+    for binary in compiled_gemms("sm_86", BF16):
+        assert not [op for op in binary.main_loop if op.startswith(("LDG.", "STS", "LDL"))]
+
+
+@needs_triton
+@pytest.mark.slow
+def test_fp32_does_not_spill():
+    assert not any(binary.spill_bytes for binary in compiled_gemms("sm_90", torch.float32))
+
+
 def plain_in_chunks(x, weight, targets, seeds):
     """Each token's loss, x's gradient, and the weight's, which is summed in float64."""
     losses, grad_x, grad_weight = [], [], 0

@@ -212,6 +212,15 @@ def test_a_nan_reaches_its_own_token_alone(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [300, 600, 1100])
+def test_the_threads_that_merge_a_token_agree_on_its_sum(kernels, vocab):
+    """They all store it to one place, so the simulator reports a race if they round apart."""
+    targets, x, weight = head(20, 16, vocab, BF16)
+    functions = (partial(function, targets) for function in (logprobs, plain_logprobs))
+    check_against_plain(*functions, x, weight)
+
+
+@pytest.mark.gpu
 def test_an_unchecked_bad_target_gives_nan(kernels):
     _, x, weight = head(4, 16, 20, BF16)
     result = fo.linear_logprobs(x, weight, ints([20, 1, -1, 2**32], torch.int64))

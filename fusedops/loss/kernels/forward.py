@@ -136,5 +136,7 @@ def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Stats:
         partials, packed.targets, packed.row_of_token, packed.num_kept, stats, call.targets.numel(),
         V=vocab_size, NUM_SPLITS=num_splits,
         BLOCK_TOKENS=_MERGE_TOKENS, BLOCK_SPLITS=next_power_of_2(num_splits),
+        # With a multiply fused into a sum's first step, a token's threads would round apart.
+        enable_fp_fusion=False,
     )
     return stats
