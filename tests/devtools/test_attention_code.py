@@ -81,6 +81,17 @@ def test_hoppers_default_tiles_pad_no_head(head_dim, page_size, keys, uses_tma):
     assert binary.main_loop.mma_tiles * 128 * 16 == 2 * keys * head_dim
 
 
+@SLOW
+@pytest.mark.parametrize("head_dim", [192, 256])
+def test_one_pass_backward_of_wide_heads_does_not_spill(head_dim):
+    make = Inputs("meta")
+    leaves = [make.normal(4096, heads, head_dim).requires_grad_() for heads in (32, 8, 8)]
+    with compile_for("sm_90") as binaries:
+        out = fusedops.packed_attention(*leaves, make.boundaries([4096]), causal=True)
+        out.backward(out.detach())
+    assert (binaries[-1].name, binaries[-1].spill_bytes) == ("attention_key_grad_kernel", 0)
+
+
 def test_the_e4m3_decode_loop_is_at_most_1_3_times_the_bf16_one():
     q, *caches, table, starts, lengths = Inputs("meta").paged_batch(
         LLAMA_3_8B, [1] * 128, [2048] * 128, 16

@@ -72,7 +72,9 @@ def accumulate_grads(
     dk, dv = grads
     k, v, n_block, kv_head, seq = tile
     dtype: tl.constexpr = k[0].dtype
-    for m_block in range(first_block, end_block):
+    # Beside a wide head's three results, addresses that were hoisted out of the loop would spill.
+    IS_CROWDED: tl.constexpr = dq_acc is not None and spec.HEAD_DIM + spec.HEAD_DIM_V > 256
+    for m_block in tl.range(first_block, end_block, disable_licm=IS_CROWDED):
         offs_m = m_block * spec.BLOCK_M + tl.arange(0, spec.BLOCK_M)
         rows = describe_rows(seq, offs_m, kv_head, spec)
         if not MASKED:
