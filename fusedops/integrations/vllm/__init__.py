@@ -1,0 +1,39 @@
+"""The plug-in for vLLM, which finds it by its entry point. See docs/vllm.md."""
+
+import functools
+import importlib.metadata
+import logging
+import os
+
+__all__ = ["register"]
+
+_VLLM_VERSION = "0.35.0"
+_SAID = "_FUSEDOPS_VLLM_VERSION_WARNED"
+
+
+@functools.cache  # vLLM may load its plug-ins more than once in a process
+def register() -> None:
+    """Offer fusedops' attention, experts, norms and quantized folders to vLLM, which calls this.
+
+    Nothing changes until one of them is chosen.
+    """
+    installed = importlib.metadata.version("vllm")
+    if installed.partition("+")[0] != _VLLM_VERSION:
+        _say_once(f"fusedops' plug-in is off: it needs vLLM {_VLLM_VERSION}, not {installed}.")
+        return
+    from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.v1.attention.backends.registry import register_backend
+
+    from fusedops.integrations.vllm import _configs, _norms
+
+    register_backend("FUSEDOPS", f"{__name__}._backend.FusedopsBackend")
+    for config in (_configs.QuantizedFolderConfig, _configs.FloatExpertsConfig):
+        register_quantization_config(config.name)(config)
+    _norms.register()
+
+
+def _say_once(message: str) -> None:
+    """vLLM starts several processes, which inherit the environment of the first."""
+    if not os.environ.get(_SAID):
+        os.environ[_SAID] = "1"
+        logging.getLogger("fusedops").warning(message)
