@@ -1,0 +1,67 @@
+"""Runs the real vLLM on tiny models, and compares it with our engine or with transformers."""
+
+import contextlib
+
+import torch
+import vllm
+from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+
+from fusedops import LLM
+from tests.engine.tiny import all_logprobs
+
+ON_GPU = torch.cuda.is_available()
+# A budget of 16 tokens cuts longer prompts into chunks, which share their steps with decodes.
+OPTIONS = {
+    "attention_backend": "FUSEDOPS",
+    "skip_tokenizer_init": True,
+    "dtype": "float32",
+    "enforce_eager": not ON_GPU,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 16,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 2**22,
+    "gpu_memory_utilization": 0.05,
+    "max_logprobs": -1,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+OUR_NORMS = {"ir_op_priority": {"rms_norm": ["fusedops"], "fused_add_rms_norm": ["fusedops"]}}
+
+
+@contextlib.contextmanager
+def start_vllm(folder, **options):
+    llm = None
+    try:
+        llm = vllm.LLM(str(folder), **OPTIONS | options)
+        yield llm
+    finally:
+        if llm is not None:
+            llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def vllm_logprobs(llm, prompts, steps, **options):
+    """For each prompt, its greedy tokens and their steps' [steps, V] logprobs."""
+    params = vllm.SamplingParams(
+        temperature=0, max_tokens=steps, logprobs=-1, ignore_eos=True, detokenize=False
+    )
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = [each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False, **options)]
+    return [
+        (
+            list(output.token_ids),
+            torch.tensor([[s[t].logprob for t in range(len(s))] for s in output.logprobs]),
+        )
+        for output in outputs
+    ]
+
+
+def engine_logprobs(folder, prompts, steps, **options):
+    with LLM(folder, **{"dtype": "float32"} | options) as llm:
+        return all_logprobs(llm, prompts, steps)
+
+
+def assert_same(results, expected, atol=1e-4):
+    for (tokens, logprobs), (wanted_tokens, wanted) in zip(results, expected, strict=True):
+        assert tokens == wanted_tokens
+        torch.testing.assert_close(logprobs, wanted, rtol=0, atol=atol)
