@@ -2,7 +2,7 @@ import statistics
 
 import pytest
 
-from bench.trace import built_in_trace, read_trace
+from bench.trace import built_in_trace, read_arrivals, read_trace
 
 CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n18:15,374,44\n18:16,2000,0\n"
 
@@ -55,3 +55,24 @@ def test_the_built_in_trace_has_the_stated_shape():
     )
     assert sum(trace.prompts(8192)) == 8192
     assert all(1 <= len_q <= min(len_k, 512) for len_q, len_k in trace.mixed(256))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("2023-11-16 23:59:59.7500000", "2023-11-17 00:00:01.2500000"),
+        ("2024-05-10T00:00:00+00:00", "2024-05-10T02:00:01.5+02:00"),
+        ("10", "11.5"),
+    ],
+)
+def test_arrivals_count_from_the_first_request(tmp_path, times):
+    text = f"TIMESTAMP,ContextTokens,GeneratedTokens\n{times[1]},7,1\n{times[0]},9,2\n"
+    (tmp_path / "t.csv").write_text(text)
+    assert read_arrivals(tmp_path / "t.csv") == [(0, 9, 2), (1.5, 7, 1)]
+
+
+@pytest.mark.parametrize("text", [CLEAN, "ContextTokens,GeneratedTokens\n1,1\n"])
+def test_arrivals_need_whole_times(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(ValueError, match="line 2 has a TIMESTAMP of"):
+        read_arrivals(tmp_path / "t.csv")

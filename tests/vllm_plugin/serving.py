@@ -6,7 +6,8 @@ import torch
 import vllm
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
-from fusedops import LLM
+import fusedops
+from fusedops.runtime.interpreter.counts import count_launches
 from tests.engine.tiny import all_logprobs
 
 ON_GPU = torch.cuda.is_available()
@@ -26,6 +27,7 @@ OPTIONS = {
     "compilation_config": {"custom_ops": ["none"]},
 }
 OUR_NORMS = {"ir_op_priority": {"rms_norm": ["fusedops"], "fused_add_rms_norm": ["fusedops"]}}
+OUR_EXPERTS = {"quantization": "fusedops_experts"}
 
 
 @contextlib.contextmanager
@@ -38,6 +40,15 @@ def start_vllm(folder, **options):
         if llm is not None:
             llm.llm_engine.engine_core.shutdown()
         cleanup_dist_env_and_memory()
+
+
+@contextlib.contextmanager
+def running_kernels(*expected):
+    """Runs our Triton kernels. On a CPU it checks that one with each word in its name ran."""
+    with fusedops.backend("triton"), count_launches() as launches:
+        yield
+    names = {launch.kernel for launch in launches}
+    assert ON_GPU or all(any(word in name for name in names) for word in expected), names
 
 
 def vllm_logprobs(llm, prompts, steps, **options):
@@ -57,7 +68,7 @@ def vllm_logprobs(llm, prompts, steps, **options):
 
 
 def engine_logprobs(folder, prompts, steps, **options):
-    with LLM(folder, **{"dtype": "float32"} | options) as llm:
+    with fusedops.LLM(folder, **{"dtype": "float32"} | options) as llm:
         return all_logprobs(llm, prompts, steps)
 
 

@@ -1,17 +1,20 @@
 """Float models give our engine's tokens and log-probabilities in vLLM."""
 
 import pytest
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
-from tests.engine.tiny import random_prompts, save_tiny
+from tests.engine.tiny import FAMILIES, assert_logprobs_match, random_prompts, save_tiny
 from tests.vllm_plugin.serving import (
+    OUR_EXPERTS,
     OUR_NORMS,
+    running_kernels,
     assert_same,
     engine_logprobs,
     start_vllm,
     vllm_logprobs,
 )
 
-OUR_EXPERTS = {"quantization": "fusedops_experts"}
+OVERRIDES = {"deepseek_v3": {"attention_bias": False}}  # vLLM's DeepSeek has no such bias
 
 
 @pytest.mark.parametrize(
@@ -27,13 +30,46 @@ OUR_EXPERTS = {"quantization": "fusedops_experts"}
         ("deepseek_v3", OUR_EXPERTS, ["mla", "merge", "route"]),
     ],
 )
-def test_the_kernels_give_the_engines_tokens(tmp_path, launched, family, options, kernels):
+def test_the_kernels_give_the_engines_tokens(tmp_path, family, options, kernels):
     save_tiny(tmp_path, family, **OVERRIDES.get(family, {}))
     prompts = random_prompts(3, 37, 9)
-    with launched() as names, start_vllm(tmp_path, **options) as llm:
+    with start_vllm(tmp_path, **options) as llm, running_kernels(*kernels):
         results = vllm_logprobs(llm, prompts, 3)
     assert_same(results, engine_logprobs(tmp_path, prompts, 3))
-    assert all(any(kernel in name for name in names) for kernel in kernels), names
 
 
-OVERRIDES = {"deepseek_v3": {"attention_bias": False}}  # vLLM's DeepSeek has no such bias
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
+def test_an_fp8_cache(tmp_path, family, cache):
+    """Prompts of one token, since vLLM's MLA prefill sees its new keys before they are rounded."""
+    save_tiny(tmp_path, family, **OVERRIDES.get(family, {}))
+    prompts = random_prompts(1, 1)
+    options = OUR_EXPERTS | {"kv_cache_dtype": cache}
+    with start_vllm(tmp_path, **options) as llm, running_kernels("append_kv"):
+        results = vllm_logprobs(llm, prompts, 4)
+    assert_same(results, engine_logprobs(tmp_path, prompts, 4, kv_cache_dtype=cache))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 1.0, "sliding_window": 4}),
+        ("bloom", {}),
+    ],
+    ids=["softcap", "alibi"],
+)
+def test_what_our_engine_lacks_matches_transformers(tmp_path, monkeypatch, family, settings):
+    monkeypatch.setitem(FAMILIES, family, settings | {"attn_implementation": "eager"})
+    model, prompts = save_tiny(tmp_path, family), random_prompts(3, 21)
+    with start_vllm(tmp_path) as llm, running_kernels("planned"):
+        results = vllm_logprobs(llm, prompts, 3)
+    assert_logprobs_match(model, prompts, results)
+
+
+def test_an_mla_context_longer_than_the_workspace(tmp_path, monkeypatch):
+    monkeypatch.setattr(MLAAttention, "chunked_prefill_workspace_size", 14)
+    save_tiny(tmp_path, "deepseek_v3", first_k_dense_replace=2, **OVERRIDES["deepseek_v3"])
+    prompts = random_prompts(45, 50, 30)
+    with start_vllm(tmp_path, max_num_batched_tokens=32, long_prefill_token_threshold=11) as llm:
+        results = vllm_logprobs(llm, prompts, 2)
+    assert_same(results, engine_logprobs(tmp_path, prompts, 2))

@@ -1,0 +1,78 @@
+"""Folders from `fusedops quantize` in vLLM."""
+
+import pytest
+import torch
+
+from fusedops.engine.quantizing.pipeline import quantize_model
+from tests.engine.tiny import random_prompts, save_tiny
+from tests.vllm_plugin.serving import (
+    OUR_NORMS,
+    assert_same,
+    engine_logprobs,
+    running_kernels,
+    start_vllm,
+    vllm_logprobs,
+)
+
+
+def quantized(folder, family, recipe="integer", act_bits=16):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
+    if family in ("qwen3_moe", "glm4_moe"):
+        sizes["moe_intermediate_size"] = 128
+    save_tiny(folder / "float", family, **sizes)
+    quantize_model(
+        str(folder / "float"), folder / "int4", calibration=None, act_bits=act_bits, recipe=recipe,
+        count=2, seed=0, device=torch.device("cpu"), progress=lambda layers, _: layers,
+    )  # fmt: skip
+    return folder / "int4"
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "act_bits"),
+    [("llama", "integer", 4), ("qwen2", "apex4-mixed", 8), ("mixtral", "integer", 4)],
+)
+def test_the_kernels_give_the_engines_tokens(tmp_path, family, recipe, act_bits):
+    folder, prompts = quantized(tmp_path, family, recipe, act_bits), random_prompts(3, 18)
+    with start_vllm(folder) as llm, running_kernels("gemm"):
+        results = vllm_logprobs(llm, prompts, 3)
+    expected = engine_logprobs(folder, prompts, 3)
+    assert [tokens for tokens, _ in results] == [tokens for tokens, _ in expected]
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "phi3", "gemma3_text", "qwen3_moe", "granitemoe", "gpt_oss", "glm4_moe"]
+)
+def test_every_tensor_of_a_folder_finds_its_layer(tmp_path, family):
+    """With float activations, since a last bit can change a quantized one by a whole step."""
+    folder, prompts = quantized(tmp_path, family), random_prompts(3, 18)
+    with start_vllm(folder) as llm:
+        results = vllm_logprobs(llm, prompts, 2)
+    assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "is_expert_parallel"), [("gpt_oss", False), ("mixtral", True)])
+def test_two_ranks(tmp_path, family, is_expert_parallel):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
+    folder, prompts = quantized(tmp_path, family), random_prompts(3, 18)
+    ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": is_expert_parallel}
+    with start_vllm(folder, **ranks) as llm:
+        results = vllm_logprobs(llm, prompts, 2)
+    assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)
+
+
+def test_it_compiles_with_our_norms(tmp_path):
+    folder, prompts = quantized(tmp_path, "mixtral"), random_prompts(3, 18)
+    compiled = {"enforce_eager": False, "compilation_config": {"mode": 3, "custom_ops": ["none"]}}
+    with start_vllm(folder, **compiled | OUR_NORMS) as llm, running_kernels("norm", "gemm"):
+        results = vllm_logprobs(llm, prompts, 2)
+    assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)
+
+
+def test_a_float_model_is_sent_to_the_other_method(tmp_path):
+    save_tiny(tmp_path, "mixtral")
+    with (
+        pytest.raises(ValueError, match="use --quantization fusedops_experts"),
+        start_vllm(tmp_path, quantization="fusedops"),
+    ):
+        pass

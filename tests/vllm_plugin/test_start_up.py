@@ -1,0 +1,50 @@
+"""What the plug-in does before it is chosen, and what it refuses."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine.tiny import save_tiny
+from tests.vllm_plugin.serving import OUR_EXPERTS, start_vllm
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options", "message"),
+    [
+        ("llama", {"head_dim": 576}, {}, "head_size above 512"),
+        ("llama", {}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ("llama", {}, {"kv_cache_dtype": "float16"}, "float16 KV cache not supported"),
+        ("llama", {}, {"attention_config": {"use_non_causal": True}}, "non-causal"),
+        ("mixtral", {}, OUR_EXPERTS | {"enable_lora": True}, "--enable-lora"),
+    ],
+)
+def test_it_is_refused_at_start_up(tmp_path, family, settings, options, message):
+    save_tiny(tmp_path, family, **settings)
+    with pytest.raises(ValueError, match=message), start_vllm(tmp_path, **options):
+        pass
+
+
+def test_nothing_is_ours_until_it_is_chosen(tmp_path):
+    save_tiny(tmp_path)
+    with start_vllm(tmp_path) as llm:
+        config = llm.llm_engine.vllm_config
+    assert config.quant_config is None
+    assert "fusedops" not in repr(config.kernel_config)
+
+
+def test_under_another_version_it_says_so_once_and_registers_nothing(tmp_path):
+    (tmp_path / "vllm-0.36.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.36.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
+    register = "from fusedops.integrations.vllm import register; register(); register()"
+    script = f"""{register}
+import subprocess, sys
+subprocess.run([sys.executable, "-c", {register!r}], check=True)
+assert "vllm" not in sys.modules
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    assert done.stderr == "fusedops' plug-in is off: it needs vLLM 0.35.0, not 0.36.0.\n"

@@ -1,0 +1,63 @@
+"""The plans of vLLM's steps: shared prefixes, and the buffers that a CUDA graph replays."""
+
+import pytest
+
+from fusedops.attention import planner
+from fusedops.integrations.vllm import _planning
+from fusedops.integrations.vllm._steps import StepBuilder
+from tests.engine.tiny import random_prompts, save_tiny
+from tests.vllm_plugin.serving import (
+    ON_GPU,
+    OUR_EXPERTS,
+    assert_same,
+    engine_logprobs,
+    running_kernels,
+    start_vllm,
+    vllm_logprobs,
+)
+
+
+def test_one_plan_for_each_step_shares_a_long_prefix(tmp_path, monkeypatch):
+    save_tiny(tmp_path, max_position_embeddings=1024)
+    (prefix,) = random_prompts(_planning.MIN_SHARED_KEYS + 5)
+    prompts = [prefix + own for own in random_prompts(2, 7, 4)]
+    find_groups, found = planner.find_groups, []
+
+    def recording(*step):
+        groups = find_groups(*step)
+        found.append([(len(group.members), group.keys) for group in groups])
+        return groups
+
+    sizes = {"max_model_len": 1024, "max_num_batched_tokens": 1024, "async_scheduling": False}
+    with start_vllm(tmp_path, **sizes) as llm:
+        vllm_logprobs(llm, [prefix], 1)
+        with monkeypatch.context() as patch, running_kernels("planned"):
+            patch.setattr(planner, "find_groups", recording)
+            results = vllm_logprobs(llm, prompts, 4)
+    assert found == [[], *[[(3, _planning.MIN_SHARED_KEYS)]] * 3]
+    assert_same(results, engine_logprobs(tmp_path, prompts, 4))
+
+
+@pytest.mark.skipif(ON_GPU, reason="there, the other tests run vLLM's own CUDA graphs")
+@pytest.mark.parametrize("family", ["ministral", "deepseek_v3"])
+def test_a_captured_step_follows_later_ones(tmp_path, monkeypatch, family):
+    """A graph keeps the tensors that it was captured with, and never sees a new `Step`."""
+    save_tiny(tmp_path, family, attention_bias=False)
+    prompts, build, captured, replays = random_prompts(5, 9), StepBuilder.build, {}, []
+
+    def as_a_graph(builder, common_prefix_len, common_attn_metadata, **options):
+        common = common_attn_metadata
+        step = build(builder, common_prefix_len, common, **options)
+        if common.max_query_len > 1:
+            return step
+        if (key := (builder, common.num_reqs)) in captured:
+            replays.append(key)
+        else:
+            captured[key] = builder.build_for_cudagraph_capture(common)
+        return captured[key]
+
+    with start_vllm(tmp_path, **OUR_EXPERTS) as llm, running_kernels():
+        monkeypatch.setattr(StepBuilder, "build", as_a_graph)
+        results = vllm_logprobs(llm, prompts, 5)
+    assert len(replays) >= 3
+    assert_same(results, engine_logprobs(tmp_path, prompts, 5))
