@@ -8,7 +8,7 @@ from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
 import fusedops
 from fusedops.runtime.interpreter.counts import count_launches
-from tests.engine.tiny import all_logprobs
+from tests.engine.tiny import all_logprobs, save_tiny
 
 ON_GPU = torch.cuda.is_available()
 # A budget of 16 tokens cuts longer prompts into chunks, which share their steps with decodes.
@@ -28,6 +28,15 @@ OPTIONS = {
 }
 OUR_NORMS = {"ir_op_priority": {"rms_norm": ["fusedops"], "fused_add_rms_norm": ["fusedops"]}}
 OUR_EXPERTS = {"quantization": "fusedops_experts"}
+
+
+def save_for_vllm(folder, family="llama", **settings):
+    if family == "deepseek_v3":
+        # vLLM's model has no attention bias, and reads two settings that transformers assumes.
+        settings |= {"attention_bias": False, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if family == "glm4_moe":
+        settings |= {"attention_bias": False}
+    return save_tiny(folder, family, **settings)
 
 
 @contextlib.contextmanager

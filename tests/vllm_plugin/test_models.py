@@ -10,11 +10,11 @@ from tests.vllm_plugin.serving import (
     running_kernels,
     assert_same,
     engine_logprobs,
+    save_for_vllm,
     start_vllm,
     vllm_logprobs,
 )
 
-OVERRIDES = {"deepseek_v3": {"attention_bias": False}}  # vLLM's DeepSeek has no such bias
 
 
 @pytest.mark.parametrize(
@@ -24,14 +24,14 @@ OVERRIDES = {"deepseek_v3": {"attention_bias": False}}  # vLLM's DeepSeek has no
         ("mistral", {}, ["planned"]),
         ("ministral", {}, ["planned"]),
         ("ministral", {"disable_hybrid_kv_cache_manager": True}, ["planned"]),
-        ("mixtral", OUR_EXPERTS, ["route", "gemm"]),
-        ("qwen3_moe", OUR_EXPERTS | OUR_NORMS, ["route", "gemm", "norm"]),
-        ("gpt_oss", OUR_EXPERTS, ["route", "gemm"]),
+        ("mixtral", OUR_EXPERTS, ["route", "gate_up"]),
+        ("qwen3_moe", OUR_EXPERTS | OUR_NORMS, ["route", "gate_up", "norm"]),
+        ("gpt_oss", OUR_EXPERTS, ["route", "gate_up"]),
         ("deepseek_v3", OUR_EXPERTS, ["mla", "merge", "route"]),
     ],
 )
 def test_the_kernels_give_the_engines_tokens(tmp_path, family, options, kernels):
-    save_tiny(tmp_path, family, **OVERRIDES.get(family, {}))
+    save_for_vllm(tmp_path, family)
     prompts = random_prompts(3, 37, 9)
     with start_vllm(tmp_path, **options) as llm, running_kernels(*kernels):
         results = vllm_logprobs(llm, prompts, 3)
@@ -42,7 +42,7 @@ def test_the_kernels_give_the_engines_tokens(tmp_path, family, options, kernels)
 @pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
 def test_an_fp8_cache(tmp_path, family, cache):
     """Prompts of one token, since vLLM's MLA prefill sees its new keys before they are rounded."""
-    save_tiny(tmp_path, family, **OVERRIDES.get(family, {}))
+    save_for_vllm(tmp_path, family)
     prompts = random_prompts(1, 1)
     options = OUR_EXPERTS | {"kv_cache_dtype": cache}
     with start_vllm(tmp_path, **options) as llm, running_kernels("append_kv"):
@@ -68,7 +68,7 @@ def test_what_our_engine_lacks_matches_transformers(tmp_path, monkeypatch, famil
 
 def test_an_mla_context_longer_than_the_workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(MLAAttention, "chunked_prefill_workspace_size", 14)
-    save_tiny(tmp_path, "deepseek_v3", first_k_dense_replace=2, **OVERRIDES["deepseek_v3"])
+    save_for_vllm(tmp_path, "deepseek_v3", first_k_dense_replace=2)
     prompts = random_prompts(45, 50, 30)
     with start_vllm(tmp_path, max_num_batched_tokens=32, long_prefill_token_threshold=11) as llm:
         results = vllm_logprobs(llm, prompts, 2)

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from fusedops.engine.quantizing.pipeline import quantize_model
-from tests.engine.tiny import random_prompts, save_tiny
+from tests.engine.tiny import random_prompts
 from tests.vllm_plugin.serving import (
     OUR_NORMS,
     assert_same,
     engine_logprobs,
     running_kernels,
+    save_for_vllm,
     start_vllm,
     vllm_logprobs,
 )
@@ -19,7 +20,7 @@ def quantized(folder, family, recipe="integer", act_bits=16):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
     if family in ("qwen3_moe", "glm4_moe"):
         sizes["moe_intermediate_size"] = 128
-    save_tiny(folder / "float", family, **sizes)
+    save_for_vllm(folder / "float", family, **sizes)
     quantize_model(
         str(folder / "float"), folder / "int4", calibration=None, act_bits=act_bits, recipe=recipe,
         count=2, seed=0, device=torch.device("cpu"), progress=lambda layers, _: layers,
@@ -70,7 +71,7 @@ def test_it_compiles_with_our_norms(tmp_path):
 
 
 def test_a_float_model_is_sent_to_the_other_method(tmp_path):
-    save_tiny(tmp_path, "mixtral")
+    save_for_vllm(tmp_path, "mixtral")
     with (
         pytest.raises(ValueError, match="use --quantization fusedops_experts"),
         start_vllm(tmp_path, quantization="fusedops"),

@@ -5,20 +5,21 @@ import pytest
 from fusedops.attention import planner
 from fusedops.integrations.vllm import _planning
 from fusedops.integrations.vllm._steps import StepBuilder
-from tests.engine.tiny import random_prompts, save_tiny
+from tests.engine.tiny import random_prompts
 from tests.vllm_plugin.serving import (
     ON_GPU,
     OUR_EXPERTS,
     assert_same,
     engine_logprobs,
     running_kernels,
+    save_for_vllm,
     start_vllm,
     vllm_logprobs,
 )
 
 
 def test_one_plan_for_each_step_shares_a_long_prefix(tmp_path, monkeypatch):
-    save_tiny(tmp_path, max_position_embeddings=1024)
+    save_for_vllm(tmp_path, max_position_embeddings=1024)
     (prefix,) = random_prompts(_planning.MIN_SHARED_KEYS + 5)
     prompts = [prefix + own for own in random_prompts(2, 7, 4)]
     find_groups, found = planner.find_groups, []
@@ -42,7 +43,7 @@ def test_one_plan_for_each_step_shares_a_long_prefix(tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["ministral", "deepseek_v3"])
 def test_a_captured_step_follows_later_ones(tmp_path, monkeypatch, family):
     """A graph keeps the tensors that it was captured with, and never sees a new `Step`."""
-    save_tiny(tmp_path, family, attention_bias=False)
+    save_for_vllm(tmp_path, family)
     prompts, build, captured, replays = random_prompts(5, 9), StepBuilder.build, {}, []
 
     def as_a_graph(builder, common_prefix_len, common_attn_metadata, **options):
