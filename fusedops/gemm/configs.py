@@ -67,7 +67,7 @@ def _widened(float_scales: int) -> GemmConfig:
 def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
     if m == 256 and facts.has_tensor_memory and not float_scales:
         # Tiles that unpack are only 64 rows tall here, so unpacking would bound the loop.
-        return replace(_widened(float_scales), tma=True)
+        return _widened(float_scales)
     config = unsplit_config(m, float_scales, facts)
     if m >= 128:
         return config

@@ -20,6 +20,7 @@ def bench(out, *options):
     return result.stdout, store.read_results(out / "results.json")
 
 
+@pytest.mark.slow
 def test_a_whole_rehearsal_checks_and_times_every_family_and_resumes(tmp_path):
     summary, results = bench(tmp_path)
     assert summary.startswith(SMOKE_NOTICE)

@@ -107,7 +107,7 @@ def test_30_steps_on_packed_text_give_the_same_losses(kernels):
 
 
 @pytest.mark.parametrize(
-    ("family", "own"), [("gemma2", {"swiglu"}), ("gpt_oss", {"gate_up", "grouped_gemm"})]
+    ("family", "own"), [("gemma2", {"swiglu"}), ("gpt_oss", {"gate_up_decode", "down_decode"})]
 )
 def test_the_kernels_really_run(family, own, kernels):
     model = pair(family)[0].cpu()

@@ -8,6 +8,8 @@ import torch
 import fusedops
 import gpusim
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
+from fusedops.engine.model.router import Router
+from fusedops.engine.parallel.sharding import whole
 from fusedops.engine.model.moe import Moe, MoeSpec
 from fusedops.runtime.launch_plans import forget_launch_plans
 from tests.moe.test_experts import moe_inputs, plain_moe, random_ids
@@ -40,7 +42,8 @@ def test_so_does_the_engines_block(kernels, tokens, act_bits):
         else DenseLinear(w, None)
         for w in matrices
     )
-    block = Moe(MoeSpec(48, 40, 4, 2), DenseLinear(randn(4, 48, dtype=x.dtype), None), *experts)
+    router = Router(DenseLinear(randn(4, 48, dtype=x.dtype), None), 2, True, None, None)
+    block = Moe(MoeSpec(48, 40, 4, 2), router, *experts, whole(4), None)
     assert kernels_of(lambda: block(x)) == KERNELS
 
 
