@@ -82,7 +82,7 @@ def render_page(folder: Path) -> str:
         if measured
         else "**GPU speed is unmeasured: no kernel has run on a GPU.** "
         "This page shows only what was counted.",
-        "They have only been compiled for: "
+        "The kernels are compiled for these cards, but have not run on them: "
         + ", ".join(
             f"{f.arch} ({f.name})" for f in KNOWN_DEVICES.values() if f.name not in measured
         )

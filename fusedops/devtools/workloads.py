@@ -140,8 +140,9 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
         x, residual = (make.normal(_scaled(model, 4096) // 8, 20480) for _ in range(2))
         return with_backward(add_rms_norm, x, residual, make.normal(20480))
 
-    def activation(make: Inputs) -> Call:
-        return with_backward(swiglu, make.normal(tokens, 2 * model.intermediate))
+    def activation(name: str, make: Inputs) -> Call:
+        gated = partial(swiglu, activation=name)
+        return with_backward(gated, make.normal(tokens, 2 * model.intermediate))
 
     def heads(make: Inputs) -> tuple[Tensor, ...]:
         counts = [model.q_heads, model.kv_heads, model.kv_heads]
@@ -178,7 +179,8 @@ def _streaming(model: ModelShape) -> Iterator[Workload]:
     yield Workload("rms_norm", model, "train", norm)
     yield Workload("add_rms_norm", model, "train", add_norm)
     yield Workload("add_rms_norm", model, "train-wide-rows", wide_norm)
-    yield Workload("swiglu", model, "train", activation)
+    yield Workload("swiglu", model, "train", partial(activation, "silu"))
+    yield Workload("swiglu", model, "train-gelu", partial(activation, "gelu_tanh"))
     yield Workload("rope", model, "train", rotation)
     yield Workload("append_kv", model, "prefill", append)
     yield Workload("append_kv", model, "with-norm-and-rope", fused_append)

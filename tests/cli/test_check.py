@@ -25,7 +25,7 @@ def test_the_report_can_be_pasted_into_a_bug_report(run):
     ops = {row[0]: row for row in rows if row[-1:] == ["ok"]}
     assert set(ops) == {"rms_norm", "add_rms_norm"}
     assert all(float(error) < 0.02 for row in ops.values() for error in row[3:5])
-    assert "2 of 2 passed" in out
+    assert "3 of 3 passed" in out
 
 
 def test_the_workloads_reach_every_op():
@@ -76,7 +76,7 @@ def test_a_crash_or_a_hang_is_reported(run, sabotage, statement, timeout, status
     code, out, _ = run("check", "--family=norm", "--json", f"--timeout={timeout}")
     report = json.loads(out)
     assert (code, report["passed"]) == (1, False)
-    assert [row["status"] for row in report["results"]] == [status, "not run"]
+    assert [row["status"] for row in report["results"]] == [status, "not run", "not run"]
 
 
 @pytest.mark.parametrize("launcher", ["forward", "backward"])
@@ -88,7 +88,7 @@ def test_a_wrong_kernel_is_found(monkeypatch, launcher):
         launch(kernel, (grid[0] - 1, *grid[1:]), *args, **options)
 
     monkeypatch.setattr(kernels, "launch", launch_all_but_the_last_rows)
-    (workload,) = (each for each in workloads(TINY) if each.op == "swiglu")
+    workload = next(each for each in workloads(TINY) if each.op == "swiglu")
     assert self_check.check_workload(workload, "float16", torch.device(DEVICE)).status == "wrong"
 
 

@@ -35,7 +35,8 @@ def cached_functions():
     return [function for cache in launch_plans._CACHES for function in cache.functions.values()]
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "all_reduce_rms_norm"])
+# An op that takes a communicator keeps state between calls, and is never planned.
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if EXAMPLES[name].is_exportable])
 @torch.no_grad()
 def test_every_op_is_planned_at_once_and_its_plan_serves_new_tensors(name):
     example = EXAMPLES[name]

@@ -8,7 +8,7 @@ from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
 import fusedops
 from fusedops.runtime.interpreter.counts import count_launches
-from tests.engine.tiny import all_logprobs, save_tiny
+from tests.engine.tiny import FAMILIES, all_logprobs, save_tiny
 
 ON_GPU = torch.cuda.is_available()
 # A budget of 16 tokens cuts longer prompts into chunks, which share their steps with decodes.
@@ -36,6 +36,9 @@ def save_for_vllm(folder, family="llama", **settings):
         settings |= {"attention_bias": False, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     if family == "glm4_moe":
         settings |= {"attention_bias": False}
+    if family == "gpt_oss":
+        betas = {"beta_fast": 32.0, "beta_slow": 1.0}  # transformers' defaults, which vLLM requires
+        settings |= {"rope_parameters": FAMILIES[family]["rope_parameters"] | betas}
     return save_tiny(folder, family, **settings)
 
 
