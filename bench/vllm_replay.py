@@ -87,7 +87,9 @@ def trace_entries(arrivals: list[Arrival], shared_prefix: int, salt: int) -> lis
     """The requests as vLLM's `timed_trace` data set describes them."""
     entries = []
     for number, (seconds, prompt, output) in enumerate(arrivals):
-        owners = ("all" if end <= shared_prefix else number for end in itertools.count(_CHUNK, _CHUNK))
+        owners = (
+            "all" if end <= shared_prefix else number for end in itertools.count(_CHUNK, _CHUNK)
+        )
         chunks = [f"{salt}-{next(owners)}-{start}" for start in range(0, prompt, _CHUNK)]
         lengths = {"input_length": prompt, "output_length": max(output, 1)}
         entries.append({"timestamp": seconds, "hash_ids": chunks, **lengths})

@@ -7,14 +7,13 @@ from tests.engine.tiny import FAMILIES, assert_logprobs_match, random_prompts, s
 from tests.vllm_plugin.serving import (
     OUR_EXPERTS,
     OUR_NORMS,
-    running_kernels,
     assert_same,
     engine_logprobs,
+    running_kernels,
     save_for_vllm,
     start_vllm,
     vllm_logprobs,
 )
-
 
 
 @pytest.mark.parametrize(
@@ -27,7 +26,7 @@ from tests.vllm_plugin.serving import (
         ("mixtral", OUR_EXPERTS, ["route", "gate_up"]),
         ("qwen3_moe", OUR_EXPERTS | OUR_NORMS, ["route", "gate_up", "norm"]),
         ("gpt_oss", OUR_EXPERTS, ["route", "gate_up"]),
-        ("deepseek_v3", OUR_EXPERTS, ["mla", "merge", "route"]),
+        ("deepseek_v3", OUR_EXPERTS, ["planned", "merge_pair", "route"]),
     ],
 )
 def test_the_kernels_give_the_engines_tokens(tmp_path, family, options, kernels):

@@ -115,7 +115,10 @@ class QuantizedExperts(_Experts):
         self._own = Shard(ranks.ep_rank, ranks.ep_size).part(self.moe.num_experts)
         if layer.expert_map is not None:
             held = (layer.expert_map[: self._own.size] >= 0).nonzero().flatten().tolist()
-            if self._own.size % ranks.ep_size or held != [*range(self._own.size)][self._own.as_slice()]:
+            if (
+                self._own.size % ranks.ep_size
+                or held != [*range(self._own.size)][self._own.as_slice()]
+            ):
                 raise ValueError("each rank must hold an equal run of a quantized folder's experts")
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
