@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import logging
 import os
+from typing import Any
 
 __all__ = ["register"]
 
@@ -22,14 +23,25 @@ def register() -> None:
         _say_once(f"fusedops' plug-in is off: it needs vLLM {_VLLM_VERSION}, not {installed}.")
         return
     from vllm.model_executor.layers.quantization import register_quantization_config
-    from vllm.v1.attention.backends.registry import register_backend
 
     from fusedops.integrations.vllm import _configs, _norms
 
-    register_backend("FUSEDOPS", f"{__name__}._backend.FusedopsBackend")
+    _register_backend()
     for config in (_configs.QuantizedFolderConfig, _configs.FloatExpertsConfig):
         register_quantization_config(config.name)(config)
     _norms.register()
+
+
+@functools.cache
+def _register_backend() -> Any:
+    """Add FUSEDOPS to vLLM's enum of attention backends, and return the member."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend("FUSEDOPS", f"{__name__}._backend.FusedopsBackend")
+    member: Any = AttentionBackendEnum["FUSEDOPS"]
+    # A process that vLLM spawns unpickles its config before it loads any plug-in.
+    member.__reduce_ex__ = lambda protocol: (_register_backend, ())
+    return member
 
 
 def _say_once(message: str) -> None:
