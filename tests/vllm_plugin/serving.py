@@ -1,10 +1,14 @@
 """Runs the real vLLM on tiny models, and compares it with our engine or with transformers."""
 
 import contextlib
+import json
 
+import pytest
 import torch
 import vllm
+from safetensors.torch import save_file
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 
 import fusedops
 from fusedops.runtime.interpreter.counts import count_launches
@@ -32,6 +36,8 @@ OUR_EXPERTS = {"quantization": "fusedops_experts"}
 
 def save_for_vllm(folder, family="llama", **settings):
     if family == "deepseek_v3":
+        if ON_GPU:
+            pytest.skip("there vLLM wants an MLA prefill kernel of its own, and has none for fp32")
         # vLLM's model has no attention bias, and reads two settings that transformers assumes.
         settings |= {"attention_bias": False, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     if family == "glm4_moe":
@@ -40,6 +46,23 @@ def save_for_vllm(folder, family="llama", **settings):
         betas = {"beta_fast": 32.0, "beta_slow": 1.0}  # transformers' defaults, which vLLM requires
         settings |= {"rope_parameters": FAMILIES[family]["rope_parameters"] | betas}
     return save_tiny(folder, family, **settings)
+
+
+def add_lora(model, folder, names, rank=8):
+    """Gives the model a random adapter, and saves it as PEFT does."""
+    tensors = {}
+    for name, layer in model.named_modules():
+        if name.endswith(names):
+            a, b = torch.randn(rank, layer.in_features), torch.randn(layer.out_features, rank)
+            a, b = a / 16, b / 4
+            layer.register_forward_hook(lambda _, x, y, a=a, b=b: y + x[0] @ a.T @ b.T)
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"r": rank, "lora_alpha": rank, "target_modules": names}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return LoRARequest("adapter", 1, str(folder))
 
 
 @contextlib.contextmanager

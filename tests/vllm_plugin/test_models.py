@@ -7,6 +7,7 @@ from tests.engine.tiny import FAMILIES, assert_logprobs_match, random_prompts, s
 from tests.vllm_plugin.serving import (
     OUR_EXPERTS,
     OUR_NORMS,
+    add_lora,
     assert_same,
     engine_logprobs,
     running_kernels,
@@ -72,3 +73,11 @@ def test_an_mla_context_longer_than_the_workspace(tmp_path, monkeypatch):
     with start_vllm(tmp_path, max_num_batched_tokens=32, long_prefill_token_threshold=11) as llm:
         results = vllm_logprobs(llm, prompts, 2)
     assert_same(results, engine_logprobs(tmp_path, prompts, 2))
+
+
+def test_a_lora_of_mlas_up_projection_reaches_prefill(tmp_path):
+    model = save_for_vllm(tmp_path / "model", "deepseek_v3", first_k_dense_replace=2)
+    adapter, prompts = add_lora(model, tmp_path / "adapter", ("kv_b_proj",)), random_prompts(3, 37)
+    with start_vllm(tmp_path / "model", enable_lora=True) as llm, running_kernels("planned"):
+        results = vllm_logprobs(llm, prompts, 2, lora_request=adapter)
+    assert_logprobs_match(model, prompts, results)

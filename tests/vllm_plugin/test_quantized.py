@@ -1,11 +1,7 @@
 """Folders from `fusedops quantize` in vLLM."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import save_file
-from vllm.lora.request import LoRARequest
 
 from fusedops.engine.quantizing.pipeline import quantize_model
 from fusedops.integrations.transformers import from_quantized
@@ -13,6 +9,7 @@ from tests.engine.tiny import assert_logprobs_match, random_prompts
 from tests.vllm_plugin.serving import (
     ON_GPU,
     OUR_NORMS,
+    add_lora,
     assert_same,
     engine_logprobs,
     running_kernels,
@@ -76,29 +73,13 @@ def test_it_compiles_with_our_norms(tmp_path):
     assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)
 
 
-def add_lora(model, folder, names, rank=8):
-    """Gives the model a random adapter, and saves it as PEFT does."""
-    tensors = {}
-    for name, layer in model.named_modules():
-        if name.endswith(names):
-            a, b = torch.randn(rank, layer.in_features), torch.randn(layer.out_features, rank)
-            a, b = a / 16, b / 4
-            layer.register_forward_hook(lambda _, x, y, a=a, b=b: y + x[0] @ a.T @ b.T)
-            tensors[f"base_model.model.{name}.lora_A.weight"] = a
-            tensors[f"base_model.model.{name}.lora_B.weight"] = b
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"r": rank, "lora_alpha": rank, "target_modules": names}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.skipif(ON_GPU, reason="vLLM's LoRA kernels take no fp32")
 def test_lora_on_a_dense_folder(tmp_path):
     folder, prompts = quantized(tmp_path, "llama"), random_prompts(3, 18)
     model = from_quantized(str(folder), dtype="float32").requires_grad_(False)
-    add_lora(model, tmp_path / "adapter", ("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"))
+    names = ("q_proj", "v_proj", "o_proj", "up_proj", "down_proj")
+    adapter = add_lora(model, tmp_path / "adapter", names)
     with start_vllm(folder, enable_lora=True) as llm:
-        adapter = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         results = vllm_logprobs(llm, prompts, 2, lora_request=adapter)
     assert_logprobs_match(model, prompts, results)
 

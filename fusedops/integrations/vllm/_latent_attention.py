@@ -2,7 +2,7 @@
 
 vLLM puts a step's decodes first, and folds the up-projections into their queries, which
 `mla_attention` then takes. For prefill we expand the latents into whole heads, the cached ones a
-bounded number at a time.
+bounded number at a time. Where that would be wrong, prefills go the way of decodes.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -55,15 +56,16 @@ class LatentStepBuilder(StepBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(_MAX_DECODE_TOKENS, supports_spec_as_decode=True)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        context = vllm_config.compilation_config.static_forward_context
+        layers = [context[name] for name in layer_names]
+        self.expands_prefills = all(map(_can_expand, layers))
         # vLLM sets memory aside for so many expanded keys, and we hold a second copy of K.
-        self.max_expanded_keys = max(layer.chunked_prefill_workspace_size // 2, 1)
+        self.max_expanded_keys = max(layers[0].chunked_prefill_workspace_size // 2, 1)
 
     def _build(self, common: CommonAttentionMetadata, for_graph: bool) -> Any:
-        lengths = self._host_lengths(common, for_graph)
-        decodes, prefills, decode_tokens, _ = split_decodes_and_prefills(
-            common, self.reorder_batch_threshold
-        )
+        lengths = self._host_lengths(common)
+        threshold = self.reorder_batch_threshold if self.expands_prefills else common.max_query_len
+        decodes, prefills, decode_tokens, _ = split_decodes_and_prefills(common, threshold)
         step = LatentStep(
             common.num_actual_tokens, decodes, prefills, decode_tokens, None, None, context=[]
         )
@@ -81,7 +83,7 @@ class LatentStepBuilder(StepBuilder):
         if not (total := int(cached.sum())):
             return []
         cu_seqlens = torch.cat([cached.new_zeros(1), cached.cumsum(0)])
-        cu_seqlens = cu_seqlens.to(page_table.device, non_blocking=True)
+        cu_seqlens = async_tensor_h2d(cu_seqlens, device=page_table.device)
         sequences = torch.repeat_interleave(cu_seqlens.diff(), output_size=total)
         positions = torch.arange(total, device=page_table.device) - cu_seqlens[sequences]
         page_size, size = self.planner.page_size, self.max_expanded_keys
@@ -94,6 +96,16 @@ class LatentStepBuilder(StepBuilder):
             )
             for first in range(0, total, size)
         ]
+
+
+def _can_expand(layer: torch.nn.Module) -> bool:
+    """Whether `forward_mha` would get all that the layer's keys depend on.
+
+    vLLM adds a LoRA of `kv_b_proj` to the folded projections alone, and gives zeros as the new
+    latents of a layer that shares another's cache.
+    """
+    has_lora = hasattr(layer.kv_b_proj, "apply_mla_absorbed_kv_b_lora")
+    return not has_lora and layer.kv_sharing_target_layer_name is None
 
 
 class LatentAttentionImpl(MLAAttentionImpl):

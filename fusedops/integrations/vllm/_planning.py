@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from fusedops.attention.ops import AttentionPlan, plan_attention
 from fusedops.runtime.sizes import ceil_div
@@ -73,7 +74,8 @@ class Planner:
             saw_sharing = self._probe.saw_sharing()
             self._probe.start(page_table, seqlens_k, self.page_size)
             if saw_sharing and count > 1:
-                return page_table[:, : ceil_div(int(seqlens_k.max()), self.page_size) + 1].cpu()
+                with gpu_sync_allowed():
+                    return page_table[:, : ceil_div(int(seqlens_k.max()), self.page_size) + 1].cpu()
         return torch.arange(count, dtype=torch.int32)[:, None].expand(count, width)
 
 

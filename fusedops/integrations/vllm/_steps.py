@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -83,15 +84,16 @@ class StepBuilder(AttentionMetadataBuilder):
         return self._build(common_attn_metadata, for_graph=True)
 
     def _build(self, common: CommonAttentionMetadata, for_graph: bool) -> Step:
-        lengths = self._host_lengths(common, for_graph)
+        lengths = self._host_lengths(common)
         return self._plan(common, lengths, common.num_reqs, common.num_actual_tokens, for_graph)
 
-    def _host_lengths(self, common: CommonAttentionMetadata, for_graph: bool) -> HostLengths:
+    def _host_lengths(self, common: CommonAttentionMetadata) -> HostLengths:
         if common.causal is not True:
             raise NotImplementedError("the FUSEDOPS attention backend is for causal attention")
         starts, lengths = common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound
-        if for_graph or lengths is None or not self._host_has_lengths:
-            starts, lengths = common.query_start_loc.cpu(), common.seq_lens.cpu()
+        if lengths is None or not self._host_has_lengths:
+            with gpu_sync_allowed():
+                starts, lengths = common.query_start_loc.cpu(), common.seq_lens.cpu()
         return HostLengths(starts[: common.num_reqs + 1], lengths[: common.num_reqs])
 
     def _plan(
