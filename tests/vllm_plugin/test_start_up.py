@@ -1,11 +1,18 @@
 """What the plug-in does before it is chosen, and what it refuses."""
 
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
+import torch
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from fusedops.integrations.vllm import register
+from fusedops.integrations.vllm._backend import FusedopsBackend
 from tests.engine.tiny import save_tiny
 from tests.vllm_plugin.serving import OUR_EXPERTS, start_vllm
 
@@ -26,6 +33,21 @@ def test_it_is_refused_at_start_up(tmp_path, family, settings, options, message)
         pass
 
 
+@pytest.mark.parametrize(
+    ("capability", "cache", "reasons"),
+    [
+        ((7, 5), "auto", ["compute capability not supported"]),
+        ((8, 6), "fp8", ["an fp8 KV cache needs sm_89 or newer: use fp8_e5m2"]),
+        ((8, 0), "fp8_e5m2", []),
+        ((8, 9), "fp8", []),
+    ],
+)
+def test_what_an_older_gpu_is_refused(capability, cache, reasons):
+    layer = AttentionSelectorConfig(128, torch.float16, cache, None)._asdict()
+    gpu = DeviceCapability(*capability)
+    assert FusedopsBackend.validate_configuration(device_capability=gpu, **layer) == reasons
+
+
 def test_nothing_is_ours_until_it_is_chosen(tmp_path):
     save_tiny(tmp_path)
     with start_vllm(tmp_path) as llm:
@@ -34,13 +56,20 @@ def test_nothing_is_ours_until_it_is_chosen(tmp_path):
     assert "fusedops" not in repr(config.kernel_config)
 
 
+def test_a_spawned_process_unpickles_the_backend_before_it_loads_plug_ins():
+    register()
+    script = "import pickle, sys; assert pickle.load(sys.stdin.buffer).name == 'FUSEDOPS'"
+    backend = pickle.dumps(AttentionBackendEnum["FUSEDOPS"])
+    subprocess.run([sys.executable, "-c", script], input=backend, check=True)
+
+
 def test_under_another_version_it_says_so_once_and_registers_nothing(tmp_path):
     (tmp_path / "vllm-0.36.0.dist-info").mkdir()
     (tmp_path / "vllm-0.36.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
-    register = "from fusedops.integrations.vllm import register; register(); register()"
-    script = f"""{register}
+    twice = "from fusedops.integrations.vllm import register; register(); register()"
+    script = f"""{twice}
 import subprocess, sys
-subprocess.run([sys.executable, "-c", {register!r}], check=True)
+subprocess.run([sys.executable, "-c", {twice!r}], check=True)
 assert "vllm" not in sys.modules
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

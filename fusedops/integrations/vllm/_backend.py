@@ -12,6 +12,8 @@ from fusedops.integrations.vllm._attention import PagedAttentionImpl
 from fusedops.integrations.vllm._latent_attention import LatentAttentionImpl, LatentStepBuilder
 from fusedops.integrations.vllm._steps import FP8_CACHES, StepBuilder
 
+_E4M3 = DeviceCapability(8, 9)  # older GPUs can't convert it
+
 
 # vLLM gives each backend one class of each kind, and one name serves MLA and other layers here.
 class _AnyImpl(PagedAttentionImpl):
@@ -75,4 +77,6 @@ class FusedopsBackend(AttentionBackend):
         cache = layer["kv_cache_dtype"]
         if cache in ("bfloat16", "float16") and getattr(torch, cache) != layer["dtype"]:
             reasons.append(f"a {cache} KV cache not supported with a model in {layer['dtype']}")
+        if FP8_CACHES.get(cache) == torch.float8_e4m3fn and layer["device_capability"] < _E4M3:
+            reasons.append(f"an {cache} KV cache needs sm_89 or newer: use fp8_e5m2")
         return reasons

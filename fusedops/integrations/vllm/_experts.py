@@ -74,13 +74,14 @@ class _Experts(FusedMoEMethodBase):
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
-        if layer.expert_map is not None:  # it holds -1 for other ranks' experts, which are skipped
-            topk_ids = layer.expert_map[topk_ids]
+        if layer.expert_map is not None:
+            # -1 skips a slot. The map has it for other ranks' experts, and the router for padding.
+            topk_ids = layer.expert_map[topk_ids].masked_fill_(topk_ids < 0, -1)
         gate_up, down = self._weights(layer)
         return fused_moe(
             x, gate_up, down, topk_weights, topk_ids, activation=self._activation,
-            gate_up_bias=getattr(layer, "w13_bias", None), down_bias=getattr(layer, "w2_bias", None),
-            interleaved=self._is_interleaved, act_bits=None,
+            gate_up_bias=getattr(layer, "w13_bias", None), interleaved=self._is_interleaved,
+            down_bias=getattr(layer, "w2_bias", None), act_bits=None,
         )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ _library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutog
 class CpuTestPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        """Honour `--attention-backend` after the backend's own checks, as the CUDA platform does."""
+        """Honour `--attention-backend` after the backend's checks, as the CUDA platform does."""
         reasons = selected_backend.get_class().validate_configuration(
             device_capability=DeviceCapability(9, 0), **attn_selector_config._asdict()
         )
