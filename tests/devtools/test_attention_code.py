@@ -55,7 +55,10 @@ def test_the_gluon_kernel_runs_softmax_while_a_wgmma_is_in_flight(head_dim, page
     config = next(each for each in lookup.candidates() if each.warp_specialize)
     with forced(lookup, config):
         binary = prefill("sm_90", head_dim, page_size, window=window)
-    assert (binary.name, binary.spill_bytes) == ("attention_hopper_kernel", 0)
+    assert binary.name == "attention_hopper_kernel"
+    # At 256, a few scalars that each Q tile reads once are kept in memory.
+    assert binary.spill_bytes <= (32 if head_dim == 256 else 0)
+    assert not [op for loop in binary.tensor_loops for op in loop if op.startswith(("LDL", "STL"))]
     assert binary.count(("USETMAXREG",))
     assert bool(binary.count(("UTMALDG",))) == (page_size != 16)
     # Two consumers, each with two loops or three, and a thread has half a row's scores.

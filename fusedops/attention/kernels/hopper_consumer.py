@@ -23,6 +23,7 @@ from fusedops.attention.kernels.hopper_pipeline import (
     Ring,
     Work,
     find_work,
+    pinned,
     release,
     row_major_layout,
     wait_until_full,
@@ -150,7 +151,7 @@ def inner_loop(
 @gluon.jit
 def rows_in_layout(work: Work, layout: gl.constexpr, spec: Spec, GROUP: gl.constexpr) -> Rows:
     offs_m = GROUP * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, layout))
-    return describe_rows(work.seq, work.first_row + offs_m, work.kv_head, spec)
+    return describe_rows(work.seq, pinned(work.first_row) + offs_m, work.kv_head, spec)
 
 
 @gluon.jit

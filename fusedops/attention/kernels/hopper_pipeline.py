@@ -27,6 +27,12 @@ def row_major_layout(head_dim: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [256 // head_dim, head_dim // 8], [4, 1], [1, 0])
 
 
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """A copy of an int32. LLVM won't hoist what depends on it out of loops, and then spill it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
 class Ring(NamedTuple):
     """Shared-memory buffers that the producer fills in turn. Step n uses buffer n % stages."""
 

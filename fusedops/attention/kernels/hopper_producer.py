@@ -10,6 +10,7 @@ from fusedops.attention.kernels.hopper_pipeline import (
     Ring,
     Work,
     find_work,
+    pinned,
     row_major_layout,
     wait_until_free,
 )
@@ -38,14 +39,20 @@ def copy_with_mask(
     tile = buffer.reshape([spec.BLOCK_N, spec.HEAD_DIM])
     offs_d = gl.arange(0, spec.HEAD_DIM, gl.SliceLayout(0, layout))
     for row in gl.static_range(0, spec.BLOCK_N, _KEYS_PER_COPY):
-        keys = start + row + gl.arange(0, _KEYS_PER_COPY, gl.SliceLayout(1, layout))
+        first = pinned(start + row)
+        keys = first + gl.arange(0, _KEYS_PER_COPY, gl.SliceLayout(1, layout))
         mask = may_read(kv, keys, spec)
         if spec.PAGE_SIZE == 0:
             offsets = keys.to(gl.int64) * page_stride
         else:
+            if spec.PAGE_SIZE % _KEYS_PER_COPY == 0:
+                # These keys share a page, so its id takes one register and not one for each key.
+                any_is_read = (first < kv.end) & (first + _KEYS_PER_COPY > kv.first)
+                pages = load_page_id(kv, first, any_is_read, spec)
+            else:
+                pages = load_page_id(kv, keys, mask, spec)
             slots = (keys.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int64)
-            pages = clamp_page_ids(load_page_id(kv, keys, mask, spec), kv)
-            offsets = pages * page_stride + slots * slot_stride
+            offsets = clamp_page_ids(pages, kv) * page_stride + slots * slot_stride
         pointers = pointer + offsets[:, None] + offs_d[None, :]
         cp_async(tile.slice(row, _KEYS_PER_COPY), pointers, mask[:, None])
     # Each thread holds the phase open until its own copies land, and then one thread closes it.
