@@ -68,6 +68,7 @@ def test_two_ranks(tmp_path, family, is_expert_parallel):
 def test_it_compiles_with_our_norms(tmp_path):
     folder, prompts = quantized(tmp_path, "mixtral"), random_prompts(3, 18)
     compiled = {"enforce_eager": False, "compilation_config": {"mode": 3, "custom_ops": ["none"]}}
+    compiled["kernel_config"] = {"enable_jit_warmup": ON_GPU}  # it takes no interpreted kernels
     with start_vllm(folder, **compiled | OUR_NORMS) as llm, running_kernels("norm", "gemm"):
         results = vllm_logprobs(llm, prompts, 2)
     assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)

@@ -22,7 +22,7 @@ from tests.vllm_plugin.serving import OUR_EXPERTS, start_vllm
     [
         ("llama", {"head_dim": 576}, {}, "head_size above 512"),
         ("llama", {}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
-        ("llama", {}, {"kv_cache_dtype": "float16"}, "float16 KV cache not supported"),
+        ("llama", {}, {"kv_cache_dtype": "float16"}, "incompatible with dtype"),
         ("llama", {}, {"attention_config": {"use_non_causal": True}}, "non-causal"),
         ("mixtral", {}, OUR_EXPERTS | {"enable_lora": True}, "--enable-lora"),
     ],

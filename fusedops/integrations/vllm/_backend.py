@@ -75,8 +75,6 @@ class FusedopsBackend(AttentionBackend):
         if layer["use_mla"] and (layer["has_sink"] or layer.get("has_sliding_window")):
             reasons.append("MLA with sinks or a sliding window not supported")
         cache = layer["kv_cache_dtype"]
-        if cache in ("bfloat16", "float16") and getattr(torch, cache) != layer["dtype"]:
-            reasons.append(f"a {cache} KV cache not supported with a model in {layer['dtype']}")
         if FP8_CACHES.get(cache) == torch.float8_e4m3fn and layer["device_capability"] < _E4M3:
             reasons.append(f"an {cache} KV cache needs sm_89 or newer: use fp8_e5m2")
         return reasons
