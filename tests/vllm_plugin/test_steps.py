@@ -1,6 +1,7 @@
 """The plans of vLLM's steps: shared prefixes, and the buffers that a CUDA graph replays."""
 
 import pytest
+import vllm
 
 from fusedops.attention import planner
 from fusedops.integrations.vllm import _planning
@@ -62,3 +63,23 @@ def test_a_captured_step_follows_later_ones(tmp_path, monkeypatch, family):
         results = vllm_logprobs(llm, prompts, 5)
     assert len(replays) >= 3
     assert_same(results, engine_logprobs(tmp_path, prompts, 5))
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_drafts_leave_the_tokens_as_they_were(tmp_path, monkeypatch, family):
+    save_for_vllm(tmp_path, family, **{"first_k_dense_replace": 2} if family != "llama" else {})
+    prompts, build, widths = random_prompts(9, 30), StepBuilder.build, set()
+
+    def recording(builder, common_prefix_len, common_attn_metadata, **options):
+        if not common_attn_metadata.is_prefilling.any():
+            widths.add(common_attn_metadata.max_query_len)
+        return build(builder, common_prefix_len, common_attn_metadata, **options)
+
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    params = vllm.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, detokenize=False)
+    with start_vllm(tmp_path, speculative_config=drafts | {"prompt_lookup_max": 2}) as llm:
+        monkeypatch.setattr(StepBuilder, "build", recording)
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    assert 3 in widths
+    expected = [tokens for tokens, _ in engine_logprobs(tmp_path, prompts, 24)]
+    assert [list(result.outputs[0].token_ids) for result in results] == expected
