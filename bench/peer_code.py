@@ -54,6 +54,7 @@ def peer_loops() -> list[dict[str, Any]]:
             "per_mma_tile": min(loop.per_mma_tile for loop in its_loops),
         }
         for (kernel, peer), its_loops in loops.items()
+        if kernel in ours
     ]
 
 
