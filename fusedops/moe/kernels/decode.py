@@ -16,7 +16,7 @@ from fusedops.moe.configs import MAX_DECODE_TOKENS
 from fusedops.moe.kernels.combine import combine_tile
 from fusedops.moe.kernels.gate_up import Gating, gate_up_targets, gate_up_tile, gating_of
 from fusedops.moe.kernels.grouped_gemm import grouped_gemm_tile
-from fusedops.moe.kernels.mainloop import input_descriptor, weight_source
+from fusedops.moe.kernels.mainloop import input_descriptor, weight_descriptor
 from fusedops.moe.kernels.operands import Operands, Spec
 from fusedops.moe.kernels.schedule import Place, find_tile, load_schedule, schedule_of
 from fusedops.moe.kernels.sort import count_experts, empty_slots, load_experts
@@ -64,7 +64,8 @@ def gate_up_decode_kernel(
         tl.store(out.row_of_slot + slots, -1, (experts == spec.EXPERTS) & (slots < num_rows))
     if pid < schedule.num_tiles:
         place = find_tile(schedule, pid, spec)
-        weights = weight_source(w, spec, 1 if gating.INTERLEAVED else 2)
+        HALVES: tl.constexpr = 1 if gating.INTERLEAVED else 2
+        weights = weight_descriptor(w, spec, HALVES) if spec.TMA else w
         targets = gate_up_targets(hidden, pre_activation, num_rows, spec, gating)
         own_slots = sort_tile(experts, place, out, spec)
         if floats is not None:
@@ -92,7 +93,8 @@ def down_decode_kernel(
             if floats is not None:
                 quantize_together(floats, smoothing, x, tl.max(schedule.ends), counters, quantizer)
             inputs = input_descriptor(x, num_rows, spec) if spec.TMA else x
-            grouped_gemm_tile(place, inputs, weight_source(w, spec, 1), bias, expert_out, spec)
+            weights = weight_descriptor(w, spec, 1) if spec.TMA else w
+            grouped_gemm_tile(place, inputs, weights, bias, expert_out, spec)
         counter = counters + _FIRST_TILE_COUNTER + place.first_column // spec.BLOCK_N
         if arrives_last(counter, num_pid_m):
             tokens = tl.arange(0, _MAX_TOKENS)[:, None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedSlots
-from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_source
+from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_descriptor
 from fusedops.moe.kernels.operands import UNQUANTIZED, Operands, Spec
 from fusedops.moe.kernels.outputs import output_target, store_tile
 from fusedops.moe.kernels.pairs import pair_columns, split_pairs
@@ -91,7 +91,8 @@ def gate_up_kernel(
     spec: Spec, gating: Gating,
 ) -> None:
     schedule, pid = load_schedule(offsets, num_rows, spec), tl.program_id(0)
-    weights = weight_source(w, spec, 1 if gating.INTERLEAVED else 2)
+    HALVES: tl.constexpr = 1 if gating.INTERLEAVED else 2
+    weights = weight_descriptor(w, spec, HALVES) if spec.TMA else w
     targets = gate_up_targets(hidden, pre_activation, num_rows, spec, gating)
     if spec.PERSISTENT:
         # Flattened with the K loop, so that the next tile's loads run during this one's epilogue.

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.configs import choose_block_m
-from fusedops.moe.kernels.mainloop import Tile, gemm_tile, input_descriptor, weight_source
+from fusedops.moe.kernels.mainloop import Tile, gemm_tile, input_descriptor, weight_descriptor
 from fusedops.moe.kernels.operands import Operands, Spec, float_operands
 from fusedops.moe.kernels.outputs import output_target, store_tile, zero_tail
 from fusedops.moe.kernels.schedule import Place, find_tile, load_schedule
@@ -34,7 +34,7 @@ def grouped_gemm_kernel(
     if ZERO_TAIL:
         zero_tail(y, tl.max(schedule.ends), num_rows, spec)
     inputs = input_descriptor(x, num_rows, spec) if spec.TMA else x
-    weights = weight_source(w, spec, 1)
+    weights = weight_descriptor(w, spec, 1) if spec.TMA else w
     target = output_target(y, num_rows, spec, spec.N, spec.N)
     if spec.PERSISTENT:
         # Flattened with the K loop, so that the next tile's loads run during this one's epilogue.

@@ -36,24 +36,22 @@ def input_descriptor(x: tl.tuple, num_rows: tl.tensor, spec: Spec) -> tl.tensor_
 
 
 @triton.jit
-def weight_source(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tuple:
-    """`w`, or under TMA its descriptor. With two halves, a tile takes a block from each."""
-    source = w
-    if spec.TMA:
-        pointer, expert_stride = w
-        if spec.STRIDE_K == 1:
-            HALF_N: tl.constexpr = spec.N // HALVES
-            source = tl.make_tensor_descriptor(
-                pointer, [spec.EXPERTS, HALVES, HALF_N, spec.K],
-                [expert_stride, HALF_N * spec.STRIDE_N, spec.STRIDE_N, 1],
-                [1, HALVES, spec.BLOCK_N // HALVES, spec.BLOCK_K],
-            )
-        else:
-            source = tl.make_tensor_descriptor(
-                pointer, [spec.EXPERTS, spec.K, spec.N], [expert_stride, spec.STRIDE_K, 1],
-                [1, spec.BLOCK_K, spec.BLOCK_N],
-            )
-    return source
+def weight_descriptor(w: tl.tuple, spec: Spec, HALVES: tl.constexpr) -> tl.tensor_descriptor:
+    """With two halves, a tile takes a block from each."""
+    pointer, expert_stride = w
+    if spec.STRIDE_K == 1:
+        HALF_N: tl.constexpr = spec.N // HALVES
+        descriptor = tl.make_tensor_descriptor(
+            pointer, [spec.EXPERTS, HALVES, HALF_N, spec.K],
+            [expert_stride, HALF_N * spec.STRIDE_N, spec.STRIDE_N, 1],
+            [1, HALVES, spec.BLOCK_N // HALVES, spec.BLOCK_K],
+        )
+    else:
+        descriptor = tl.make_tensor_descriptor(
+            pointer, [spec.EXPERTS, spec.K, spec.N], [expert_stride, spec.STRIDE_K, 1],
+            [1, spec.BLOCK_K, spec.BLOCK_N],
+        )
+    return descriptor
 
 
 @triton.jit

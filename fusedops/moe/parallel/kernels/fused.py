@@ -30,7 +30,7 @@ from fusedops.comm.kernels.barrier import (
 from fusedops.moe.call import SortedSlots
 from fusedops.moe.kernels.combine import combine_tile
 from fusedops.moe.kernels.gate_up import Gating, gate_up_tile, load_slots
-from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_source
+from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_descriptor
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place, find_tile
 from fusedops.moe.parallel.kernels.dispatch import (
@@ -144,7 +144,8 @@ def expert_parallel_kernel(
 
     # 3. The gate/up GEMM.
     start, end = end, end + schedule.num_pid_m * gate_up.NUM_PID_N
-    gate_up_source = weight_source(w_gate_up, gate_up, 1 if gating.INTERLEAVED else 2)
+    HALVES: tl.constexpr = 1 if gating.INTERLEAVED else 2
+    gate_up_source = weight_descriptor(w_gate_up, gate_up, HALVES) if gate_up.TMA else w_gate_up
     while task < end:
         place = find_tile(schedule, task - start, gate_up)
         counter, task = tile_counter(counters, place, gate_up), NO_TASK
@@ -158,7 +159,7 @@ def expert_parallel_kernel(
 
     # 4. The down GEMM.
     start, end, num_done = end, end + schedule.num_pid_m * down.NUM_PID_N, 0
-    down_source = weight_source(w_down, down, 1)
+    down_source = weight_descriptor(w_down, down, 1) if down.TMA else w_down
     while task < end:
         place = find_tile(schedule, task - start, down)
         counter, task = tile_counter(counters, place, down), NO_TASK
