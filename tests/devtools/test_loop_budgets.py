@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import triton
 
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
@@ -13,7 +14,11 @@ COUNTS = Path(__file__).parents[2] / "bench/results/counts.json"
 # Instructions a thread, about 3% above the most that Triton 3.6 to 3.8 give.
 BUDGETS = {
     # Forward takes 128 keys in a step, and backward five GEMMs.
-    "packed_attention/llama-3-8b/train": {"attention": 490, "attention_key_grad": 396},
+    "packed_attention/llama-3-8b/train": {
+        "attention": 490,
+        # Triton 3.6 takes four times the copies to load the log-sum-exp and delta.
+        "attention_key_grad": 433 if triton.__version__.startswith("3.6.") else 396,
+    },
     "packed_attention/llama-3-8b/train-deterministic": {
         "attention": 376,
         "attention_query_grad": 216,

@@ -35,6 +35,7 @@ GEMM_KERNELS = (
 )
 MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_grad")
 MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
+MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows' scales
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
@@ -72,7 +73,9 @@ def check_for_hopper(workload, needs_wgmma=True):
         # The 32-bit loads that remain are of indices and scales.
         # A tile's bias is at most one value a thread.
         biases = "gpt-oss" in workload.case or "every-option" in workload.case
-        assert binary.count(NARROW_LOADS) <= biases, binary.name
+        # NVFP4's activations have a tile of one-byte scales, at most two a thread.
+        byte_scales = 2 * (workload.case.endswith("nvfp4") and binary.name == "float_gemm_kernel")
+        assert binary.count(NARROW_LOADS) <= biases + byte_scales, binary.name
         # Float groups of activations come with a scale for every token, each in a row of its own.
         if (
             not binary.name.startswith(MOSTLY_INDICES + MOSTLY_SETTINGS)

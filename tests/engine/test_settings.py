@@ -95,6 +95,10 @@ def random_model(folder, family, rng):
                 continue
             if chosen.get("attention_bias") and chosen.get("q_lora_rank", 8) is None:
                 continue
+        # Refused: a partial RoPE that SmolLM3 can't apply, even where no layer applies it.
+        is_partial = chosen.get("partial_rotary_factor", 1) < 1 and "rope_scaling" in chosen
+        if family == "smollm3" and is_partial:
+            continue
         (folder / "config.json").write_text(json.dumps({"model_type": family} | SIZES | chosen))
         try:
             config = transformers.AutoConfig.from_pretrained(folder)
