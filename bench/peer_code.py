@@ -25,7 +25,11 @@ from fusedops.devtools.workloads import select_workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
 
 _H100 = KNOWN_DEVICES["sm_90"]
-_OUR_WORKLOADS = ("packed_attention/llama-3-8b/train", "fused_moe/qwen3-30b-a3b/8192-tokens-train")
+_OUR_WORKLOADS = (
+    "packed_attention/llama-3-8b/train",
+    "packed_attention/llama-3-8b/train-deterministic",
+    "fused_moe/qwen3-30b-a3b/8192-tokens-train",
+)
 # Ours, and Liger's for the same GEMM.
 _LIGER_KERNELS = {
     "_fused_up_proj_swiglu_kernel": "gate_up",
@@ -54,7 +58,6 @@ def peer_loops() -> list[dict[str, Any]]:
             "per_mma_tile": min(loop.per_mma_tile for loop in its_loops),
         }
         for (kernel, peer), its_loops in loops.items()
-        if kernel in ours
     ]
 
 
