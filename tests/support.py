@@ -24,6 +24,12 @@ def slow_except(values, *quick):
     return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in values]
 
 
+def slow_after(count, *rows):
+    """Rows of parameters, of which only the first `count` run on every change."""
+    slow = [pytest.param(*row, marks=pytest.mark.slow) for row in rows[count:]]
+    return [*rows[:count], *slow]
+
+
 def randn(*shape, dtype=torch.float32, std=1.0, device=DEVICE):
     """Drawn on the CPU, so that both machines test the same numbers."""
     return (torch.randn(shape) * std).to(device, dtype)

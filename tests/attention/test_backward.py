@@ -12,7 +12,7 @@ from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch import send_meta_launches_to
 from tests.attention.plain import packed_inputs
 from tests.attention.test_packed import check
-from tests.support import counted
+from tests.support import counted, slow_except
 
 
 def backward_launches(attend, *leaves):
@@ -22,7 +22,9 @@ def backward_launches(attend, *leaves):
     return launches
 
 
-@pytest.mark.parametrize("options", [{}, {"window": (150, 0)}, {"causal": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", slow_except([{}, {"window": (150, 0)}, {"causal": False}], {}), ids=str
+)
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_many_query_heads_on_one_kv_head(kernels, request, is_deterministic, options):
     if is_deterministic:

@@ -12,7 +12,7 @@ from fusedops.runtime import launch
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.tuning import Lookup, forced
 from tests.attention.plain import packed_inputs, paged_inputs, plain_packed, plain_paged
-from tests.support import DEVICE, check_against_plain, ints, randn
+from tests.support import DEVICE, check_against_plain, ints, randn, slow_after
 
 FACTS = facts_of(torch.device(DEVICE))
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not FACTS.has_wgmma, reason="needs Hopper")]
@@ -51,14 +51,10 @@ def check(ours, plain, inputs, **options):
     )
 
 
-def cases(*rows):
-    """The first runs on every change."""
-    return [pytest.param(*row, marks=[pytest.mark.slow] * (i > 0)) for i, row in enumerate(rows)]
-
-
 @pytest.mark.parametrize(
     ("head_dim", "heads", "dtype", "window"),
-    cases(
+    slow_after(
+        1,
         (128, (6, 2), torch.bfloat16, None),
         (64, (2, 2), torch.float16, (200, 3)),
         (256, (4, 1), torch.bfloat16, None),
@@ -77,8 +73,8 @@ def test_packed(monkeypatch, head_dim, heads, dtype, window):
 
 @pytest.mark.parametrize(
     ("head_dim", "page_size", "window"),
-    cases(
-        (64, 16, (300, 0)), (128, 256, (300, 0)), (128, 16, None), (256, 64, None), (64, 7, None)
+    slow_after(
+        1, (64, 16, (300, 0)), (128, 256, (300, 0)), (128, 16, None), (256, 64, None), (64, 7, None)
     ),
 )
 def test_paged_with_sinks(monkeypatch, head_dim, page_size, window):

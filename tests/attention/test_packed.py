@@ -7,7 +7,15 @@ import fusedops
 from fusedops import merge_attention, packed_attention
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import OPTIONS, packed_inputs, plain_packed
-from tests.support import DEVICE, as_tuple, check_against_plain, every_dtype, ints, randn
+from tests.support import (
+    DEVICE,
+    as_tuple,
+    check_against_plain,
+    every_dtype,
+    ints,
+    randn,
+    slow_except,
+)
 
 
 def check(inputs, causal=True, sinks=None, **options):
@@ -36,7 +44,9 @@ def test_ragged_batch(backend, dtype, causal):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "dtype", slow_except([torch.bfloat16, torch.float32], torch.bfloat16), ids=str
+)
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(backend, dtype, option):
     lengths = [(20, 100) if dtype == torch.float32 else (100, 290), (5, 2)]

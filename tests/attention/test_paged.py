@@ -6,7 +6,16 @@ from hypothesis import strategies as st
 from fusedops import paged_attention
 from fusedops.runtime.registry import trusted_arguments
 from tests.attention.plain import OPTIONS, paged_inputs, plain_paged
-from tests.support import DEVICE, check_against_plain, counted, every_dtype, every_fp8, ints, randn
+from tests.support import (
+    DEVICE,
+    check_against_plain,
+    counted,
+    every_dtype,
+    every_fp8,
+    ints,
+    randn,
+    slow_except,
+)
 
 MIXED = [(1, 70), (150, 150), (0, 0), (20, 200), (1, 1)]
 
@@ -49,7 +58,9 @@ def test_head_and_page_sizes(backend, heads, dims, page_size, lengths):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "dtype", slow_except([torch.bfloat16, torch.float32], torch.bfloat16), ids=str
+)
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(backend, dtype, option):
     check(paged_inputs([(40, 260), (5, 2), (1, 530)], dtype=dtype, padding=2), **OPTIONS[option]())

@@ -140,6 +140,7 @@ def test_the_performance_page_is_generated_from_the_kept_results():
     assert publish.PAGE.read_text(encoding="utf-8") == publish.render_page(publish.RESULTS)
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_are_timed_against_the_collective(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, *launcher, "--nproc-per-node=2", "-m", "bench", "--smoke"]

@@ -21,7 +21,7 @@ from tests.engine.tiny import (
     save_tiny,
     tokens_of,
 )
-from tests.support import counted
+from tests.support import counted, slow_after
 
 pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
 
@@ -52,23 +52,24 @@ def logprobs(model, **options):
 
 @pytest.mark.parametrize(
     ("family", "recipe"),
-    [
+    slow_after(
+        6,
         ("llama", "integer"),
         ("qwen2", "apex4-mixed"),
         ("qwen3_moe", "apex4-uniform"),
+        ("gpt_oss", "integer"),
+        ("llama", "nvfp4"),
+        ("qwen3_moe", "nvfp4"),
         ("granitemoe", "integer"),
         ("mixtral", "apex4-mixed"),
         ("gemma3_text", "integer"),
         ("phi3", "apex4-mixed"),
         ("olmo2", "integer"),
         ("smollm3", "integer"),
-        ("gpt_oss", "integer"),
-        ("llama", "nvfp4"),
         ("mixtral", "nvfp4"),
-        ("qwen3_moe", "nvfp4"),
         ("olmo2", "nvfp4"),
         ("glm4_moe", "nvfp4"),
-    ],
+    ),
 )
 def test_a_quantized_folder_loads_and_stays_close(tmp_path, run, text, monkeypatch, family, recipe):
     sizes = {"moe_intermediate_size": 32} if (family, recipe) == ("qwen3_moe", "nvfp4") else {}

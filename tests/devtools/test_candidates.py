@@ -15,7 +15,7 @@ from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import select_workloads, with_backward
 from fusedops.runtime import launch, launch_plans
 from fusedops.runtime.tuning import forced, lookups_of
-from tests.support import DEVICE
+from tests.support import DEVICE, slow_except
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
 SCHEDULE += ("separate_quantizer", "programs_per_sm", "gluon")
@@ -88,10 +88,12 @@ def decode(make):
         (packed, {"tma", "head_major", "warp_specialize"}),
         pytest.param(paged, {"tma", "head_major"}, marks=pytest.mark.slow),
         (grouped, GROUPED),
-        (experts, GROUPED),
+        pytest.param(experts, GROUPED, marks=pytest.mark.slow),
         (experts_in_decode, {"tma", "use_pdl"}),
         (partial(quantized, "integer"), {"tma", "group_m", "widen", "gluon"}),
-        (partial(quantized, "float"), {"tma", "group_m", "widen"}),
+        pytest.param(
+            partial(quantized, "float"), {"tma", "group_m", "widen"}, marks=pytest.mark.slow
+        ),
         (decode, {"use_pdl", "separate_quantizer"}),
     ],
     ids=[
@@ -125,16 +127,16 @@ def test_each_schedule_gives_the_rules_result(kernels, monkeypatch, prepare, exp
 
 
 COMPILED = (
-    pytest.param("paged_attention/qwen3-30b-a3b/prefill-pages-of-128", marks=pytest.mark.slow),
     "paged_attention/qwen3-30b-a3b/planned-decode",
-    "fused_moe/qwen3-30b-a3b/8192-tokens-forward",
     "w4a4_linear/qwen3-30b-a3b/1-tokens",
     "w4a4_linear/qwen3-30b-a3b/4096-tokens",
     "w4a4_linear/qwen3-30b-a3b/4096-tokens-float-scales",
+    "paged_attention/qwen3-30b-a3b/prefill-pages-of-128",
+    "fused_moe/qwen3-30b-a3b/8192-tokens-forward",
 )
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", slow_except(COMPILED, *COMPILED[:3]))
 def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
     (workload,) = (each for each in select_workloads(None, None) if each.name == name)
     call = workload.prepare(Inputs("meta"))

@@ -37,6 +37,8 @@ MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_
 MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
 MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows' scales
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
+CLOSE_TO_ANOTHER = ("gpt-oss", "8192-tokens-w4a8", "256-tokens-forward", "512-tokens-forward")
+CLOSE_TO_ANOTHER += ("short-chunks", "decode-32-heads", "train-wide-rows", "train-gelu")
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
@@ -89,6 +91,8 @@ def check_for_hopper(workload, needs_wgmma=True):
 def is_representative(workload):
     """Qwen3 is there for its experts, and `linear_logprobs` has cross-entropy's main loops."""
     is_llama = workload.model is LLAMA_3_8B
+    if workload.name.endswith(CLOSE_TO_ANOTHER):
+        return False
     return workload.family == "moe" or (is_llama and workload.op != "linear_logprobs")
 
 

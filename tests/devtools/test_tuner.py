@@ -52,6 +52,7 @@ def test_one_bad_row_among_many_is_a_disagreement():
         assert "output 0 has a row" in disagreement(result, expected)
 
 
+@pytest.mark.slow
 def test_every_candidate_of_the_small_workloads_is_correct(kernels):
     checked = set()
     for workload in workloads(TINY):

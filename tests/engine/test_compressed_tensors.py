@@ -8,6 +8,7 @@ from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.linear import QuantizedLinear, SplitLinear
 from tests.engine.test_tensor_parallel import assert_shards_make_up_the_whole
 from tests.engine.tiny import greedy, save_tiny
+from tests.support import slow_after
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
 compressors = pytest.importorskip("compressed_tensors.compressors")
@@ -47,13 +48,14 @@ def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
 @pytest.mark.filterwarnings("error:.*tensors unused")
 @pytest.mark.parametrize(
     ("weights", "act_bits"),
-    [
+    slow_after(
+        1,
+        ({"strategy": "group", "group_size": 128}, 4),
         ({"strategy": "group", "group_size": 32}, None),
         ({"strategy": "group", "group_size": 256}, 8),
-        ({"strategy": "group", "group_size": 128}, 4),
         ({"strategy": "channel"}, None),
-    ],
-    ids=["32", "256-a8", "128-a4", "channel"],
+    ),
+    ids=["128-a4", "32", "256-a8", "channel"],
 )
 def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):
     expected = save_compressed(tmp_path, act_bits=act_bits, **weights)

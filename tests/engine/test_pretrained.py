@@ -46,6 +46,7 @@ def test_the_backends_agree(kernels, name, quantization, count):
         assert tokens == tokens_of(llm.generate(PROMPTS[0], greedy(count)))
 
 
+@pytest.mark.slow
 def test_w4a4_text_is_likely_under_the_unquantized_model():
     results = LLM(SMOLLM, dtype="float32", quantization="w4a4").generate(PROMPTS, greedy(12))
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)

@@ -11,7 +11,7 @@ import transformers
 import fusedops
 from tests.integrations.pairs import CLOSE, every_family, pair, tiny, tokens, with_gradients
 from tests.integrations.tiny_families import tiny_model
-from tests.support import DEVICE, counted, ints
+from tests.support import DEVICE, counted, ints, slow_after
 
 
 @every_family
@@ -43,7 +43,15 @@ def greedy(model, ids, mask, count, **options):
 
 
 @every_family
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("cache", "backend"),
+    slow_after(
+        3,
+        *(("dynamic", "triton"), ("dynamic", "reference")),
+        *(("static", "reference"), ("static", "triton")),
+    ),
+    indirect=["backend"],
+)
 def test_greedy_tokens(family, cache, backend):
     # The short prompt's padding is still inside the window when decoding begins.
     ids, mask = tokens(2, 3), ints([[1, 1, 1], [0, 1, 1]])
@@ -88,6 +96,7 @@ def test_lora_with_gradient_checkpointing(family, is_reentrant):
     torch.testing.assert_close(ours, theirs, **CLOSE)
 
 
+@pytest.mark.slow
 def test_30_steps_on_packed_text_give_the_same_losses(kernels):
     lines = Path(__file__).parents[2].joinpath("LICENSE").read_bytes().split(b"\n")
     texts = [list(line.strip()[:14]) for line in lines if len(line.strip()) > 1]

@@ -10,7 +10,16 @@ import fusedops
 from fusedops import fused_moe, grouped_gemm, quantize_weight, w4a4_linear
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.registry import trusted_arguments
-from tests.support import DEVICE, check_against_plain, counted, every_dtype, ints, randn
+from tests.support import (
+    DEVICE,
+    DTYPES,
+    check_against_plain,
+    counted,
+    every_dtype,
+    ints,
+    randn,
+    slow_except,
+)
 
 
 def check_grouped(x, w, sizes):
@@ -104,7 +113,7 @@ def test_grouped_gemm_takes_weights_by_stride(backend):
     check_grouped(x, w, [5, 9, 6])
 
 
-@every_dtype
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, torch.bfloat16), ids=str)
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"), [(1, 8, 2), (20, 8, 2), (30, 5, 2), (40, 3, 2), (150, 2, 2)]
 )
