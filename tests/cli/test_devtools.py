@@ -23,7 +23,7 @@ def test_inspect(run):
     assert (prefill["warps_per_sm"], prefill["waves"]) == (8, round(16 * 32 / 132, 2))
     assert (decode["tile_fill"], prefill["tile_fill"]) == (round(1 / 16, 3), 1)
     assert 0 < prefill["main_loop_instructions"] < sum(prefill["instructions"].values())
-    assert "swiglu_kernel" in run(*arguments[:-1], "activation")[1]
+    assert "train-gelu" in run(*arguments[:-1], "activation")[1]
 
 
 def test_info_names_the_backend_and_the_table(run, tmp_path):
