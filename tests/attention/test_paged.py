@@ -245,7 +245,7 @@ def test_causal_prefill_skips_the_tiles_above_the_diagonal(kernels):
     assert launches[0].total.flops <= 0.57 * 4 * 512 * 512 * 4 * 32
 
 
-@pytest.mark.parametrize("page_size", [4, 64])
+@pytest.mark.parametrize("page_size", slow_except([4, 64], 4))
 def test_unchecked_garbage_stays_inside_the_arguments(kernels, page_size):
     q, k_cache, v_cache, *_ = (x.cpu() for x in paged_inputs([(9, 20)], page_size=page_size))
     garbage = torch.tensor([-(2**31), -1, 0, 3, 9, 77, 2**31 - 1], dtype=torch.int32)

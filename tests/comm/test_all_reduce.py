@@ -194,6 +194,7 @@ def unused_and_repeated(rank, size):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_unused_and_repeated_calls_survive_inductor():
     run_ranks(unused_and_repeated, 2, backend="triton")
 
@@ -237,6 +238,7 @@ def uneven_shares(rank, size):
     torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_order_of_backwards_exchanges():
     run_ranks(uneven_shares, 2)
 

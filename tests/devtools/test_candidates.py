@@ -87,7 +87,7 @@ def decode(make):
     [
         (packed, {"tma", "head_major", "warp_specialize"}),
         pytest.param(paged, {"tma", "head_major"}, marks=pytest.mark.slow),
-        (grouped, GROUPED),
+        pytest.param(grouped, GROUPED, marks=pytest.mark.slow),
         pytest.param(experts, GROUPED, marks=pytest.mark.slow),
         (experts_in_decode, {"tma", "use_pdl"}),
         (partial(quantized, "integer"), {"tma", "group_m", "widen", "gluon"}),

@@ -102,6 +102,7 @@ def test_through_the_kernels(tmp_path, families):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm_on_three_ranks():
     assert_one_ranks_tokens(3, [SMOLLM], PROMPTS, greedy(8))
 

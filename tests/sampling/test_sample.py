@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.sampling.ops import sample
-from tests.support import DEVICE, DTYPES, counted, ints, randn
+from tests.support import DEVICE, DTYPES, counted, ints, randn, slow_except
 
 
 def draw(logits, count=1, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, keys=None):
@@ -45,6 +45,9 @@ def assert_distributed(tokens, weights):
         ({"min_p": 0.4, "top_p": 0.75}, [0, 4, 0, 3]),
     ],
     ids=str,
+)
+@pytest.mark.parametrize(
+    "backend", slow_except(["triton", "reference"], "reference"), indirect=True
 )
 def test_the_distribution(backend, options, weights):
     logits = torch.tensor([1.0, 4, 2, 3], device=DEVICE).log().bfloat16()
