@@ -15,9 +15,9 @@ from fusedops.attention.ops import (
     plan_attention,
     rope,
 )
+from fusedops.checkpoints.schemes import load_quantized_weight
 from fusedops.comm.ops import Communicator, all_reduce_rms_norm, copy_to_ranks
 from fusedops.engine.llm import LLM
-from fusedops.engine.loading.readers import load_quantized_weight
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.gemm.ops import (

@@ -31,7 +31,7 @@ def quantize(
     device: options.Device = "auto",
 ) -> None:
     """Quantize a model to 4 bits with smoothing, clip search, error correction and GPTQ."""
-    import fusedops.engine.loading.extra  # noqa: F401  (names a missing extra)
+    import fusedops.checkpoints.extra  # noqa: F401  (names a missing extra)
     from fusedops.engine.quantizing.pipeline import quantize_model
 
     if calibration is None and sys.stderr.isatty():

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from fusedops import LLM
+from fusedops.checkpoints.sharding import Shard
 from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.layer import DecoderLayer
-from fusedops.engine.parallel.sharding import Shard
 from fusedops.runtime.devices import KNOWN_DEVICES
 from tests.engine.makers import GPT_OSS, MAKERS, save_quantized
 from tests.engine.test_tensor_parallel import logprobs_on_ranks
@@ -125,7 +125,7 @@ def test_experts_whose_projections_have_different_formats(tmp_path, monkeypatch)
         tmp_path, mixed, "mixtral", lambda name, usual: fp8 if name.endswith("w2") else usual
     )
     assert_same_logits(tmp_path, model, steps=1, quantization="w4a16")
-    monkeypatch.setattr("fusedops.engine.loading.readers.base.has_tensor_cores", lambda *_: True)
+    monkeypatch.setattr("fusedops.checkpoints.schemes.base.has_tensor_cores", lambda *_: True)
     moe = LLM(tmp_path, device="cpu", dtype="float32")._engine.model.layers[0].mlp
     assert (moe.gate_up_proj.act_bits, moe.down_proj.act_bits) == (4, 8)
     x = torch.randn(16, 128)

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 from fusedops import LLM, SamplingParams
+from fusedops.checkpoints.sharding import Shard
 from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.decoder import Decoder
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.parallel.overlap import find_split, split_chunks
-from fusedops.engine.parallel.sharding import Shard
 from fusedops.engine.quantizing.pipeline import quantize_model
 from tests.engine.test_pretrained import PROMPTS, SMOLLM
 from tests.engine.tiny import (

@@ -7,10 +7,10 @@ import torch
 
 import fusedops
 import gpusim
+from fusedops.checkpoints.sharding import whole
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.engine.model.moe import Moe, MoeSpec
 from fusedops.engine.model.router import Router
-from fusedops.engine.parallel.sharding import whole
 from fusedops.runtime.launch_plans import forget_launch_plans
 from tests.moe.test_experts import moe_inputs, plain_moe, random_ids
 from tests.support import DEVICE, check_against_plain, counted, ints, randn

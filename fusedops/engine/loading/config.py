@@ -4,9 +4,9 @@ from pathlib import Path
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from fusedops.engine.loading.errors import blame, require
+from fusedops.checkpoints.errors import blame, require
+from fusedops.checkpoints.source import read_json
 from fusedops.engine.loading.families import FAMILIES
-from fusedops.engine.loading.source import read_json
 from fusedops.engine.model.config import ModelConfig
 
 # Settings that transformers honours in any family, each with the values that change nothing.
@@ -16,8 +16,6 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "configuration_files": [[]],
     "transformers_weights": ["model.safetensors"],
 }
-# Older tools leave config.json alone, and describe their scheme in a file of their own.
-SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 
 
 def read_hf_config(folder: Path) -> PreTrainedConfig:
@@ -38,15 +36,6 @@ def read_hf_config(folder: Path) -> PreTrainedConfig:
                 raise ValueError(f"{name} {settings[name]!r} is not supported")
     with blame(f"{path} is not a valid {settings['model_type']} config"):
         return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-
-
-def find_quantization_config(folder: Path, hf: PreTrainedConfig) -> tuple[Path, object]:
-    """Return the settings of a quantized checkpoint, and their file. Floats have None."""
-    scheme = getattr(hf, "quantization_config", None)
-    for name, method in SIDE_FILES.items():
-        if not scheme and (folder / name).is_file():
-            return folder / name, {"quant_method": method} | read_json(folder / name)
-    return folder / "config.json", scheme
 
 
 def model_config(hf: PreTrainedConfig) -> ModelConfig:

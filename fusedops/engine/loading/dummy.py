@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.checkpoint import Checkpoint
+from fusedops.checkpoints.checkpoint import Checkpoint
 
 
 class RandomCheckpoint(Checkpoint):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from fusedops.engine.loading.errors import require
+from fusedops.checkpoints.errors import require
 from fusedops.engine.loading.rope import head_dim_of, rope_spec
 from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.config import POST_NORM, SANDWICH_NORM, LayerSpec, ModelConfig

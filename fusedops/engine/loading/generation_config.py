@@ -4,8 +4,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fusedops.engine.loading.errors import blame
-from fusedops.engine.loading.source import read_json
+from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.source import read_json
 from fusedops.engine.params import SamplingParams
 
 # From transformers' name to that of `SamplingParams`.

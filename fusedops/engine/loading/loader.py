@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.readers.base import SchemeReader
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.sharding import Modules, Shard, Span, take_spans, total_size, whole
 from fusedops.engine.model.linear import (
     DenseLinear,
     ExpertLinear,
@@ -18,9 +19,7 @@ from fusedops.engine.model.linear import (
     fastest_dense_linear,
 )
 from fusedops.engine.model.rope import RopeSpec, RopeTable
-from fusedops.engine.model.weights import Modules
 from fusedops.engine.parallel.group import TpGroup
-from fusedops.engine.parallel.sharding import Shard, Span, take_spans, total_size, whole
 from fusedops.gemm.ops import QuantizedWeight, quantize_weight, supported_act_bits
 
 _LM_HEAD_ACT_BITS = 8  # no later layer averages its error out

@@ -4,17 +4,18 @@ import os
 
 import torch
 
-import fusedops.engine.loading.extra  # noqa: F401
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.config import find_quantization_config, model_config, read_hf_config
+import fusedops.checkpoints.extra  # noqa: F401
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.schemes import reader_for
+from fusedops.checkpoints.settings import find_quantization_config
+from fusedops.checkpoints.sharding import Shard
+from fusedops.checkpoints.source import ModelSource
+from fusedops.engine.loading.config import model_config, read_hf_config
 from fusedops.engine.loading.dummy import RandomCheckpoint
-from fusedops.engine.loading.errors import blame
 from fusedops.engine.loading.generation_config import GenerationConfig
 from fusedops.engine.loading.loader import CheckpointLoader
-from fusedops.engine.loading.readers import reader_for
-from fusedops.engine.loading.source import ModelSource
 from fusedops.engine.loading.tokenizer import load_tokenizer
-from fusedops.engine.parallel.sharding import Shard
 from fusedops.engine.placement import auto_dtype
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from fusedops.engine.loading.errors import blame, require
+from fusedops.checkpoints.errors import blame, require
 from fusedops.engine.model.rope import RopeSpec
 
 # Dynamic RoPE changes its frequencies as a sequence grows, which cached keys can't follow.

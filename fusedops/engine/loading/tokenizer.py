@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from fusedops.engine.loading.errors import blame
+from fusedops.checkpoints.errors import blame
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from fusedops.attention.ops import append_kv, norm_rope_append, paged_attention, rope
+from fusedops.checkpoints.sharding import Modules, Shard, Span, whole
+from fusedops.engine.model.assignments import Assignment, Assignments, linear_assignments
 from fusedops.engine.model.batch import Batch, LayerCache, PlanKey
 from fusedops.engine.model.linear import Activation, Linear, SplitLinear
 from fusedops.engine.model.norm import NormSpec, RmsNorm
 from fusedops.engine.model.rope import RopeSpec, RopeTable
-from fusedops.engine.model.slots import Slot, Slots, linear_slots
-from fusedops.engine.model.weights import Modules, WeightLoader
+from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.group import TpGroup
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, Span, whole
 from fusedops.runtime.checks import check_range
 
 
@@ -143,19 +143,21 @@ class Attention:
             weights["sinks"] = self.sinks
         return {f"self_attn.{name}": weight for name, weight in weights.items()}
 
-    def slots(self, layer: str, shard: Shard) -> Slots:
+    def assignments(self, layer: str, shard: Shard) -> Assignments:
         """Where each of the block's tensors in a state dict goes."""
         spec, prefix, hidden = self.spec, f"{layer}.self_attn", whole(self.spec.hidden_size)
         q, kv = (shard.part(n, spec.head_dim) for n in (spec.num_heads, spec.num_kv_heads))
-        slots = linear_slots(self.qkv_proj, prefix, _qkv_layouts(q, kv), hidden, spec.qkv_bias)
-        slots |= linear_slots(self.o_proj, prefix, [{"o_proj": [hidden]}], q, spec.o_bias)
+        where = linear_assignments(
+            self.qkv_proj, prefix, _qkv_layouts(q, kv), hidden, spec.qkv_bias
+        )
+        where |= linear_assignments(self.o_proj, prefix, [{"o_proj": [hidden]}], q, spec.o_bias)
         if self.q_norm and self.k_norm:
             is_per_head, head = spec.qk_norm == "per_head", whole(spec.head_dim)
-            slots[f"{prefix}.q_norm.weight"] = self.q_norm.slot(head if is_per_head else q)
-            slots[f"{prefix}.k_norm.weight"] = self.k_norm.slot(head if is_per_head else kv)
+            where[f"{prefix}.q_norm.weight"] = self.q_norm.assignment(head if is_per_head else q)
+            where[f"{prefix}.k_norm.weight"] = self.k_norm.assignment(head if is_per_head else kv)
         if self.sinks is not None:
-            slots[f"{prefix}.sinks"] = Slot([self.sinks], [[shard.part(spec.num_heads)]])
-        return slots
+            where[f"{prefix}.sinks"] = Assignment([self.sinks], [[shard.part(spec.num_heads)]])
+        return where
 
     def __call__(
         self, x: Activation, batch: Batch, cache: LayerCache, out: Tensor | None

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import whole
+from fusedops.engine.model.assignments import Assignment, Assignments
 from fusedops.engine.model.batch import Batch, LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer, scaled
 from fusedops.engine.model.residual import ResidualStream
-from fusedops.engine.model.slots import Slot, Slots
 from fusedops.engine.model.weights import WeightLoader
-from fusedops.engine.parallel.sharding import whole
 from fusedops.loss.ops import linear_logits
 from fusedops.runtime.registry import trusted_arguments
 
@@ -79,18 +79,22 @@ class Decoder:
         return self.lm_head.nbytes + sum(block.bytes_per_token for block in blocks)
 
     @functools.cached_property
-    def weight_slots(self) -> Slots:
+    def weight_assignments(self) -> Assignments:
         """Where each tensor of the model's state dict in transformers goes."""
         table, hidden = self.embed_tokens.weight, whole(self.config.hidden_size)
         dims = [[self.shard.vocabulary(self.config.vocab_size)], [hidden]]
-        embedding, head = Slot([table], dims), Slot([self.lm_head], dims)
+        embedding, head = Assignment([table], dims), Assignment([self.lm_head], dims)
         if self._is_tied():
-            embedding = head = Slot([table, self.lm_head], dims)
-        slots = {_EMBEDDING: embedding, _LM_HEAD: head, _FINAL_NORM: self.norm.slot(hidden)}
-        slots = {f"{module}.weight": slot for module, slot in slots.items()}
+            embedding = head = Assignment([table, self.lm_head], dims)
+        where = {
+            _EMBEDDING: embedding,
+            _LM_HEAD: head,
+            _FINAL_NORM: self.norm.assignment(hidden),
+        }
+        where = {f"{module}.weight": assignment for module, assignment in where.items()}
         for layer in self.layers:
-            slots |= layer.slots(self.shard)
-        return slots
+            where |= layer.assignments(self.shard)
+        return where
 
     def _is_tied(self) -> bool:
         """As in transformers, a tied checkpoint with both tables is tied if they are equal."""

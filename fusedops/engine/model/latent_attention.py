@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fusedops.attention.checks import MAX_HEAD_DIM, MAX_ROPE_DIM
 from fusedops.attention.ops import append_kv, mla_attention, packed_attention, rope
+from fusedops.checkpoints.sharding import Modules, Shard, Span, whole
+from fusedops.engine.model.assignments import Assignment, Assignments, linear_assignments
 from fusedops.engine.model.batch import MAX_EXPANDED_KEYS, Batch, Expansion, LayerCache, PlanKey
 from fusedops.engine.model.linear import Activation, Linear
 from fusedops.engine.model.norm import NormSpec, RmsNorm
 from fusedops.engine.model.rope import RopeSpec, RopeTable
-from fusedops.engine.model.slots import Slot, Slots, linear_slots
-from fusedops.engine.model.weights import Modules, WeightLoader
+from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, Span, whole
 from fusedops.runtime.checks import check_range
 
 _LATENT_NORM = NormSpec(1e-6)  # transformers doesn't give these two norms the config's eps
@@ -134,19 +134,23 @@ class LatentAttention:
         weights = self.qkv_proj, self.q_b_proj, self.kv_b_proj, self.o_proj
         return sum(weight.nbytes for weight in weights if weight is not None)
 
-    def slots(self, layer: str, shard: Shard) -> Slots:
+    def assignments(self, layer: str, shard: Shard) -> Assignments:
         """Where each of the block's tensors in a state dict goes."""
         spec, prefix, hidden = self.spec, f"{layer}.self_attn", whole(self.spec.hidden_size)
         (q, kv, values), latent = spec.spans(shard), whole(spec.latent_dim)
-        slots = linear_slots(self.qkv_proj, prefix, spec.input_layouts(shard), hidden, spec.bias)
-        slots |= linear_slots(self.o_proj, prefix, [{"o_proj": [hidden]}], values, spec.bias)
-        slots[f"{prefix}.kv_a_layernorm.weight"] = self.kv_a_layernorm.slot(latent)
-        slots[f"{prefix}.kv_b_proj.weight"] = Slot([self.kv_b_proj], [[kv], [latent]])
+        where = linear_assignments(
+            self.qkv_proj, prefix, spec.input_layouts(shard), hidden, spec.bias
+        )
+        where |= linear_assignments(self.o_proj, prefix, [{"o_proj": [hidden]}], values, spec.bias)
+        where[f"{prefix}.kv_a_layernorm.weight"] = self.kv_a_layernorm.assignment(latent)
+        where[f"{prefix}.kv_b_proj.weight"] = Assignment([self.kv_b_proj], [[kv], [latent]])
         if self.q_a_layernorm and self.q_b_proj and spec.q_rank:
             rank = whole(spec.q_rank)
-            slots[f"{prefix}.q_a_layernorm.weight"] = self.q_a_layernorm.slot(rank)
-            slots |= linear_slots(self.q_b_proj, prefix, [{"q_b_proj": [q]}], rank, has_bias=False)
-        return slots
+            where[f"{prefix}.q_a_layernorm.weight"] = self.q_a_layernorm.assignment(rank)
+            where |= linear_assignments(
+                self.q_b_proj, prefix, [{"q_b_proj": [q]}], rank, has_bias=False
+            )
+        return where
 
     def __call__(
         self, x: Activation, batch: Batch, cache: LayerCache, out: Tensor | None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import Shard, whole
+from fusedops.engine.model.assignments import Assignments
 from fusedops.engine.model.attention import Attention
 from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.config import ModelConfig
@@ -14,9 +16,7 @@ from fusedops.engine.model.mlp import Mlp
 from fusedops.engine.model.moe import Moe
 from fusedops.engine.model.norm import RmsNorm
 from fusedops.engine.model.residual import ResidualStream
-from fusedops.engine.model.slots import Slots
 from fusedops.engine.model.weights import WeightLoader
-from fusedops.engine.parallel.sharding import Shard, whole
 
 
 @dataclass
@@ -46,13 +46,17 @@ class DecoderLayer:
                 weights[f"{name}.weight"] = norm.stored_weight
         return {f"{self.name}.{name}": weight for name, weight in weights.items()}
 
-    def slots(self, shard: Shard) -> Slots:
+    def assignments(self, shard: Shard) -> Assignments:
         """Where each of the layer's tensors in a state dict goes."""
-        slots = self.self_attn.slots(self.name, shard) | self.mlp.slots(self.name, shard)
+        where = self.self_attn.assignments(self.name, shard) | self.mlp.assignments(
+            self.name, shard
+        )
         for name, norm in zip(self.config.norm_names, self.norms, strict=True):
             if norm:
-                slots[f"{self.name}.{name}.weight"] = norm.slot(whole(self.config.hidden_size))
-        return slots
+                where[f"{self.name}.{name}.weight"] = norm.assignment(
+                    whole(self.config.hidden_size)
+                )
+        return where
 
     def __call__(self, streams: Sequence[ResidualStream], cache: LayerCache) -> None:
         """Advance each micro-batch. They take turns by block, so that their AllReduces overlap."""

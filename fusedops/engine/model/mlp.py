@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import Modules, Shard, Span, whole
+from fusedops.engine.model.assignments import Assignments, linear_assignments
 from fusedops.engine.model.linear import Activation, Linear
-from fusedops.engine.model.slots import Slots, linear_slots
-from fusedops.engine.model.weights import Modules, WeightLoader
+from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, Span, whole
 
 
 def _gate_up_layouts(inner: Span) -> list[Modules]:
@@ -74,13 +74,15 @@ class Mlp:
         name = self.spec.name
         return {f"{name}.gate_up_proj": self.gate_up_proj, f"{name}.down_proj": self.down_proj}
 
-    def slots(self, layer: str, shard: Shard) -> Slots:
+    def assignments(self, layer: str, shard: Shard) -> Assignments:
         """Where each of the block's tensors in a state dict goes."""
         prefix, bias = f"{layer}.{self.spec.name}", self.spec.bias
         hidden = whole(self.spec.hidden_size)
         inner = shard.part(self.spec.intermediate_size)
-        slots = linear_slots(self.gate_up_proj, prefix, _gate_up_layouts(inner), hidden, bias)
-        return slots | linear_slots(self.down_proj, prefix, [{"down_proj": [hidden]}], inner, bias)
+        where = linear_assignments(self.gate_up_proj, prefix, _gate_up_layouts(inner), hidden, bias)
+        return where | linear_assignments(
+            self.down_proj, prefix, [{"down_proj": [hidden]}], inner, bias
+        )
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         gated = self.gate_up_proj.gated(x, self.spec.activation, self.down_proj)

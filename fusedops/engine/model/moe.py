@@ -6,13 +6,14 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.names import SEPARATE_EXPERTS
+from fusedops.checkpoints.sharding import Shard, Span, whole
+from fusedops.engine.model.assignments import Assignment, Assignments, bias_holders
 from fusedops.engine.model.linear import Activation, DenseLinear, ExpertLinear, Linear, run_experts
 from fusedops.engine.model.mlp import Mlp, MlpSpec
 from fusedops.engine.model.router import CORRECTION, GroupedRouting, Router
-from fusedops.engine.model.slots import Slot, Slots, bias_holders
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.engine.parallel.overlap import GemmShape
-from fusedops.engine.parallel.sharding import Shard, Span, whole
 from fusedops.runtime.checks import check_range
 
 # transformers writes an MoE block in any of these ways, depending on the family and the version.
@@ -21,10 +22,6 @@ _STACKED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
-SEPARATE_EXPERTS = {
-    "mlp": ("gate_proj", "up_proj", "down_proj"),
-    "block_sparse_moe": ("w1", "w3", "w2"),
-}
 
 
 @dataclass(frozen=True)
@@ -166,20 +163,20 @@ class Moe:
             **(self.shared.named_weights() if self.shared else {}),
         }
 
-    def slots(self, layer: str, shard: Shard) -> Slots:
+    def assignments(self, layer: str, shard: Shard) -> Assignments:
         """Where each of the block's tensors goes, under every name that transformers gives it."""
         spec, hidden = self.spec, [whole(self.spec.hidden_size)]
         own, inner, n = spec.spans(shard)
-        slots: Slots = {}
+        where: Assignments = {}
         stacked = (self.gate_up_proj, n, hidden), (self.down_proj, hidden, [inner])
         for block, router in product(SEPARATE_EXPERTS, _ROUTERS):
-            slots |= self.router.slots(f"{block}.{router}")
+            where |= self.router.assignments(f"{block}.{router}")
         for block, names in product(SEPARATE_EXPERTS, _STACKED_EXPERTS):
             for name, (linear, rows, k) in zip(names, stacked, strict=True):
                 dims = [[own], rows, k]
-                slots[f"{block}.{name}"] = Slot([linear], dims, is_transposed=spec.transposed)
+                where[f"{block}.{name}"] = Assignment([linear], dims, is_transposed=spec.transposed)
                 if spec.bias:
-                    slots[f"{block}.{name}_bias"] = Slot(bias_holders(linear), dims[:2])
+                    where[f"{block}.{name}_bias"] = Assignment(bias_holders(linear), dims[:2])
         if not (spec.interleaved or spec.transposed):
             separate = (
                 (self.gate_up_proj, [[inner], hidden], 0),
@@ -191,10 +188,10 @@ class Moe:
                     SEPARATE_EXPERTS[block], separate, strict=True
                 ):
                     holders = [linear] if 0 <= expert - own.start < own.length else []
-                    slot = Slot(holders, dims, row, expert - own.start)
-                    slots[f"{block}.experts.{expert}.{name}.weight"] = slot
-        shared = self.shared.slots(layer, shard) if self.shared else {}
-        return {f"{layer}.{name}": slot for name, slot in slots.items()} | shared
+                    assignment = Assignment(holders, dims, row, expert - own.start)
+                    where[f"{block}.experts.{expert}.{name}.weight"] = assignment
+        shared = self.shared.assignments(layer, shard) if self.shared else {}
+        return {f"{layer}.{name}": assignment for name, assignment in where.items()} | shared
 
     def __call__(self, x: Activation, out: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)

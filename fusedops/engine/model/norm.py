@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedops.engine.model.slots import Slot
+from fusedops.checkpoints.sharding import Span
+from fusedops.engine.model.assignments import Assignment
 from fusedops.engine.model.weights import WeightLoader
-from fusedops.engine.parallel.sharding import Span
 from fusedops.norm.ops import rms_norm
 
 
@@ -32,8 +32,8 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.spec.eps)
 
-    def slot(self, span: Span) -> Slot:
-        return Slot([self.weight], [[span]], offset=self.spec.weight_offset)
+    def assignment(self, span: Span) -> Assignment:
+        return Assignment([self.weight], [[span]], offset=self.spec.weight_offset)
 
     @property
     def stored_weight(self) -> Tensor:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import whole
+from fusedops.engine.model.assignments import Assignment, Assignments
 from fusedops.engine.model.linear import DenseLinear
-from fusedops.engine.model.slots import Slot, Slots
-from fusedops.engine.parallel.sharding import whole
 from fusedops.moe.ops import route
 from fusedops.runtime.checks import check_range
 
@@ -41,10 +41,12 @@ class Router:
         correction = {} if self.correction is None else {CORRECTION: self.correction}
         return self.gate.state_dict() | correction
 
-    def slots(self, module: str) -> Slots:
+    def assignments(self, module: str) -> Assignments:
         """Where each of its tensors in a state dict goes."""
         return {
-            f"{module}.{name}": Slot([x], [[whole(size)] for size in x.shape], must_be_finite=True)
+            f"{module}.{name}": Assignment(
+                [x], [[whole(size)] for size in x.shape], must_be_finite=True
+            )
             for name, x in self.state_dict().items()
         }
 

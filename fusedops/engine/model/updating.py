@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fusedops.engine.model.assignments import Assignment, Assignments
 from fusedops.engine.model.decoder import Decoder
 from fusedops.engine.model.linear import Linear, QuantizedLinear
-from fusedops.engine.model.slots import Slot, Slots
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
-_Write = tuple[str, Slot, Tensor]
+_Write = tuple[str, Assignment, Tensor]
 
 
 class WeightUpdate:
@@ -20,8 +20,10 @@ class WeightUpdate:
 
     @torch.inference_mode()
     def __init__(self, model: Decoder, named_tensors: list[tuple[str, Tensor]]) -> None:
-        writes = _checked_writes(model.weight_slots, named_tensors)
-        holders = {id(holder): holder for _, slot, _ in writes for holder in slot.holders}
+        writes = _checked_writes(model.weight_assignments, named_tensors)
+        holders = {
+            id(holder): holder for _, assignment, _ in writes for holder in assignment.holders
+        }
         by_holder = defaultdict(list)
         for write in writes:
             for holder in write[1].holders:
@@ -39,8 +41,8 @@ class WeightUpdate:
         for holder, writes in self._floats:
             held = holder if isinstance(holder, Tensor) else holder.float_weight()
             assert held is not None
-            for _, slot, given in writes:
-                slot.write(held, given)
+            for _, assignment, given in writes:
+                assignment.write(held, given)
             if isinstance(holder, Linear):
                 holder.repack(held)
         for layer, new in self._quantized:
@@ -59,24 +61,26 @@ def as_pairs(named_tensors: NamedTensors) -> list[tuple[str, Tensor]]:
     return pairs
 
 
-def _checked_writes(slots: Slots, named_tensors: list[tuple[str, Tensor]]) -> list[_Write]:
+def _checked_writes(
+    assignments: Assignments, named_tensors: list[tuple[str, Tensor]]
+) -> list[_Write]:
     writes: dict[int, _Write] = {}
     for name, tensor in named_tensors:
-        if (slot := slots.get(name)) is None:
-            nearest = difflib.get_close_matches(name, slots, n=1)
+        if (assignment := assignments.get(name)) is None:
+            nearest = difflib.get_close_matches(name, assignments, n=1)
             hint = f"; the nearest is {nearest[0]}" if nearest else ""
             raise ValueError(f"the model has no weight {name}{hint}")
         if type(tensor).__name__ == "DTensor":
             raise TypeError(f"{name} is a DTensor, expected a whole tensor: call full_tensor()")
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise TypeError(f"{name} has dtype {tensor.dtype}, expected 16 or more bits of float")
-        if list(tensor.shape) != slot.shape:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {slot.shape}")
+        if list(tensor.shape) != assignment.shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {assignment.shape}")
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} is a meta or sparse tensor, expected one with all its values")
-        if slot.must_be_finite and not tensor.isfinite().all():
+        if assignment.must_be_finite and not tensor.isfinite().all():
             raise ValueError(f"{name} holds an infinity or a NaN")
-        other_name, _, other = writes.setdefault(id(slot), (name, slot, tensor))
+        other_name, _, other = writes.setdefault(id(assignment), (name, assignment, tensor))
         if not _are_equal(tensor, other):
             raise ValueError(f"{other_name} and {name} are one weight, and their values differ")
     return list(writes.values())
@@ -90,13 +94,13 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 def _requantized(layer: QuantizedLinear, writes: list[_Write], model: Decoder) -> QuantizedLinear:
     name = writes[0][0]
     floats = torch.zeros(layer.weight_shape, dtype=model.dtype, device=model.device)
-    if sum(slot.num_held for _, slot, _ in writes) != floats.numel():
+    if sum(assignment.num_held for _, assignment, _ in writes) != floats.numel():
         raise ValueError(
             f"{name} is quantized together with the projections or experts beside it: "
             "give them all in one call"
         )
-    for _, slot, given in writes:
-        slot.write(floats, given)
+    for _, assignment, given in writes:
+        assignment.write(floats, given)
     try:
         return layer.requantized(floats)
     except ValueError as error:

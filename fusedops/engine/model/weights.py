@@ -1,19 +1,15 @@
 """The interface through which a block loads its weights, whatever the checkpoint's format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import Modules, Shard, Span
 from fusedops.engine.model.linear import ExpertLinear, Linear
 from fusedops.engine.model.rope import RopeSpec, RopeTable
 from fusedops.engine.parallel.group import TpGroup
-from fusedops.engine.parallel.sharding import Shard, Span
-
-# Checkpoint modules that share an input. Each has a span of N for every projection that it holds,
-# such as {"q_proj": [q], "k_proj": [k], "v_proj": [v]} or {"qkv_proj": [q, k, v]}.
-Modules = Mapping[str, Sequence[Span]]
 
 
 class WeightLoader(Protocol):

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import Shard
 from fusedops.comm.ops import Communicator, all_reduce_rms_norm, link_of
-from fusedops.engine.parallel.sharding import Shard
 
 
 def join_ranks(world_size: int, device: torch.device) -> tuple[Shard, torch.device]:

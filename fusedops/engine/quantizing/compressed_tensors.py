@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.names import SEPARATE_EXPERTS
 from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
-from fusedops.engine.model.moe import SEPARATE_EXPERTS, MoeSpec
+from fusedops.engine.model.moe import MoeSpec
 from fusedops.gemm.ops import nvfp4_parts, pack_nibbles
 
 _GROUP_SIZE = 16

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fusedops.engine.loading.readers.native import FORMAT_VERSION, TRIPWIRE, NativeReader
-from fusedops.engine.loading.source import read_json
+from fusedops.checkpoints.schemes.native import FORMAT_VERSION, TRIPWIRE, NativeReader
+from fusedops.checkpoints.source import read_json
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.runtime.files import write_json

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+from fusedops.checkpoints.errors import blame
+
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
@@ -73,7 +75,6 @@ def chat_prompt(
     """Return the conversation's prompt tokens. A warning names what the template never reads."""
     if tokenizer is None or not tokenizer.chat_template:
         raise ValueError("the model has no chat template: use generate")
-    from fusedops.engine.loading.errors import blame  # `import fusedops` needs no model library
 
     options = options or ChatOptions()
     variables: dict[str, Any] = {"tools": list(options.tools)} if options.tools else {}

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.model.moe import SEPARATE_EXPERTS
-from fusedops.engine.parallel.sharding import Span, whole
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.names import SEPARATE_EXPERTS
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.sharding import Span, whole
 from fusedops.gemm.ops import QuantizedWeight, select_rows, with_act_bits
 from fusedops.integrations.transformers.experts import experts_activation, why_unsupported
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts

@@ -16,11 +16,11 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.config import SIDE_FILES, find_quantization_config
-from fusedops.engine.loading.errors import blame
-from fusedops.engine.loading.readers import reader_for
-from fusedops.engine.loading.readers.native import NativeReader
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.schemes import reader_for
+from fusedops.checkpoints.schemes.native import NativeReader
+from fusedops.checkpoints.settings import SIDE_FILES, find_quantization_config
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.integrations.transformers.quantized_layers import LayerReader, SplitLinear
 from fusedops.nn import QuantizedLinear

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from fusedops.engine.parallel.sharding import Shard, Span, whole
+from fusedops.checkpoints.sharding import Shard, Span, whole
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.integrations.vllm._folder import QuantizedFolder
 from fusedops.moe.ops import fused_moe, route
@@ -75,7 +75,7 @@ class _Experts(FusedMoEMethodBase):
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
         if layer.expert_map is not None:
-            # -1 skips a slot. The map has it for other ranks' experts, and the router for padding.
+            # -1 skips an assignment. The map has it for others' experts, the router for padding.
             topk_ids = layer.expert_map[topk_ids].masked_fill_(topk_ids < 0, -1)
         gate_up, down = self._weights(layer)
         return fused_moe(

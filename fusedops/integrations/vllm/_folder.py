@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.checkpoint import Checkpoint
-from fusedops.engine.loading.readers.native import NativeReader
-from fusedops.engine.loading.source import ModelSource
-from fusedops.engine.parallel.sharding import Span, take_spans, total_size
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.schemes.native import NativeReader
+from fusedops.checkpoints.sharding import Span, take_spans, total_size
+from fusedops.checkpoints.source import ModelSource
 from fusedops.gemm.ops import QuantizedWeight
 
 _STORED_ROUTER = ".mlp.gate."

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
 )
 
-from fusedops.engine.parallel.sharding import Shard, Span, whole
+from fusedops.checkpoints.sharding import Shard, Span, whole
 from fusedops.gemm.ops import quantized_linear
 from fusedops.integrations.vllm._folder import QuantizedFolder
 from fusedops.nn import QuantizedLinear

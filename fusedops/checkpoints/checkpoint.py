@@ -7,8 +7,8 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from fusedops.engine.loading.errors import blame
-from fusedops.engine.loading.source import read_json
+from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.source import read_json
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Old checkpoints store RoPE's tables, and compressed-tensors each weight's shape. Both follow from

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.errors import require
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.layer import StoredLayer, take_rows
-from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.checkpoints.errors import require
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
+from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import (
     STATE_KEYS,
     QuantizedWeight,
@@ -23,7 +23,7 @@ from fusedops.gemm.ops import (
 from fusedops.runtime.sizes import ceil_div
 
 if TYPE_CHECKING:
-    from fusedops.engine.loading.checkpoint import Checkpoint
+    from fusedops.checkpoints.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 # transformers skips a quantization method that it doesn't know, and would give every layer random

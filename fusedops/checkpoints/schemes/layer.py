@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from fusedops.engine.parallel.sharding import Span, take_spans, whole
+from fusedops.checkpoints.sharding import Span, take_spans, whole
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

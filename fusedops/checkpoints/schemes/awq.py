@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.integers import (
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.integers import (
     Groups,
     count_groups,
     integer_weight,
     unpack_words,
 )
-from fusedops.engine.loading.readers.layer import StoredLayer, take_rows
-from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
+from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.runtime.sizes import ceil_div
 

@@ -1,6 +1,6 @@
 """Describes which slice of each weight a tensor-parallel rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,11 @@ class Span(NamedTuple):
     def as_slice(self, unit: int = 1) -> slice:
         """The range, in a tensor that has one entry for every `unit` elements."""
         return slice(self.start // unit, ceil_div(self.start + self.length, unit))
+
+
+# Checkpoint modules that share an input. Each has a span of N for every projection that it holds,
+# such as {"q_proj": [q], "k_proj": [k], "v_proj": [v]} or {"qkv_proj": [q, k, v]}.
+Modules = Mapping[str, Sequence[Span]]
 
 
 def whole(size: int) -> Span:

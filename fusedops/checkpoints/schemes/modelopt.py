@@ -4,10 +4,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.floats import NVFP4_GROUP, read_nvfp4
-from fusedops.engine.loading.readers.layer import StoredLayer
-from fusedops.engine.parallel.sharding import Span
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.floats import NVFP4_GROUP, read_nvfp4
+from fusedops.checkpoints.schemes.layer import StoredLayer
+from fusedops.checkpoints.sharding import Span
 from fusedops.gemm.ops import QuantizedWeight
 
 _ACT_BITS = {"NVFP4": 4, "W4A16_NVFP4": 16}

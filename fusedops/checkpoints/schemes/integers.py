@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.readers.layer import StoredLayer, take_rows, whole_groups
-from fusedops.engine.parallel.sharding import Span, whole
+from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows, whole_groups
+from fusedops.checkpoints.sharding import Span, whole
 from fusedops.gemm.ops import (
     Parts,
     QuantizedWeight,

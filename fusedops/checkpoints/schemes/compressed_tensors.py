@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.errors import blame
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.floats import (
+from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.floats import (
     FP8_K_UNIT,
     MXFP4_GROUP,
     NVFP4_GROUP,
@@ -18,15 +18,15 @@ from fusedops.engine.loading.readers.floats import (
     read_mxfp4,
     read_nvfp4,
 )
-from fusedops.engine.loading.readers.integers import (
+from fusedops.checkpoints.schemes.integers import (
     Groups,
     count_groups,
     integer_weight,
     read_g_idx,
     unpack_words,
 )
-from fusedops.engine.loading.readers.layer import StoredLayer, take_rows
-from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
+from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.runtime.sizes import ceil_div
 

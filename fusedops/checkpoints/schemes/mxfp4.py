@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.floats import MXFP4_GROUP, read_mxfp4
-from fusedops.engine.loading.readers.layer import StoredLayer, TensorSource
-from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.floats import MXFP4_GROUP, read_mxfp4
+from fusedops.checkpoints.schemes.layer import StoredLayer, TensorSource
+from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.runtime.sizes import ceil_div
 

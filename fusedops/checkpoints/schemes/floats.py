@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedops.engine.loading.readers.layer import StoredLayer, take_rows, whole_groups
-from fusedops.engine.parallel.sharding import Span, total_size
+from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows, whole_groups
+from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import (
     QuantizedWeight,
     fp8_weight,

@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from fusedops.engine.loading.errors import blame, one_line
+from fusedops.checkpoints.errors import blame, one_line
 
 # Never a pickle, and never code.
 _SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from fusedops.engine.loading.errors import require
-from fusedops.engine.loading.readers.layer import StoredLayer, TensorSource
-from fusedops.engine.model.weights import Modules
-from fusedops.engine.parallel.sharding import Span, whole
+from fusedops.checkpoints.errors import require
+from fusedops.checkpoints.schemes.layer import StoredLayer, TensorSource
+from fusedops.checkpoints.sharding import Modules, Span, whole
 from fusedops.gemm.ops import (
     QuantizedWeight,
     can_concatenate,
@@ -21,7 +20,7 @@ from fusedops.gemm.ops import (
 )
 
 if TYPE_CHECKING:
-    from fusedops.engine.loading.checkpoint import Checkpoint
+    from fusedops.checkpoints.checkpoint import Checkpoint
 
 
 class SchemeReader(ABC):

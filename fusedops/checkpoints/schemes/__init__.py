@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.engine.loading.errors import require
-from fusedops.engine.loading.readers.awq import AwqReader
-from fusedops.engine.loading.readers.base import SchemeReader
-from fusedops.engine.loading.readers.compressed_tensors import CompressedTensorsReader
-from fusedops.engine.loading.readers.fp8_blocks import Fp8BlockReader
-from fusedops.engine.loading.readers.gptq import GptqReader
-from fusedops.engine.loading.readers.layer import StoredLayer, TensorsInMemory
-from fusedops.engine.loading.readers.modelopt import ModelOptReader
-from fusedops.engine.loading.readers.mxfp4 import Mxfp4Reader
-from fusedops.engine.loading.readers.native import NativeReader
+from fusedops.checkpoints.errors import require
+from fusedops.checkpoints.schemes.awq import AwqReader
+from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.compressed_tensors import CompressedTensorsReader
+from fusedops.checkpoints.schemes.fp8_blocks import Fp8BlockReader
+from fusedops.checkpoints.schemes.gptq import GptqReader
+from fusedops.checkpoints.schemes.layer import StoredLayer, TensorsInMemory
+from fusedops.checkpoints.schemes.modelopt import ModelOptReader
+from fusedops.checkpoints.schemes.mxfp4 import Mxfp4Reader
+from fusedops.checkpoints.schemes.native import NativeReader
 from fusedops.gemm.ops import QuantizedWeight
 
 READERS = {

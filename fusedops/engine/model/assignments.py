@@ -7,13 +7,12 @@ from itertools import product
 
 from torch import Tensor
 
+from fusedops.checkpoints.sharding import Modules, Span, total_size
 from fusedops.engine.model.linear import Linear
-from fusedops.engine.model.weights import Modules
-from fusedops.engine.parallel.sharding import Span, total_size
 
 
 @dataclass(frozen=True)
-class Slot:
+class Assignment:
     """The place of one named tensor."""
 
     # Tensors, or layers that stand for their weight. A tied embedding has two, and a bias that
@@ -50,7 +49,7 @@ class Slot:
                 target += self.offset
 
 
-Slots = dict[str, Slot]
+Assignments = dict[str, Assignment]
 
 
 def _ranges(spans: Sequence[Span]) -> Iterator[tuple[slice, int]]:
@@ -65,16 +64,16 @@ def bias_holders(linear: Linear) -> list[Tensor]:
     return [] if linear.bias is None else [linear.bias]
 
 
-def linear_slots(
+def linear_assignments(
     linear: Linear, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool
-) -> Slots:
-    """The slots of a layer from `WeightLoader.linear`, under the names of all its layouts."""
-    slots = {}
+) -> Assignments:
+    """The assignments of a layer from `WeightLoader.linear`, under the names of all its layouts."""
+    where = {}
     for layout in layouts:
         first_row = 0
         for module, n in layout.items():
-            slots[f"{prefix}.{module}.weight"] = Slot([linear], [n, [k]], first_row)
+            where[f"{prefix}.{module}.weight"] = Assignment([linear], [n, [k]], first_row)
             if has_bias:
-                slots[f"{prefix}.{module}.bias"] = Slot(bias_holders(linear), [n], first_row)
+                where[f"{prefix}.{module}.bias"] = Assignment(bias_holders(linear), [n], first_row)
             first_row += sum(span.length for span in n)
-    return slots
+    return where
