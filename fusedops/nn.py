@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fusedops.activation.reference import GATES
-from fusedops.gemm.frozen import FrozenWeight
+from fusedops.gemm.formats.tensors import unwrap_weight, wrap_weight
 from fusedops.gemm.ops import (
     STATE_KEYS,
+    FrozenWeight,
     Int4Weight,
     QuantizedActivation,
     QuantizedWeight,
@@ -17,7 +18,6 @@ from fusedops.gemm.ops import (
     quantize_weight,
     quantized_linear,
 )
-from fusedops.gemm.tensors import unwrap_weight, wrap_weight
 from fusedops.moe.ops import fused_moe, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice, check_range, check_shape

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 from fusedops.activation.ops import swiglu
-from fusedops.gemm.tensors import (
+from fusedops.gemm import float_ops, int4_ops
+from fusedops.gemm.formats.base import INT8_MMA, PackedInput
+from fusedops.gemm.formats.int4 import quant_params
+from fusedops.gemm.formats.tensors import (
     QuantizedActivation,
     QuantizedWeight,
     format_of,
@@ -35,7 +38,11 @@ def quantize_activation(
     x, source = autocast(x), None
     if x.requires_grad:
         x, source = x.detach(), x if torch.is_grad_enabled() else None
-    packed = format_of(weight).quantize_input(x, unwrap_weight(weight), bits)
+    w = unwrap_weight(weight)
+    if w.mainloop == INT8_MMA:
+        packed = int4_ops.quantize_activation(x, quant_params(w, bits))
+    else:
+        packed = float_ops.quantize_floats(x, w.format, w.group_size, w.input_scale)
     return wrap_input(packed, weight, bits, x.dtype, source)
 
 
@@ -53,9 +60,12 @@ def norm_quantize(
     nothing to fuse, the norm's floats come back.
     """
     check_fit(x, weight, bits)
-    arguments = x, residual, norm_weight, eps, unwrap_weight(weight), bits
-    if bits != 16 and (fused := format_of(weight).norm_quantize(*arguments)):
-        return wrap_input(fused[0], weight, bits, x.dtype), fused[1]
+    w = unwrap_weight(weight)
+    if bits != 16 and w.mainloop == INT8_MMA:
+        params = quant_params(w, bits)
+        *packed, summed = int4_ops.norm_quantize(x, residual, norm_weight, eps, params)
+        quantized = wrap_input(PackedInput(*packed), weight, bits, x.dtype)
+        return quantized, x if residual is None else summed
     if residual is None:
         return rms_norm(x, norm_weight, eps), x
     return add_rms_norm(x, residual, norm_weight, eps)
@@ -66,8 +76,9 @@ def swiglu_quantize(
 ) -> QuantizedActivation | Tensor:
     """Run `swiglu` and `quantize_activation` in one launch, for the engine; or `swiglu` alone."""
     check_fit(gate_up, weight, bits, copies=2)
-    arguments = gate_up, unwrap_weight(weight), bits
-    if bits != 16 and (packed := format_of(weight).swiglu_quantize(*arguments)):
+    w = unwrap_weight(weight)
+    if bits != 16 and w.mainloop == INT8_MMA:
+        packed = int4_ops.swiglu_quantize(gate_up, quant_params(w, bits))
         return wrap_input(packed, weight, bits, gate_up.dtype)
     return swiglu(gate_up)
 

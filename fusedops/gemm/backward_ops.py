@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.formats.base import PackedWeight
 from fusedops.runtime.checks import FLOATS, check_dtype, check_shape
 from fusedops.runtime.gradients import Grads
 from fusedops.runtime.op import Implementation, Op

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, padded
+from fusedops.gemm.formats.base import PackedWeight
+from fusedops.gemm.formats.int4 import FLOAT_SCALES
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
@@ -118,7 +118,7 @@ gemm_config = Tunable("w4a4_gemm", _rule, _alternatives, _STORED_AS)
 
 
 def config_for(m: int, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
-    n, k = w.shape[0], padded(w.in_features)
+    n, k = w.shape[0], w.columns
     return gemm_config(round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
 
 
@@ -150,7 +150,7 @@ s4_config = Tunable("w4a4_s4_gemm", _s4_rule, _s4_alternatives)
 
 
 def s4_config_for(w: PackedWeight, facts: DeviceFacts) -> S4Config:
-    return s4_config(w.shape[0], padded(w.in_features), int(w.format == FLOAT_SCALES), facts)
+    return s4_config(w.shape[0], w.columns, int(w.format == FLOAT_SCALES), facts)
 
 
 def uses_s4(m: int, w: PackedWeight, act_bits: int, facts: DeviceFacts) -> bool:

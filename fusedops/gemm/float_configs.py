@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusedops.gemm.configs import even_splits, round_m
-from fusedops.gemm.formats import FORMATS, PackedWeight
+from fusedops.gemm.formats.base import FP4_MMA, FP8_MMA, WEIGHT_ONLY, PackedWeight
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tuning import Tunable
 
-WEIGHT_ONLY = "weight-only"  # the weights are decoded to 16 bits
-PORTABLE = "portable"  # and so are quantized activations
-FP8_MMA, FP4_MMA = "fp8", "fp4"  # on tensor cores for that type
+# The fallback of the FP8 and FP4 main loops: it decodes both operands to 16 bits.
+PORTABLE = "portable"
 
 
 @dataclass(frozen=True)
@@ -26,20 +25,17 @@ class FloatConfig:
     dequantize: bool = False  # into scratch, for cuBLAS
 
 
-def weight_bits(w: PackedWeight) -> int:
-    return 8 if w.format == "fp8" else 4
-
-
-def columns_of(w: PackedWeight) -> int:
-    """K as the main loop sees it, with its padding."""
-    return 32 * w.codes.shape[-1] // weight_bits(w)
+def has_mma(loop: str, facts: DeviceFacts) -> bool:
+    """Whether the card has the tensor cores that a main loop is written for."""
+    if loop == FP4_MMA:
+        # Triton can't yet compile the instruction for sm_121.
+        return facts.has_tensor_memory or facts.arch == "sm_120"
+    return loop != FP8_MMA or (facts.is_nvidia and facts.capability >= 89)
 
 
 def quantized_loop(w: PackedWeight, facts: DeviceFacts) -> str:
     """The loop for FP8 or NVFP4 activations."""
-    if not FORMATS[w.format].has_tensor_cores(facts):
-        return PORTABLE
-    return FP8_MMA if weight_bits(w) == 8 else FP4_MMA
+    return w.mainloop if has_mma(w.mainloop, facts) else PORTABLE
 
 
 def _fitted(
@@ -119,4 +115,4 @@ float_config = Tunable("float_gemm", _rule, _alternatives)
 def float_config_for(
     m: int, w: PackedWeight, loop: str, x_bits: int, facts: DeviceFacts
 ) -> FloatConfig:
-    return float_config(round_m(m), w.shape[0], columns_of(w), loop, x_bits, weight_bits(w), facts)
+    return float_config(round_m(m), w.shape[0], w.columns, loop, x_bits, w.bits, facts)

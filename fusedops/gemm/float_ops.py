@@ -4,13 +4,8 @@ from torch import Tensor
 
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import backward_gemm, check_bias
-from fusedops.gemm.float_configs import (
-    FP4_MMA,
-    WEIGHT_ONLY,
-    float_config_for,
-    quantized_loop,
-)
-from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
+from fusedops.gemm.float_configs import float_config_for, quantized_loop
+from fusedops.gemm.formats.base import FORMATS, FP4_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.gradients import Gradient
 from fusedops.runtime.op import Implementation, Op

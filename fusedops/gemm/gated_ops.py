@@ -39,7 +39,7 @@ _gated_linear = register(
     Op(
         "_gated_linear",
         reference.gated_linear,
-        [Implementation("fusedops.gemm.kernels.gated:gated_linear")],
+        [Implementation("fusedops.gemm.kernels.float_gated_gemm:gated_linear")],
         fake=lambda x, weight, bias, activation: x.new_empty(x.shape[0], weight.shape[0] // 2),
         check=_check,
         flops=lambda x, weight, bias, activation: 2 * x.shape[0] * weight.numel(),

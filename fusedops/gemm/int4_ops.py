@@ -6,11 +6,12 @@ from torch import Tensor
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import backward_gemm, check_bias
 from fusedops.gemm.configs import config_for, fuses_quantizer, uses_s4
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import QuantParams, empty_input, padded
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import QuantParams, empty_input, quant_params
 from fusedops.norm.ops import check_norm
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.gradients import Gradient
+from fusedops.runtime.launch import device_facts
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
@@ -22,14 +23,14 @@ def _fake_norm(
     return *empty_input(x, x.shape[-1], params), new_residual
 
 
-quantize_activation = register(
-    Op(
-        "_quantize_activation",
-        reference.quantize_activation,
-        [Implementation("fusedops.gemm.kernels.quantize:quantize_activation")],
-        fake=lambda x, params: empty_input(x, x.shape[-1], params),
-    )
+_QUANTIZER = Op(
+    "_quantize_activation",
+    reference.quantize_activation,
+    [Implementation("fusedops.gemm.kernels.quantize_integers:quantize_activation")],
+    fake=lambda x, params: empty_input(x, x.shape[-1], params),
 )
+
+quantize_activation = register(_QUANTIZER)
 
 norm_quantize = register(
     Op(
@@ -83,30 +84,37 @@ def _save_gemm(
     return w, dtype if bias is None else bias.dtype
 
 
-int4_gemm = register(
-    Op(
-        "_int4_gemm",
-        reference.int4_gemm,
-        [
-            Implementation(
-                "fusedops.gemm.kernels.hopper:hopper_gemm",
-                _is_tuned_for_gluon,
-                is_interpretable=False,
-            ),
-            Implementation("fusedops.gemm.kernels.s4:s4_gemm", _uses_s4, is_interpretable=False),
-            Implementation("fusedops.gemm.kernels.widened:widened_gemm", _is_tuned_to_widen),
-            Implementation("fusedops.gemm.kernels.gemm:int4_gemm"),
-        ],
-        fake=lambda x, w, bias, act_bits, dtype, source: x.values.new_empty(
-            *x.row_scales.shape, w.shape[0], dtype=dtype
+_GEMM = Op(
+    "_int4_gemm",
+    reference.int4_gemm,
+    [
+        Implementation(
+            "fusedops.gemm.kernels.sm90_int8_gemm:hopper_gemm",
+            _is_tuned_for_gluon,
+            is_interpretable=False,
         ),
-        check=lambda x, w, bias, act_bits, dtype, source: check_bias(w, bias),
-        flops=lambda x, w, bias, act_bits, dtype, source: (
-            2 * x.values.numel() * w.shape[0]
-        ),  # K is padded
-        gradient=Gradient(_save_gemm, backward_gemm),
-    )
+        Implementation(
+            "fusedops.gemm.kernels.sm80_s4_gemm:s4_gemm", _uses_s4, is_interpretable=False
+        ),
+        Implementation("fusedops.gemm.kernels.int8_widened_gemm:widened_gemm", _is_tuned_to_widen),
+        Implementation("fusedops.gemm.kernels.int8_gemm:int4_gemm"),
+    ],
+    fake=lambda x, w, bias, act_bits, dtype, source: x.values.new_empty(
+        *x.row_scales.shape, w.shape[0], dtype=dtype
+    ),
+    check=lambda x, w, bias, act_bits, dtype, source: check_bias(w, bias),
+    flops=lambda x, w, bias, act_bits, dtype, source: 2 * x.values.numel() * w.shape[0],
+    gradient=Gradient(_save_gemm, backward_gemm),
 )
+int4_gemm = register(_GEMM)
+
+
+def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
+    """Both ops' launches behind one call of the dispatcher, so that the host pays for only one."""
+    facts, unquantized = device_facts(x), (x, quant_params(w, act_bits))
+    packed = _QUANTIZER.launcher_for(facts, unquantized)(*unquantized)
+    arguments = packed, w, bias, act_bits, x.dtype, None
+    return _GEMM.launcher_for(facts, arguments)(*arguments)
 
 
 def _fuses_quantizer(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: object) -> bool:
@@ -120,7 +128,7 @@ def _save_linear(
 
 
 def _linear_flops(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> int:
-    return 2 * x.shape[:-1].numel() * padded(w.in_features) * w.shape[0]
+    return 2 * x.shape[:-1].numel() * w.columns * w.shape[0]
 
 
 int4_linear = register(
@@ -128,8 +136,8 @@ int4_linear = register(
         "_int4_linear",
         reference.int4_linear,
         [
-            Implementation("fusedops.gemm.kernels.gemm:fused_linear", _fuses_quantizer),
-            Implementation("fusedops.gemm.kernels.gemm:quantize_then_gemm"),
+            Implementation("fusedops.gemm.kernels.int8_gemm:fused_linear", _fuses_quantizer),
+            Implementation("fusedops.gemm.int4_ops:quantize_then_gemm"),
         ],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
         check=lambda x, w, bias, act_bits: check_bias(w, bias),

@@ -1,18 +1,25 @@
 """A linear layer with a quantized weight."""
 
+import torch
 from torch import Tensor
 
-from fusedops.gemm.activation_ops import check_fit, check_is_quantized
-from fusedops.gemm.float_ops import weight_only_linear
-from fusedops.gemm.tensors import (
+from fusedops.gemm.activation_ops import check_fit, check_is_quantized, quantize_activation
+from fusedops.gemm.float_configs import has_mma
+from fusedops.gemm.float_ops import float_gemm, weight_only_linear
+from fusedops.gemm.formats.base import INT8_MMA
+from fusedops.gemm.formats.tensors import (
     QuantizedActivation,
     QuantizedWeight,
     basis_of,
     format_of,
+    supported_act_bits,
     unwrap_input,
     unwrap_weight,
 )
+from fusedops.gemm.int4_ops import int4_gemm, int4_linear
+from fusedops.runtime.backends import runs_kernels
 from fusedops.runtime.checks import check_choice
+from fusedops.runtime.devices import facts_of
 from fusedops.runtime.precision import autocast
 
 
@@ -40,7 +47,7 @@ def quantized_linear(
         [..., N], in ``x``'s dtype.
     """
     check_is_quantized(weight)
-    weight_format, w = format_of(weight), unwrap_weight(weight)
+    w = unwrap_weight(weight)
     act_bits = weight.act_bits if act_bits is None else act_bits
     if w.row_scales.ndim != 1:
         raise ValueError(f"weight has shape {list(weight.shape)}, expected [N, K]")
@@ -50,13 +57,18 @@ def quantized_linear(
             raise ValueError(
                 f"x was quantized for {basis_of(x)}, expected weight's {basis_of(weight)}"
             )
-        packed, source = unwrap_input(x)
-        return weight_format.linear(packed, w, bias, x._bits, x.dtype, source)
-    check_choice("act_bits", act_bits, weight_format.act_bits)
-    check_fit(x, weight, act_bits)
-    if act_bits == 16:
-        return weight_only_linear(autocast(x), w, bias)
-    return weight_format.quantize_linear(autocast(x), w, bias, act_bits)
+    else:
+        check_choice("act_bits", act_bits, supported_act_bits(weight))
+        check_fit(x, weight, act_bits)
+        if act_bits == 16:
+            return weight_only_linear(autocast(x), w, bias)
+        if w.mainloop == INT8_MMA:
+            return int4_linear(autocast(x), w, bias, act_bits)
+        x = quantize_activation(x, weight, bits=act_bits)
+    packed, source = unwrap_input(x)
+    if w.mainloop == INT8_MMA:
+        return int4_gemm(packed, w, bias, x._bits, x.dtype, source)
+    return float_gemm(packed, w, bias, x.dtype, source)
 
 
 def w4a4_linear(
@@ -68,3 +80,12 @@ def w4a4_linear(
 ) -> Tensor:
     """`quantized_linear`, with 4-bit activations unless ``act_bits`` says otherwise."""
     return quantized_linear(x, weight, bias, act_bits=act_bits)
+
+
+def has_tensor_cores(weight: QuantizedWeight, act_bits: int, device: torch.device) -> bool:
+    """Whether `device` multiplies such activations by this weight with no emulation."""
+    if act_bits == 16:
+        return True
+    if device.type != "cuda" or act_bits not in supported_act_bits(weight):
+        return False
+    return runs_kernels(device) and has_mma(format_of(weight).mainloop, facts_of(device))

@@ -8,37 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.activation.reference import gated_activation, swiglu
-from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import (
+from fusedops.gemm.formats.base import FORMATS, INT8_MMA, PackedInput, PackedWeight
+from fusedops.gemm.formats.hadamard import hadamard
+from fusedops.gemm.formats.int4 import (
     MIN_FLOAT_SCALE,
     STEPS_IN_ABSMAX,
     QuantParams,
-    padded,
     quant_params,
-    unpack_codes,
-    unpack_group_scales,
+    scaled_codes,
+    times_groups,
 )
-from fusedops.gemm.packing import MIN_ABSMAX
+from fusedops.gemm.formats.packing import MIN_ABSMAX, padded
 from fusedops.norm.reference import rms_norm
-
-
-def hadamard(x: Tensor, block: int) -> Tensor:
-    """Sylvester's transform of each block of features. Divided by sqrt(block), it is orthogonal
-    and its own inverse.
-    """
-    for stage in range(block.bit_length() - 1):
-        first, second = x.unflatten(-1, (x.shape[-1] // (2 << stage), 2, 1 << stage)).unbind(-2)
-        x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
-    return x
-
-
-def times_groups(values: Tensor, group_scales: Tensor) -> Tensor:
-    """[..., padded K] times [..., groups]; unchanged if there are none."""
-    if group_scales.shape[-1] == 0:
-        return values
-    return (values.unflatten(-1, (group_scales.shape[-1], -1)) * group_scales[..., None]).flatten(
-        -2
-    )
 
 
 def quantize_activation(x: Tensor, params: QuantParams) -> PackedInput:
@@ -84,15 +65,6 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
     return gated_activation(F.linear(x, weight, bias), None, activation)
 
 
-def unrotate(values: Tensor, row_scales: Tensor, features: int, rotation: int) -> Tensor:
-    return hadamard(values[..., :features], rotation) * (row_scales * rotation**-0.5)[..., None]
-
-
-def dequantize(w: PackedWeight) -> Tensor:
-    matrix = unrotate(_scaled_codes(w), w.row_scales, w.in_features, w.rotation)
-    return matrix if w.smoothing is None else matrix * w.smoothing
-
-
 def int4_gemm(
     x: PackedInput,
     w: PackedWeight,
@@ -102,7 +74,7 @@ def int4_gemm(
     source: Tensor | None,
 ) -> Tensor:
     """`source`, the activations before quantization, is there only to receive the gradient."""
-    y = F.linear(times_groups(x.values.float(), x.group_scales), _scaled_codes(w)) * w.row_scales
+    y = F.linear(times_groups(x.values.float(), x.group_scales), scaled_codes(w)) * w.row_scales
     y *= x.row_scales[..., None]
     return (y if bias is None else y + bias).to(dtype)
 
@@ -114,7 +86,7 @@ def int4_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) 
 
 
 def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
-    y = F.linear(x.float(), FORMATS[w.format].dequantize(w))
+    y = F.linear(x.float(), w.dequantize())
     return (y if bias is None else y + bias).to(x.dtype)
 
 
@@ -131,12 +103,14 @@ def float_gemm(
     return weight_only_linear(floats, w, bias).to(dtype)
 
 
+def quantized_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
+    if act_bits == 16:
+        return weight_only_linear(x, w, bias)
+    if w.mainloop == INT8_MMA:
+        return int4_linear(x, w, bias, act_bits)
+    packed = quantize_floats(x, w.format, w.group_size, w.input_scale)
+    return float_gemm(packed, w, bias, x.dtype, None)
+
+
 def input_grad(grad_y: Tensor, w: PackedWeight) -> Tensor:
-    return grad_y @ FORMATS[w.format].dequantize(w).to(grad_y.dtype)
-
-
-def _scaled_codes(w: PackedWeight) -> Tensor:
-    """Group scale times code: fp32 [..., N, padded K]."""
-    scales = unpack_group_scales(w.group_scales, w.group_size, 8 * w.codes.shape[-1])
-    scales = scales if scales.is_floating_point() else scales.view(torch.int8)
-    return times_groups(unpack_codes(w.codes), scales).float()
+    return grad_y @ w.dequantize().to(grad_y.dtype)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusedops.activation.reference import GATES
-from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
+from fusedops.gemm.formats.base import PackedWeight
+from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
 from fusedops.moe import reference, sharding
 from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots, is_transposed
 from fusedops.moe.configs import MAX_EXPERTS

@@ -9,8 +9,8 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from fusedops.activation.reference import gate_and_up, gated, gated_backward
-from fusedops.gemm.formats import FORMATS, PackedWeight
-from fusedops.gemm.reference import weight_only_linear
+from fusedops.gemm.formats.base import PackedWeight
+from fusedops.gemm.reference import quantized_linear
 from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, Router, SortedSlots
 from fusedops.runtime.precision import widen
 
@@ -103,13 +103,9 @@ def fused_moe_quantized(
     for_backward: bool,
 ) -> MoeResult:
     def linear(w: PackedWeight, biases: Tensor | None, act_bits: int) -> ExpertLinear:
-        def run(x: Tensor, expert: int) -> Tensor:
-            bias = None if biases is None else biases[expert].detach()
-            if act_bits == 16:
-                return weight_only_linear(x, w.expert(expert), bias)
-            return FORMATS[w.format].quantize_linear(x.detach(), w.expert(expert), bias, act_bits)
-
-        return run
+        return lambda x, e: quantized_linear(
+            x, w.expert(e), None if biases is None else biases[e], act_bits
+        )
 
     gate_up = linear(w_gate_up, call.gate_up_bias, bits.gate_up_bits)
     down = linear(w_down, call.down_bias, bits.down_bits)
@@ -126,7 +122,7 @@ def fused_moe_quantized_backward(
     needed: Sequence[bool],
 ) -> MoeGrads:
     """Straight through: the backward of float experts that hold the dequantized weights."""
-    gate_up, down = (FORMATS[w.format].dequantize(w).to(grad_y.dtype) for w in (w_gate_up, w_down))
+    gate_up, down = (w.dequantize().to(grad_y.dtype) for w in (w_gate_up, w_down))
     # Only the weights' own gradients would read x, so grad_y stands in for its shape.
     return fused_moe_backward(
         grad_y, gate_up, down, call, pre_activation, slots, grad_y, needed, (False, False)

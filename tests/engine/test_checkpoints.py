@@ -181,10 +181,10 @@ def test_activations_are_quantized_only_where_that_is_fast(tmp_path, monkeypatch
     save_quantized(tmp_path, MAKERS[name])
     linear = LLM(tmp_path, device="cpu")._engine.model.layers[0].mlp.down_proj
     assert linear.act_bits == 16
-    monkeypatch.setattr("fusedops.gemm.tensors.runs_kernels", lambda _: True)
+    monkeypatch.setattr("fusedops.gemm.linear_ops.runs_kernels", lambda _: True)
     for arch, bits in by_arch.items():
         monkeypatch.setattr(
-            "fusedops.gemm.tensors.facts_of", lambda _, arch=arch: KNOWN_DEVICES[arch]
+            "fusedops.gemm.linear_ops.facts_of", lambda _, arch=arch: KNOWN_DEVICES[arch]
         )
         reader = OpenedModel(tmp_path).reader
         assert reader.choose_act_bits(linear.weight, torch.device("cuda"), None) == bits

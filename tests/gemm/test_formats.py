@@ -5,7 +5,7 @@ import torch
 
 from fusedops import quantize_activation, quantize_weight
 from fusedops.gemm import ops
-from fusedops.gemm.minifloats import E2M1, E4M3
+from fusedops.gemm.formats.minifloats import E2M1, E4M3
 from tests.gemm import weights
 from tests.gemm.weights import FROM_CHECKPOINTS, KINDS, random_weight
 from tests.support import randn

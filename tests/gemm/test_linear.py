@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fusedops
 from fusedops import quantize_activation, quantized_linear, w4a4_linear
 from fusedops.gemm import float_configs, ops
-from fusedops.gemm.tensors import unwrap_input, unwrap_weight
+from fusedops.gemm.formats.tensors import unwrap_input, unwrap_weight
 from tests.gemm.weights import KINDS, MAIN_KINDS, random_weight
 from tests.support import DEVICE, assert_accurate, check_against_plain, counted, randn
 

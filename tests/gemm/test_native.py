@@ -7,8 +7,9 @@ import torch
 
 import fusedops
 from fusedops import quantize_activation, quantize_weight, quantized_linear
-from fusedops.gemm.float_configs import FP4_MMA, PORTABLE
-from fusedops.gemm.tensors import unwrap_input, unwrap_weight
+from fusedops.gemm.float_configs import PORTABLE
+from fusedops.gemm.formats.base import FP4_MMA
+from fusedops.gemm.formats.tensors import unwrap_input, unwrap_weight
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tuning import forced, lookups_of
@@ -67,7 +68,7 @@ def test_nvfp4_compiles_to_the_block_scaled_instruction(arch, tokens, opcode):
 
 @slow
 def test_a_rewrite_that_matches_nothing_is_an_error(monkeypatch):
-    monkeypatch.setattr("fusedops.gemm.kernels.s4._S8_TO_S4", ("m16n8k33", ""))
+    monkeypatch.setattr("fusedops.gemm.kernels.sm80_s4_gemm._S8_TO_S4", ("m16n8k33", ""))
     with pytest.raises(RuntimeError, match="couldn't rewrite m16n8k33 in the PTX of w4a4_s4"):
         compiled("sm_86", 4096, **APEX4["mixed"])
 

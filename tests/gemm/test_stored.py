@@ -117,7 +117,7 @@ def test_a_module_takes_any_formats_state_dict(format):
 
 
 def test_version_2_of_a_modules_state_means_what_it_did():
-    """It holds each format's memory layout. Never regenerate it: see gemm/frozen.py."""
+    """It holds each format's memory layout. Never regenerate it: see gemm/formats/frozen.py."""
     stored = load_file(Path(__file__).with_name("layers_v2.safetensors"))
     meanings = {key.partition(".")[0]: stored.pop(key) for key in [*stored] if "meaning" in key}
     layers = torch.nn.ModuleDict({name: W4A4Linear(320, 2, bias=False) for name in meanings})

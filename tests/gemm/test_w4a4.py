@@ -5,7 +5,7 @@ import torch
 
 import fusedops
 from fusedops import quantize_activation, quantize_weight, w4a4_linear
-from fusedops.gemm import reference
+from fusedops.gemm.formats.hadamard import hadamard
 from fusedops.gemm.ops import Parts, norm_quantize, pack_int4, swiglu_quantize
 from tests.support import DEVICE, assert_accurate, counted, every_dtype, randn
 
@@ -186,7 +186,7 @@ def test_poor_samples_still_give_a_sound_weight(samples):
 
 
 def test_the_rotation_is_orthogonal_and_spreads_an_outlier():
-    matrix = reference.hadamard(torch.eye(64), 64)
+    matrix = hadamard(torch.eye(64), 64)
     assert torch.equal(matrix @ matrix.T, 64 * torch.eye(64))
     w = randn(64, 256)
     w[:, ::64] *= 12

@@ -5,7 +5,7 @@ import torch
 
 import fusedops
 from fusedops import fused_moe
-from fusedops.gemm.tensors import unwrap_weight, wrap_weight
+from fusedops.gemm.formats.tensors import unwrap_weight, wrap_weight
 from tests.gemm.weights import MAIN_KINDS, random_weight
 from tests.moe.test_experts import plain_moe, random_ids
 from tests.support import check_against_plain, randn

@@ -1,14 +1,18 @@
-"""Dequantizes a weight into scratch, for backward and for large batches. This kernel is int4's."""
+"""Dequantizes a weight into scratch, for backward and for large batches, by K blocks."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, INTEGER_SCALES, RUN
-from fusedops.gemm.kernels.dequantize_scaled import dequantize_scaled
-from fusedops.gemm.kernels.mainloop import words_as_bytes
-from fusedops.gemm.kernels.quantize_row import hadamard
+from fusedops.gemm.formats.base import INT8_MMA, PackedWeight
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.decoding import (
+    decode_k_block,
+    scale_pointers,
+    unpack_k_block,
+    words_in_k_block,
+)
+from fusedops.gemm.kernels.dequantize_int4 import dequantize_int4
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
 
@@ -16,70 +20,48 @@ _BLOCK_N = 32
 
 
 @triton.jit
-def load_codes(codes: tl.tensor, offs_n: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """The codes as fp32 [BLOCK_N, 4, 32], for the run that the grid's second axis names."""
-    words = (offs_n * tl.num_programs(1) + tl.program_id(1)) * 16 + tl.arange(0, 16)[None, :]
-    pairs = words_as_bytes(tl.load(codes + words, offs_n < N, other=0))
-    halves = tl.permute(tl.join(pairs & 15, (pairs >> 4) & 15), (0, 2, 1))
-    return tl.reshape(halves - 8, (offs_n.shape[0], 4, 32)).to(tl.float32)
-
-
-@triton.jit
-def load_group_scales(
-    group_scales: tl.tensor, offs_n: tl.tensor, N: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-) -> tl.tensor:
-    """The scales of `load_codes`' result, as fp32 [BLOCK_N, 4]."""
-    mask_n, run = offs_n < N, tl.program_id(1)
-    spans = 4 * run + tl.arange(0, 4)[None, :]  # of 32 features
-    if HAS_FLOAT_SCALES:
-        groups = spans // (GROUP_SIZE // 32)
-        scales = tl.load(group_scales + groups * N + offs_n, mask_n, other=0.0)
-    else:
-        words = tl.load(group_scales + run // 2 * N + offs_n, mask_n, other=0)
-        if GROUP_SIZE == 32:
-            scales = (((words >> (spans % 8 * 4)) & 15) + 1).to(tl.float32)
-        else:
-            scales = ((words >> (spans % 8 // 2 * 8)) & 255).to(tl.float32)
-    return scales
-
-
-@triton.jit
-def dequantize_kernel(
-    codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor, smoothing: tl.tensor,
-    matrix: tl.tensor, N: tl.constexpr, K: tl.constexpr, HAS_FLOAT_SCALES: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, ROTATION: tl.constexpr, NORM: tl.constexpr, BLOCK_N: tl.constexpr,
-    SCALES_STRIDE: tl.constexpr,
+def dequantize_scaled_kernel(
+    codes: tl.tensor, row_scales: tl.tensor, group_scales: tl.tensor | None,
+    order: tl.tensor | None, matrix: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    FEATURES: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(2).to(tl.int64)
-    codes += expert * N * 16 * tl.num_programs(1)
-    row_scales += expert * N
-    group_scales += expert * SCALES_STRIDE
-    matrix += expert * N * K
-    offs_n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    mask_n, run = offs_n < N, tl.program_id(1)
-    values = load_codes(codes, offs_n, N)
-    values *= load_group_scales(group_scales, offs_n, N, HAS_FLOAT_SCALES, GROUP_SIZE)[:, :, None]
-    values = hadamard(tl.reshape(values, (BLOCK_N, 128)), ROTATION)
-    values *= tl.load(row_scales + offs_n, mask_n, other=0.0) * NORM
-    offs_k = run * 128 + tl.arange(0, 128)[None, :]
-    if smoothing is not None:
-        values *= tl.load(smoothing + offs_k, offs_k < K, other=0.0)
-    tl.store(matrix + offs_n * K + offs_k, values, mask_n & (offs_k < K))
+    WORDS: tl.constexpr = words_in_k_block(FORMAT)
+    GROUPS: tl.constexpr = 128 // GROUP_SIZE
+    k_block, expert = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    mask_n, rows = offs_n < N, expert * N + offs_n
+    word_ptrs = codes + (rows * (K // 128) + k_block) * WORDS + tl.arange(0, WORDS)[None, :]
+    unpacked = unpack_k_block(tl.load(word_ptrs, mask_n, other=0), FORMAT, GROUP_SIZE)
+    unpacked = tl.reshape(unpacked, (BLOCK_N, GROUPS, GROUP_SIZE))
+
+    scales, scale_ptrs = tl.load(row_scales + rows, mask_n, other=0.0), None
+    if group_scales is not None:
+        scale_ptrs = scale_pointers(group_scales, expert, offs_n, k_block, FORMAT, GROUP_SIZE, N, K)
+    values, scales = decode_k_block(unpacked, scale_ptrs, scales, mask_n, FORMAT, N)
+    values = tl.reshape(values * scales[:, :, None], (BLOCK_N, 128))
+
+    features = k_block * 128 + tl.arange(0, 128)[None, :]
+    if order is None:
+        mask = features < FEATURES
+    else:
+        # Joined weights may have several columns for a feature, of which all but one are zero.
+        features = tl.load(order + expert * K + features)
+        mask = (features >= 0) & (values != 0)
+    tl.store(matrix + rows * FEATURES + features, values, mask & mask_n)
 
 
 def dequantize(w: PackedWeight, like: Tensor) -> Tensor:
     """The weight, in `like`'s dtype."""
-    if w.format not in (INTEGER_SCALES, FLOAT_SCALES):
-        return dequantize_scaled(w, like)
-    (n, k), matrix = w.shape[-2:], like.new_empty(w.shape)
+    if w.mainloop == INT8_MMA:
+        return dequantize_int4(w, like)
+    (n, features), k = w.shape[-2:], w.columns
+    matrix = like.new_empty(w.shape) if w.order is None else like.new_zeros(w.shape)
     launch(
-        dequantize_kernel,
-        (ceil_div(n, _BLOCK_N), ceil_div(k, RUN), w.shape[:-2].numel()),
-        w.codes, w.row_scales, w.group_scales, w.smoothing, matrix,
-        N=n, K=k, HAS_FLOAT_SCALES=w.format == FLOAT_SCALES, GROUP_SIZE=w.group_size or RUN,
-        ROTATION=w.rotation, NORM=w.rotation**-0.5, BLOCK_N=_BLOCK_N,
-        SCALES_STRIDE=w.group_scales.shape[-2:].numel(),
+        dequantize_scaled_kernel,
+        (ceil_div(n, _BLOCK_N), k // K_BLOCK, w.shape[:-2].numel()),
+        w.codes, w.row_scales, w.group_scales if w.group_scales.shape[-2] else None, w.order,
+        matrix, N=n, K=k, FEATURES=features, FORMAT=w.format, GROUP_SIZE=w.group_size or K_BLOCK,
+        BLOCK_N=_BLOCK_N,
     )
     return matrix
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from fusedops.gemm.float_configs import FP4_MMA, PORTABLE, float_config_for
-from fusedops.gemm.formats import PackedInput, PackedWeight
+from fusedops.gemm.float_configs import PORTABLE, float_config_for
+from fusedops.gemm.formats.base import FP4_MMA, PackedInput, PackedWeight
 from fusedops.gemm.kernels.float_gemm import float_gemm
 from fusedops.gemm.kernels.quantize_floats import quantize_floats
 from fusedops.runtime.launch import device_facts

@@ -3,7 +3,7 @@
 At small M, split-K keeps every SM loading, and an int4 weight's input is rotated in that launch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,33 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import round_m
-from fusedops.gemm.float_configs import (
-    PORTABLE,
-    WEIGHT_ONLY,
-    FloatConfig,
-    columns_of,
-    float_config_for,
-    quantized_loop,
-    unsplit_config,
-    weight_bits,
-)
-from fusedops.gemm.formats import (
-    FORMATS,
-    NOTHING_TO_QUANTIZE,
-    GroupedOperands,
-    PackedInput,
-    PackedWeight,
-)
-from fusedops.gemm.int4_layout import INTEGER_SCALES, empty_input, quant_params
+from fusedops.gemm.float_configs import FloatConfig, float_config_for, quantized_loop
+from fusedops.gemm.formats.base import INT8_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
+from fusedops.gemm.formats.packing import K_BLOCK
 from fusedops.gemm.kernels.dequantize import dequantize
+from fusedops.gemm.kernels.epilogue import finish_tile
 from fusedops.gemm.kernels.float_mainloop import Input, Weight, float_mainloop
-from fusedops.gemm.kernels.quantize import quantize_activation
-from fusedops.gemm.kernels.quantize_floats import quantize_floats
 from fusedops.gemm.kernels.quantize_row import Spec as QuantizerSpec
-from fusedops.gemm.kernels.quantize_row import quantizer_spec
-from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
-from fusedops.gemm.kernels.split_k import finish_tile
-from fusedops.gemm.packing import RUN
+from fusedops.gemm.kernels.shared_quantizer import (
+    NOTHING_TO_QUANTIZE,
+    NUM_COUNTERS,
+    ToQuantize,
+    int4_input,
+    leave_quantizer,
+    quantize_together,
+)
 from fusedops.runtime.arguments import as_matrix, constants, strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
@@ -100,7 +88,7 @@ def float_gemm_kernel(
 def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
     y, m = x.new_empty(*x.shape[:-1], w.shape[0]), x.shape[:-1].numel()
     config = float_config_for(m, w, WEIGHT_ONLY, 8 * x.itemsize, device_facts(x))
-    inputs, to_rotate = _float_input(x, w, fuses_rotation=round_m(m) < 128)
+    inputs, to_rotate = weight_only_input(x, w, is_fused=round_m(m) < 128)
     return _launch(inputs, w, bias, y, WEIGHT_ONLY, config, to_rotate)
 
 
@@ -114,52 +102,31 @@ def float_gemm(
 ) -> Tensor:
     y, facts = x.values.new_empty(*x.row_scales.shape, w.shape[0], dtype=dtype), device_facts(x[0])
     loop = loop or quantized_loop(w, facts)
-    config = float_config_for(x.row_scales.numel(), w, loop, weight_bits(w), facts)
-    return _launch(_packed_input(x), w, bias, y, loop, config)
+    config = float_config_for(x.row_scales.numel(), w, loop, w.bits, facts)
+    return _launch(input_operand(x), w, bias, y, loop, config)
 
 
-def grouped_operands(
-    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
-) -> GroupedOperands:
-    facts, to_rotate = device_facts(x), NOTHING_TO_QUANTIZE
-    if act_bits == 16:
-        loop, x_bits = WEIGHT_ONLY, 8 * x.itemsize
-        inputs, to_rotate = _float_input(x, w, fuses_quantizer)
-    else:
-        # No test has run sm_100's FP4 instruction, and only the dense GEMM checks it on the card.
-        is_unchecked = facts.has_tensor_memory and act_bits == 4
-        loop, x_bits = PORTABLE if is_unchecked else quantized_loop(w, facts), act_bits
-        inputs = _packed_input(quantize_floats(x, w.format, w.group_size, w.input_scale))
-    config = unsplit_config(max_rows, columns_of(w), loop, x_bits, weight_bits(w), facts)
-    return GroupedOperands(
-        inputs, _weight(w), columns_of(w), w.group_size or RUN, loop, config, to_rotate
-    )
-
-
-def _float_input(x: Tensor, w: PackedWeight, fuses_rotation: bool) -> tuple[Input, Any]:
+def weight_only_input(x: Tensor, w: PackedWeight, is_fused: bool) -> tuple[Input, ToQuantize]:
     """x in the weight's basis, and what the GEMM's own programs must do to bring it there."""
-    if FORMATS[w.format].family != INTEGER_SCALES:
+    if w.mainloop != INT8_MMA:
         return Input(*as_matrix(x), None, None), NOTHING_TO_QUANTIZE
-    params = quant_params(w, 16)
-    if not fuses_rotation:
-        return _packed_input(quantize_activation(x, params)), NOTHING_TO_QUANTIZE
-    to_rotate = as_matrix(x), w.smoothing, quantizer_spec(w.in_features, params)
-    return _packed_input(empty_input(x, w.in_features, params)), to_rotate
+    rotated, to_rotate = int4_input(x, w, 16, is_fused)
+    return input_operand(rotated), to_rotate
 
 
-def _packed_input(x: PackedInput) -> Input:
+def input_operand(x: PackedInput) -> Input:
     group_scales = x.group_scales if x.group_scales.shape[-1] else None
     return Input(x.values, x.values.shape[-1], x.row_scales, group_scales)
 
 
-def _weight(w: PackedWeight) -> Weight:
+def weight_operand(w: PackedWeight) -> Weight:
     has_groups = w.group_scales.shape[-2] > 0
     return Weight(w.codes, w.row_scales, w.group_scales if has_groups else None, w.order)
 
 
 def _launch(
     x: Input, w: PackedWeight, bias: Tensor | None, y: Tensor, loop: str, config: FloatConfig,
-    to_rotate: tuple[Any, Any, Any] = NOTHING_TO_QUANTIZE,
+    to_rotate: ToQuantize = NOTHING_TO_QUANTIZE,
 ) -> Tensor:
     m, n, row_words, split_k = y.shape[:-1].numel(), *w.codes.shape, config.split_k
     num_tiles, pdl = ceil_div(m, config.block_m) * ceil_div(n, config.block_n), pdl_options(y, m)
@@ -168,16 +135,16 @@ def _launch(
     if to_rotate[0] is not None or split_k > 1:
         counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
     spec = constants(
-        Spec, N=n, K=columns_of(w), FEATURES=w.in_features, FORMAT=w.format,
-        GROUP_SIZE=w.group_size or RUN, LOOP=loop, BLOCK_M=config.block_m, BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k, GROUP_M=config.group_m, STAGES=config.num_stages,
-        USE_PTX=device_facts(y).runs_ptx,
+        Spec, N=n, K=w.columns, FEATURES=w.in_features, FORMAT=w.format,
+        GROUP_SIZE=w.group_size or K_BLOCK, LOOP=loop,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+        GROUP_M=config.group_m, STAGES=config.num_stages, USE_PTX=device_facts(y).runs_ptx,
     )
     prefetches = pdl["USE_PDL"] and m <= 64  # else compute is the bound
     launch(
         float_gemm_kernel,
         (num_tiles, split_k),
-        x, _weight(w), strided_or_none(bias), y, m, partials, counters, *to_rotate, spec,
+        x, weight_operand(w), strided_or_none(bias), y, m, partials, counters, *to_rotate, spec,
         ROW_WORDS=row_words, SPLIT_K=split_k,
         PREFETCH_LINES=lines_to_prefetch(n * split_k, 4 * row_words // split_k) * prefetches,
         **gemm_options(config), **pdl,

@@ -9,22 +9,22 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.gemm import float_configs
+from fusedops.gemm.formats import base
 from fusedops.gemm.kernels.decoding import (
-    MXFP4,
     NVFP4,
     NVFP4_HALVINGS,
     decode_tile,
+    decodes_scaled,
     is_int4,
     load_group_scale,
     scale_pointers,
     tile_features,
-    words_in_run,
+    words_in_k_block,
 )
 
-WEIGHT_ONLY = tl.constexpr(float_configs.WEIGHT_ONLY)
-_FP8_MMA = tl.constexpr(float_configs.FP8_MMA)
-_FP4_MMA = tl.constexpr(float_configs.FP4_MMA)
+WEIGHT_ONLY = tl.constexpr(base.WEIGHT_ONLY)
+_FP8_MMA = tl.constexpr(base.FP8_MMA)
+_FP4_MMA = tl.constexpr(base.FP4_MMA)
 
 
 class Input(NamedTuple):
@@ -45,17 +45,17 @@ class Weight(NamedTuple):
 
 @triton.jit
 def load_floats(
-    x_ptrs: tl.tensor, order: tl.tensor | None, run: tl.tensor, TILE: tl.constexpr,
+    x_ptrs: tl.tensor, order: tl.tensor | None, k_block: tl.tensor, TILE: tl.constexpr,
     FORMAT: tl.constexpr, TILE_K: tl.constexpr, FEATURES: tl.constexpr,
 ) -> tl.tensor:
     """The activations [BLOCK_M, TILE_K] that meet a decoded tile's columns."""
     columns = tl.arange(0, TILE_K)
     if FORMAT == NVFP4:
         pairs = 8 * tl.arange(0, TILE_K // 2)[:, None] + tl.arange(0, 2)[None, :]
-        features = 128 * run + 2 * TILE + tl.reshape(pairs, (TILE_K,))
+        features = 128 * k_block + 2 * TILE + tl.reshape(pairs, (TILE_K,))
         features = tl.max_contiguous(tl.multiple_of(features, 2), 2)
     else:
-        features = 128 * run + TILE * TILE_K + columns
+        features = 128 * k_block + TILE * TILE_K + columns
     if order is not None:
         features = tl.load(order + features)
         x_tile = tl.load(x_ptrs + features[None, :], (features >= 0)[None, :], other=0.0)
@@ -69,30 +69,31 @@ def load_floats(
 @triton.jit
 def decoding_step(
     acc: tl.tensor, x: Input, offs_m: tl.tensor, w: Weight, expert: tl.tensor, offs_n: tl.tensor,
-    run: tl.tensor, spec: tl.tuple,
+    k_block: tl.tensor, spec: tl.tuple,
 ) -> tl.tensor:
-    """Accumulate a run of 128 features on the 16-bit tensor cores.
+    """Accumulate a K block on the 16-bit tensor cores.
 
-    Quantized activations are decoded as the weights are. That is the portable twin of the FP8 and
-    FP4 instructions, since every product is exact in both.
+    Quantized activations are decoded as the weights are. That is the fallback for the FP8 and FP4
+    instructions, since every product is exact in both.
     """
     FORMAT: tl.constexpr = spec.FORMAT
     GROUP_SIZE: tl.constexpr = spec.GROUP_SIZE
     TILE_K: tl.constexpr = tile_features(FORMAT, GROUP_SIZE)
-    WORDS: tl.constexpr = words_in_run(FORMAT)
+    WORDS: tl.constexpr = words_in_k_block(FORMAT)
     DTYPE: tl.constexpr = tl.float16 if x.data.dtype.element_ty == tl.float16 else tl.bfloat16
-    SCALES_AFTER: tl.constexpr = w.group_scales is not None and FORMAT != NVFP4 and FORMAT != MXFP4
+    SCALES_AFTER: tl.constexpr = w.group_scales is not None and not decodes_scaled(FORMAT)
 
     x_ptrs = x.data + offs_m[:, None].to(tl.int64) * x.row_stride
-    code_ptrs = w.data + run * WORDS + (expert * spec.N + offs_n[:, None]) * (spec.K // 128 * WORDS)
+    ROW_WORDS: tl.constexpr = spec.K // 128 * WORDS
+    code_ptrs = w.data + k_block * WORDS + (expert * spec.N + offs_n[:, None]) * ROW_WORDS
     w_scale_ptrs, x_scale_ptrs, order = None, None, None
     if w.group_scales is not None:
         w_scale_ptrs = scale_pointers(
-            w.group_scales, expert, offs_n[:, None], run, FORMAT, GROUP_SIZE, spec.N, spec.K
+            w.group_scales, expert, offs_n[:, None], k_block, FORMAT, GROUP_SIZE, spec.N, spec.K
         )
     if x.group_scales is not None and FORMAT == NVFP4:
         x_scale_ptrs = scale_pointers(
-            x.group_scales, 0, offs_m[:, None], run, FORMAT, GROUP_SIZE, 0, spec.K
+            x.group_scales, 0, offs_m[:, None], k_block, FORMAT, GROUP_SIZE, 0, spec.K
         )
     if w.order is not None:
         order = w.order + expert * spec.K
@@ -104,16 +105,16 @@ def decoding_step(
         for tile in tl.static_range(group * TILES, (group + 1) * TILES):
             w_tile = decode_tile(code_ptrs, w_scale_ptrs, tile, DTYPE, spec)  # [BLOCK_N, TILE_K]
             if spec.LOOP == WEIGHT_ONLY:
-                x_tile = load_floats(x_ptrs, order, run, tile, FORMAT, TILE_K, spec.FEATURES)
+                x_tile = load_floats(x_ptrs, order, k_block, tile, FORMAT, TILE_K, spec.FEATURES)
             else:
-                x_tile = decode_tile(x_ptrs + run * WORDS, x_scale_ptrs, tile, DTYPE, spec)
+                x_tile = decode_tile(x_ptrs + k_block * WORDS, x_scale_ptrs, tile, DTYPE, spec)
             group_acc = tl.dot(
                 w_tile.to(x_tile.dtype), tl.trans(x_tile), group_acc, input_precision="ieee"
             )
         if SCALES_AFTER:
             if x.group_scales is not None:
-                group_acc *= load_input_scales(x, offs_m, run * GROUPS + group, spec)
-            w_scales = load_group_scale(w_scale_ptrs, run, group, FORMAT, GROUP_SIZE, spec.N)
+                group_acc *= load_input_scales(x, offs_m, k_block * GROUPS + group, spec)
+            w_scales = load_group_scale(w_scale_ptrs, k_block, group, FORMAT, GROUP_SIZE, spec.N)
             acc = tl.fma(group_acc, w_scales, acc)
         else:
             acc = group_acc
@@ -130,16 +131,16 @@ def load_input_scales(x: Input, offs_m: tl.tensor, group: tl.tensor, spec: tl.tu
 @triton.jit
 def fp8_step(
     acc: tl.tensor, x: Input, offs_m: tl.tensor, w: Weight, expert: tl.tensor, offs_n: tl.tensor,
-    run: tl.tensor, spec: tl.tuple,
+    k_block: tl.tensor, spec: tl.tuple,
 ) -> tl.tensor:
-    """Accumulate a run on the FP8 tensor cores.
+    """Accumulate a K block on the FP8 tensor cores.
 
     Their own accumulator keeps only about 14 bits, so each group starts from zero, and the CUDA
     cores add its result in fp32.
     """
     GROUP_SIZE: tl.constexpr = spec.GROUP_SIZE
     E4M3: tl.constexpr = tl.pointer_type(tl.float8e4nv)
-    offs_k = 128 * run + tl.arange(0, GROUP_SIZE)[None, :]
+    offs_k = 128 * k_block + tl.arange(0, GROUP_SIZE)[None, :]
     x_ptrs = x.data.to(E4M3) + offs_m[:, None].to(tl.int64) * spec.K + offs_k
     w_ptrs = w.data.to(E4M3) + (expert * spec.N + offs_n[:, None]) * spec.K + offs_k
     for part in tl.static_range(128 // GROUP_SIZE):
@@ -149,7 +150,7 @@ def fp8_step(
             # Triton would fold a plain sum back into the dot's accumulator.
             acc = tl.fma(group_acc, tl.full((1, 1), 1.0, tl.float32), acc)
         else:
-            group = run * (128 // GROUP_SIZE) + part
+            group = k_block * (128 // GROUP_SIZE) + part
             w_scales = w.group_scales + (expert * (spec.K // GROUP_SIZE) + group) * spec.N
             group_acc *= load_input_scales(x, offs_m, group, spec)
             acc = tl.fma(group_acc, tl.load(w_scales + offs_n[:, None]), acc)
@@ -159,14 +160,14 @@ def fp8_step(
 @triton.jit
 def fp4_step(
     acc: tl.tensor, x: Input, offs_m: tl.tensor, w: Weight, expert: tl.tensor, offs_n: tl.tensor,
-    run: tl.tensor, spec: tl.tuple,
+    k_block: tl.tensor, spec: tl.tuple,
 ) -> tl.tensor:
     """Accumulate BLOCK_K features on the block-scaled FP4 tensor cores."""
     BYTES: tl.constexpr = tl.pointer_type(tl.uint8)
     E4M3: tl.constexpr = tl.pointer_type(tl.float8e4nv)
     x_rows, w_rows = offs_m[:, None].to(tl.int64), expert * spec.N + offs_n[:, None]
-    pairs = 64 * run + tl.arange(0, spec.BLOCK_K // 2)[None, :]
-    groups = 8 * run + tl.arange(0, spec.BLOCK_K // 16)[None, :]
+    pairs = 64 * k_block + tl.arange(0, spec.BLOCK_K // 2)[None, :]
+    groups = 8 * k_block + tl.arange(0, spec.BLOCK_K // 16)[None, :]
     w_tile = tl.load(w.data.to(BYTES) + w_rows * (spec.K // 2) + pairs)  # [BLOCK_N, BLOCK_K / 2]
     x_tile = tl.load(x.data.to(BYTES) + x_rows * (spec.K // 2) + pairs)  # [BLOCK_M, BLOCK_K / 2]
     w_scales = tl.load(w.group_scales.to(E4M3) + w_rows * (spec.K // 16) + groups)
@@ -184,21 +185,21 @@ def float_mainloop(
     Dense and grouped GEMMs share it, and `spec` is either's `Spec`. Every row in `offs_m` and
     `offs_n` must exist.
     """
-    SPLIT_RUNS: tl.constexpr = spec.K // 128 // SPLIT_K
-    STEP_RUNS: tl.constexpr = spec.BLOCK_K // 128
+    SPLIT_K_BLOCKS: tl.constexpr = spec.K // 128 // SPLIT_K
+    STEP_K_BLOCKS: tl.constexpr = spec.BLOCK_K // 128
     expert = tl.cast(expert, tl.int64)
     acc = tl.zeros((offs_n.shape[0], offs_m.shape[0]), tl.float32)
     # Without `num_stages` here, Triton wouldn't prefetch the scales that multiply after a dot.
-    for step in tl.range(0, SPLIT_RUNS // STEP_RUNS, num_stages=spec.STAGES):
-        first = split * SPLIT_RUNS + step * STEP_RUNS
+    for step in tl.range(0, SPLIT_K_BLOCKS // STEP_K_BLOCKS, num_stages=spec.STAGES):
+        first = split * SPLIT_K_BLOCKS + step * STEP_K_BLOCKS
         if spec.LOOP == _FP4_MMA:
             acc = fp4_step(acc, x, offs_m, w, expert, offs_n, first, spec)
         else:
-            for run in tl.static_range(STEP_RUNS):
+            for k_block in tl.static_range(STEP_K_BLOCKS):
                 if spec.LOOP == _FP8_MMA:
-                    acc = fp8_step(acc, x, offs_m, w, expert, offs_n, first + run, spec)
+                    acc = fp8_step(acc, x, offs_m, w, expert, offs_n, first + k_block, spec)
                 else:
-                    acc = decoding_step(acc, x, offs_m, w, expert, offs_n, first + run, spec)
+                    acc = decoding_step(acc, x, offs_m, w, expert, offs_n, first + k_block, spec)
     if spec.FORMAT == NVFP4 and spec.LOOP != _FP4_MMA:
         acc *= 2.0 ** (NVFP4_HALVINGS if spec.LOOP == WEIGHT_ONLY else 2 * NVFP4_HALVINGS)
     return acc

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.int4_layout import QuantParams
+from fusedops.gemm.formats.int4 import QuantParams
 from fusedops.gemm.kernels.quantize_row import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.tiles import load_vector, pdl_wait

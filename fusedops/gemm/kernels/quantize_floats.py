@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import quantizer_warps
-from fusedops.gemm.formats import FORMATS, PackedInput
-from fusedops.gemm.kernels.decoding import NVFP4
+from fusedops.gemm.formats.base import FORMATS, PackedInput
+from fusedops.gemm.formats.packing import K_BLOCK, MIN_ABSMAX, padded
+from fusedops.gemm.kernels.decoding import NVFP4, decode_e4m3
 from fusedops.gemm.kernels.quantize_row import magnitude_bits
-from fusedops.gemm.packing import MIN_ABSMAX, RUN, padded
 from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.launch import launch
 from fusedops.runtime.pdl import pdl_options
@@ -34,12 +34,6 @@ def encode(
     steps = (magnitudes + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
     codes = ((exponents - (127 + MIN_EXPONENT)) << MANTISSA) + steps
     return tl.where(values < 0, codes | (1 << (WIDTH - 1)), codes)
-
-
-@triton.jit
-def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    bits = ((codes & 127) << 20) | ((codes & 128) << 24)
-    return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
@@ -129,7 +123,7 @@ def quantize_floats(
         quantize_floats_kernel,
         (num_rows,),
         tuple(outputs), as_matrix(x), input_scale,
-        FORMAT=format, FEATURES=features, K=padded(features), GROUP_SIZE=group_size or RUN,
+        FORMAT=format, FEATURES=features, K=padded(features), GROUP_SIZE=group_size or K_BLOCK,
         HAS_GROUPS=group_size is not None,
         num_warps=quantizer_warps(next_power_of_2(features)), **pdl_options(x, num_rows),
         # A fused multiply-add would round ties unlike the reference.

@@ -7,16 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import quantizer_warps
-from fusedops.gemm.formats import PackedInput
-from fusedops.gemm.int4_layout import (
+from fusedops.gemm.formats.base import PackedInput
+from fusedops.gemm.formats.int4 import (
     MIN_FLOAT_SCALE,
-    RUN,
     STEPS_IN_ABSMAX,
     QuantParams,
     empty_input,
-    padded,
 )
-from fusedops.gemm.packing import MIN_ABSMAX
+from fusedops.gemm.formats.packing import K_BLOCK, MIN_ABSMAX, padded
 from fusedops.runtime.arguments import constants
 from fusedops.runtime.launch import launch
 from fusedops.runtime.pdl import pdl_options
@@ -45,7 +43,7 @@ class Spec(NamedTuple):
 def quantizer_spec(features: int, params: QuantParams) -> Spec:
     return constants(
         Spec,
-        FEATURES=features, PADDED=padded(features), GROUP_SIZE=params.group_size or RUN,
+        FEATURES=features, PADDED=padded(features), GROUP_SIZE=params.group_size or K_BLOCK,
         FLOAT_GROUPS=params.float_groups(features), ROTATION=params.rotation,
         STEPS=STEPS_IN_ABSMAX[params.bits], MAX_GROUP_SCALE=params.max_group_scale,
         CODE_LIMIT=2 ** (params.bits - 1), ABSMAX_TO_SCALE=params.absmax_to_row_scale,

@@ -1,25 +1,48 @@
-"""Device code with which a GEMM's programs quantize its few rows of activations between them.
+"""How a GEMM's programs quantize its few rows of activations between them.
 
 A task is one chunk of one row. Programs draw tasks from a counter until none is left, and then wait
 for all to be done. Only a running program holds a task, and it waits for nothing meanwhile, so the
 launch ends however few programs are resident.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fusedops.gemm.kernels.mainloop import Quantized
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import empty_input, quant_params
+from fusedops.gemm.kernels.int8_mainloop import Quantized
+from fusedops.gemm.kernels.quantize_integers import quantize_activation
 from fusedops.gemm.kernels.quantize_row import (
     Spec,
     first_features,
     magnitude_bits,
+    quantizer_spec,
     rotate,
     store_codes,
 )
+from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.tiles import arrives_last
 
 NUM_COUNTERS = 3  # of the tasks drawn, the tasks done, and the programs that have left
 _CHUNK = tl.constexpr(2048)  # features
+
+# What a GEMM passes to `quantize_together`: the floats, their smoothing, and the quantizer's spec.
+ToQuantize = tuple[Any, Any, Any]
+NOTHING_TO_QUANTIZE: ToQuantize = (None, None, None)
+
+
+def int4_input(
+    x: Tensor, w: PackedWeight, act_bits: int, is_fused: bool
+) -> tuple[PackedInput, ToQuantize]:
+    """x in an int4 weight's basis. If `is_fused`, it is left for the GEMM's programs to fill."""
+    params = quant_params(w, act_bits)
+    if not is_fused:
+        return quantize_activation(x, params), NOTHING_TO_QUANTIZE
+    to_quantize = as_matrix(x), w.smoothing, quantizer_spec(w.in_features, params)
+    return empty_input(x, w.in_features, params), to_quantize
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
-from fusedops.gemm.formats import PackedInput
-from fusedops.gemm.int4_layout import QuantParams
+from fusedops.gemm.formats.base import PackedInput
+from fusedops.gemm.formats.int4 import QuantParams
 from fusedops.gemm.kernels.quantize_row import Spec, launch_quantizer, quantize_row, row_features
 from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.tiles import pdl_wait

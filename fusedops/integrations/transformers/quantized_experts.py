@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.gemm.frozen import FrozenWeight
+from fusedops.gemm.formats.frozen import FrozenWeight
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.moe.ops import fused_moe
 

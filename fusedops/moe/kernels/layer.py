@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.kernels.dequantize import dequantize
 from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots
 from fusedops.moe.configs import choose_block_m, is_decode

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.gemm.formats import INT8_LOOP
+from fusedops.gemm.formats.base import INT8_MMA
 from fusedops.gemm.kernels.float_mainloop import float_mainloop
-from fusedops.gemm.kernels.mainloop import quantized_mainloop
+from fusedops.gemm.kernels.int8_mainloop import quantized_mainloop
 from fusedops.moe.kernels.operands import UNQUANTIZED, Spec
 from fusedops.runtime.tiles import load_vector
 
-_INT8_LOOP = tl.constexpr(INT8_LOOP)
+_INT8_MMA = tl.constexpr(INT8_MMA)
 
 
 class Tile(NamedTuple):
@@ -127,7 +127,7 @@ def quantized_tile(x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec) -> tl.tenso
     expert, rows, columns = tile.expert, tl.where(tile.row_mask, tile.rows, 0), tile.columns
     if spec.N % spec.BLOCK_N != 0:
         columns = tl.where(tile.column_mask, columns, 0)
-    if spec.LOOP == _INT8_LOOP:
+    if spec.LOOP == _INT8_MMA:
         acc = quantized_mainloop(  # [BLOCK_N, BLOCK_M]
             x, rows, w, expert, columns, 0, spec.FORMAT, spec.N, spec.K, spec.GROUP_SIZE, SPLIT_K=1
         ).to(tl.float32)

@@ -1,6 +1,6 @@
 """A grouped GEMM in the form that the kernels take it.
 
-Each expert computes y [M, N] = x [M, K] @ w [N, K].T, over its own run of the sorted rows.
+Each expert computes y [M, N] = x [M, K] @ w [N, K].T, over its own range of the sorted rows.
 """
 
 from dataclasses import replace
@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, INT8_LOOP, PackedWeight
+from fusedops.gemm.formats.base import INT8_MMA, PackedWeight
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.grouped import grouped_operands
+from fusedops.gemm.kernels.shared_quantizer import NOTHING_TO_QUANTIZE, ToQuantize
 from fusedops.moe.configs import GroupedConfig, choose_block_experts, grouped_config
 from fusedops.runtime.arguments import as_matrix, constants, suits_tma
 from fusedops.runtime.launch import device_facts
@@ -56,7 +59,7 @@ class Operands(NamedTuple):
     spec: Spec
     config: GroupedConfig
     # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
-    to_quantize: tuple[Any, Any, Any] = (None, None, None)
+    to_quantize: ToQuantize = NOTHING_TO_QUANTIZE
 
     @property
     def quantizes_x(self) -> bool:
@@ -100,13 +103,13 @@ def quantized_operands(
     x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
 ) -> Operands:
     """Operands for quantized weights. Unless the GEMM can, a launch here quantizes `x`."""
-    grouped = FORMATS[w.format].grouped(x, w, act_bits, max_rows, fuses_quantizer)
+    grouped = grouped_operands(x, w, act_bits, max_rows, fuses_quantizer)
     dense, (num_experts, n, features) = grouped.config, w.shape
-    block_k = 256 if grouped.loop == INT8_LOOP else dense.block_k
+    block_k = 256 if grouped.loop == INT8_MMA else dense.block_k
     config = GroupedConfig(dense.block_m, dense.block_n, block_k, dense.num_warps, dense.num_stages)
     spec = _spec(
-        config, EXPERTS=num_experts, N=n, K=grouped.padded_k, FORMAT=w.format,
-        GROUP_SIZE=grouped.group_size, STRIDE_N=0, STRIDE_K=0, PRECISION="ieee",
+        config, EXPERTS=num_experts, N=n, K=w.columns, FORMAT=w.format,
+        GROUP_SIZE=w.group_size or K_BLOCK, STRIDE_N=0, STRIDE_K=0, PRECISION="ieee",
         LOOP=grouped.loop, FEATURES=features, USE_PTX=device_facts(x).runs_ptx,
     )
     return Operands(grouped.x, grouped.w, spec, config, grouped.to_quantize)

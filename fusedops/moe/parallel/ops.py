@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.gemm.tensors import QuantizedWeight, unwrap_weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, unwrap_weight
 from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.layer_ops import act_bits_for, check_layer_shapes, projection_flops

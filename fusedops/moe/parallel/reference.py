@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedops.comm.ranks import RankFailure
-from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.tensors import QuantizedWeight, wrap_weight
+from fusedops.gemm.formats.base import PackedWeight
+from fusedops.gemm.formats.tensors import QuantizedWeight, wrap_weight
 from fusedops.moe import reference
 from fusedops.moe.call import MoeCall, SortedSlots
 from fusedops.moe.configs import MAX_EXPERTS

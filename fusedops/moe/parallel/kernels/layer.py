@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.comm.kernels.barrier import Call, Signals
-from fusedops.gemm.formats import PackedWeight
+from fusedops.gemm.formats.base import PackedWeight
 from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import GroupedConfig, choose_block_m
 from fusedops.moe.kernels.gate_up import Gating

@@ -6,14 +6,15 @@ from torch import Tensor
 
 from fusedops.runtime.sizes import ceil_div
 
-RUN = 128  # features. Kernels step along K a run at a time, so K is padded to whole runs.
+# A K block is 128 features. Kernels step along K in whole blocks, so K is padded to them.
+K_BLOCK = 128
 # A row must fit in a program's registers, and its int32 accumulator must not overflow.
 MAX_FEATURES = 65536
 MIN_ABSMAX = 2.0**-100  # keeps the reciprocal of a step finite
 
 
 def padded(features: int) -> int:
-    return ceil_div(features, RUN) * RUN
+    return ceil_div(features, K_BLOCK) * K_BLOCK
 
 
 def span_of(group_size: int | None) -> int:
@@ -51,16 +52,16 @@ def swap_axes(tensor: Tensor, first: int, second: int) -> Tensor:
     return tensor.unflatten(-1, (blocks, first, second)).mT.flatten(-3)
 
 
-def pack_runs(codes: Tensor) -> Tensor:
+def pack_k_blocks(codes: Tensor) -> Tensor:
     """Pack 4-bit codes [..., N, K] into words, in the order that decodes with no shuffle.
 
-    In a run's word w, nibbles j and j + 4 hold features 32 j + 2 w and 32 j + 2 w + 1. One mask
+    In a K block's word w, nibbles j and j + 4 hold features 32 j + 2 w and 32 j + 2 w + 1. One mask
     then yields the two halves of a tensor core's operand register.
     """
     return as_words(pack_nibbles(swap_axes(pad_to(codes, padded(codes.shape[-1])), 4, 32)))
 
 
-def unpack_runs(words: Tensor) -> Tensor:
+def unpack_k_blocks(words: Tensor) -> Tensor:
     return swap_axes(unpack_nibbles(as_bytes(words)), 32, 4)
 
 

@@ -1,20 +1,19 @@
 """Asymmetric int4 in groups, as GPTQ, AWQ and compressed-tensors store it: (code - zero) * scale.
 
-``codes`` are in `pack_runs`' order. ``group_scales`` are int32 [..., groups, N], so that a tile's
-words are neighbours. A word is an fp32 scale whose low five bits, which a 16-bit scale leaves
-empty, hold the zero point. An fp32 scale needs those bits, and then a group takes two rows: the
-scales and the zero points. A weight with no groups repeats its row for each run.
+``codes`` are in `pack_k_blocks`' order. ``group_scales`` are int32 [..., groups, N], so that a
+tile's words are neighbours. A word is an fp32 scale whose low five bits, which a 16-bit scale
+leaves empty, hold the zero point. An fp32 scale needs those bits, and then a group takes two rows:
+the scales and the zero points. A weight with no groups repeats its row for each K block.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedWeight
-from fusedops.gemm.packing import RUN, pack_runs, pad_to, unpack_runs
-from fusedops.gemm.scaled import (
+from fusedops.gemm.formats.base import PackedWeight, register_format
+from fusedops.gemm.formats.packing import K_BLOCK, pack_k_blocks, pad_to, unpack_k_blocks
+from fusedops.gemm.formats.scaled import (
     ScaledFormat,
     Unpacked,
     check_between,
@@ -23,7 +22,7 @@ from fusedops.gemm.scaled import (
     check_per_group,
     unpacked,
 )
-from fusedops.gemm.tensors import QuantizedWeight, wrap_weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, wrap_weight
 from fusedops.runtime.checks import FLOATS, INDICES, check_dtype, check_range
 
 UINT4, UINT4_FP32_SCALES = "uint4", "uint4 with fp32 scales"
@@ -71,7 +70,7 @@ def uint4_weight(
         check_between("g_idx", g_idx, 0, scales.shape[-1] - 1)
         groups = g_idx.cpu().long()
 
-    usable = group_size and math.gcd(group_size, RUN)
+    usable = group_size and math.gcd(group_size, K_BLOCK)
     if (groups == in_order).all() and (usable is None or usable in form.group_sizes):
         packed = form.pack(parts.refined(usable) if usable else parts)
     elif groups.ndim == 1:
@@ -86,19 +85,13 @@ def uint4_weight(
     return wrap_weight(QuantizedWeight, packed)
 
 
-@dataclass(frozen=True)
 class Uint4Format(ScaledFormat):
-    name: str
-    family: str = UINT4
-    act_bits: tuple[int, ...] = (16,)
-    group_sizes: tuple[int, ...] = (128, 64, 32)
-
     def decode(self, codes: Tensor) -> Tensor:
         return codes.float()
 
     def pack(self, parts: Unpacked) -> PackedWeight:
-        codes, size = pack_runs(parts.codes), parts.group_size or RUN
-        groups = parts if parts.group_size else parts.refined(RUN)
+        codes, size = pack_k_blocks(parts.codes), parts.group_size or K_BLOCK
+        groups = parts if parts.group_size else parts.refined(K_BLOCK)
         assert groups.zeros is not None
         count = 8 * codes.shape[-1] // size
         scales = pad_to(groups.group_scales, count).view(torch.int32)
@@ -114,8 +107,10 @@ class Uint4Format(ScaledFormat):
             scales, zeros = words[..., ::2], words[..., 1::2]
         if w.group_size is None:
             scales, zeros = scales[..., :1], zeros[..., :1]
-        return unpacked(w, unpack_runs(w.codes), scales.view(torch.float32), zeros.byte())
+        return unpacked(w, unpack_k_blocks(w.codes), scales.view(torch.float32), zeros.byte())
 
 
-_16_BIT_SCALES, _FP32_SCALES = Uint4Format(UINT4), Uint4Format(UINT4_FP32_SCALES)
-FORMATS.update({UINT4: _16_BIT_SCALES, UINT4_FP32_SCALES: _FP32_SCALES})
+_16_BIT_SCALES, _FP32_SCALES = (
+    register_format(Uint4Format(name=name, family=UINT4, group_sizes=(128, 64, 32)))
+    for name in (UINT4, UINT4_FP32_SCALES)
+)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.gemm import mxfp4, nvfp4
-from fusedops.gemm.fp8 import fp8_weight
-from fusedops.gemm.gptq import InverseHessian, gptq_round, inverse_hessian
-from fusedops.gemm.minifloats import E2M1, E4M3, decode_e8m0, encode_e8m0
-from fusedops.gemm.packing import MIN_ABSMAX, pad_to
-from fusedops.gemm.smoothing import VALUES_PER_SLICE, unit_rows
-from fusedops.gemm.tensors import QuantizedWeight
-from fusedops.gemm.uint4 import uint4_weight
+from fusedops.gemm.formats import mxfp4, nvfp4
+from fusedops.gemm.formats.fp8 import fp8_weight
+from fusedops.gemm.formats.minifloats import E2M1, E4M3, decode_e8m0, encode_e8m0
+from fusedops.gemm.formats.packing import MIN_ABSMAX, pad_to
+from fusedops.gemm.formats.tensors import QuantizedWeight
+from fusedops.gemm.formats.uint4 import uint4_weight
+from fusedops.gemm.quantize.gptq import InverseHessian, gptq_round, inverse_hessian
+from fusedops.gemm.quantize.smoothing import VALUES_PER_SLICE, unit_rows
 from fusedops.runtime.sizes import ceil_div
 
 _UINT4_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
@@ -84,6 +84,20 @@ def round_fp8(w: Tensor, group_size: int | None, inputs: Tensor | None) -> Quant
     if group_size is None:
         return fp8_weight(values, grid.steps[..., 0])
     return fp8_weight(values, grid.steps, block=(1, group_size))
+
+
+class Rounder(NamedTuple):
+    round: Callable[[Tensor, int | None, Tensor | None], QuantizedWeight]
+    group_sizes: tuple[int | None, ...]  # the first is the default
+
+
+# What `quantize_weight` offers beside int4.
+ROUNDERS = {
+    "uint4": Rounder(round_uint4, (128, 32, 64, None)),
+    "nvfp4": Rounder(round_nvfp4, (nvfp4.GROUP_SIZE,)),
+    "mxfp4": Rounder(round_mxfp4, (mxfp4.GROUP_SIZE,)),
+    "fp8": Rounder(round_fp8, (128, 32, 64, None)),
+}
 
 
 def _round(

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm import float_ops
-from fusedops.gemm.formats import GroupedOperands, PackedInput, PackedWeight, WeightFormat
-from fusedops.gemm.packing import MAX_FEATURES, MIN_ABSMAX, RUN, owned, pad_to
+from fusedops.gemm.formats.base import PackedWeight, WeightFormat
+from fusedops.gemm.formats.packing import K_BLOCK, MAX_FEATURES, MIN_ABSMAX, owned, pad_to
 from fusedops.runtime.checks import check_dtype, check_range
 from fusedops.runtime.sizes import ceil_div
 
@@ -44,14 +43,12 @@ class Unpacked(NamedTuple):
 class ScaledFormat(WeightFormat):
     """A format with no smoothing and no rotation."""
 
-    group_sizes: tuple[int, ...]  # that its kernels take, the largest first
-
     @abstractmethod
     def pack(self, parts: Unpacked) -> PackedWeight: ...
 
     @abstractmethod
     def unpack(self, w: PackedWeight) -> Unpacked:
-        """The inverse of `pack`, except that the columns and groups are padded to whole runs."""
+        """The inverse of `pack`, except that columns and groups are padded to whole K blocks."""
 
     @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:
@@ -117,7 +114,7 @@ class ScaledFormat(WeightFormat):
 
     def stack(self, experts: Sequence[PackedWeight]) -> PackedWeight:
         if any(w.order is not None for w in experts):
-            width = max(8 * w.codes.shape[-1] for w in experts)
+            width = max(w.columns for w in experts)
             experts = [self._placed(w, 0, width, _smallest_group(experts)) for w in experts]
         return super().stack(experts)
 
@@ -130,11 +127,11 @@ class ScaledFormat(WeightFormat):
         for w in parts:
             wide = self._placed(w, start, order.shape[-1], _smallest_group(parts))
             placed.append(wide._replace(order=order))
-            start += 8 * w.codes.shape[-1]
+            start += w.columns
         return super().concatenate(placed)
 
     def _placed(self, w: PackedWeight, start: int, width: int, group_size: int) -> PackedWeight:
-        """A 4-bit weight with `width` columns, of which its own begin at `start`."""
+        """The weight with `width` columns, of which its own begin at `start`."""
         parts = self.unpack(w).refined(group_size)
         columns = start, width - start - parts.codes.shape[-1]
         groups = [count // group_size for count in columns]
@@ -150,33 +147,13 @@ class ScaledFormat(WeightFormat):
     def packed(self, parts: Unpacked, codes: Tensor, group_scales: Tensor) -> PackedWeight:
         """Finish `pack`, given the two tensors whose layout is the format's own."""
         order, scale = parts.order, parts.input_scale
+        columns = 32 * codes.shape[-1] // self.bits
         return PackedWeight(
             self.name, codes, owned(parts.row_scales), owned(group_scales), None,
             parts.in_features, parts.group_size, 1,
-            None if order is None else owned(pad_to(order, 8 * codes.shape[-1], -1)),
+            None if order is None else owned(pad_to(order, columns, -1)),
             None if scale is None else owned(scale),
         )  # fmt: skip
-
-    def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput:
-        return float_ops.quantize_floats(x, w.format, w.group_size, w.input_scale)
-
-    def linear(
-        self,
-        x: PackedInput,
-        w: PackedWeight,
-        bias: Tensor | None,
-        act_bits: int,
-        dtype: torch.dtype,
-        source: Tensor | None,
-    ) -> Tensor:
-        return float_ops.float_gemm(x, w, bias, dtype, source)
-
-    def grouped(
-        self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
-    ) -> GroupedOperands:
-        from fusedops.gemm.kernels.float_gemm import grouped_operands  # needs Triton
-
-        return grouped_operands(x, w, act_bits, max_rows, fuses_quantizer)
 
 
 def unpacked(
@@ -245,12 +222,12 @@ def checked_input_scale(scale: Tensor | None, codes: Tensor) -> Tensor | None:
 
 
 def _order_of(w: PackedWeight) -> Tensor:
-    """A 4-bit weight's order, spelt out if it has none."""
+    """The weight's order, spelt out if it has none."""
     if w.order is not None:
         return w.order
     features = torch.arange(w.in_features, dtype=torch.int32, device=w.codes.device)
-    return pad_to(features, 8 * w.codes.shape[-1], -1).expand(*w.shape[:-2], -1)
+    return pad_to(features, w.columns, -1).expand(*w.shape[:-2], -1)
 
 
 def _smallest_group(weights: Sequence[PackedWeight]) -> int:
-    return min(w.group_size or RUN for w in weights)
+    return min(w.group_size or K_BLOCK for w in weights)

@@ -21,7 +21,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm.ops import Int4Weight, QuantizedWeight, supported_act_bits
+from fusedops.gemm.formats.int4 import Int4Weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits
 from fusedops.runtime.checks import check_choice
 
 _VERSION = 2
@@ -38,7 +39,7 @@ class _FrozenParameter(torch.nn.Parameter):
 
 
 class _Layout(NamedTuple):
-    """How to see a run of words as a weight."""
+    """How to see one vector of words as a weight."""
 
     weight_class: type[QuantizedWeight]
     settings: dict[str, Any]  # the fields that aren't tensors
@@ -82,8 +83,8 @@ class FrozenWeight(torch.nn.Module):
                 for name, t in tensors.items()
             ],
         )
-        runs = (tensor.flatten().view(torch.int32) for tensor in tensors.values())
-        words = torch.cat([F.pad(run, (0, -len(run) % _ALIGNMENT)) for run in runs])
+        pieces = (tensor.flatten().view(torch.int32) for tensor in tensors.values())
+        words = torch.cat([F.pad(piece, (0, -len(piece) % _ALIGNMENT)) for piece in pieces])
         self.codes = _FrozenParameter(words, requires_grad=False)
         self.register_buffer("layout", self._encoded_layout().to(words.device))
 

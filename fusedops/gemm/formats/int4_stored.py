@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedops.gemm.formats.packing import pack_nibbles, unpack_nibbles
 from fusedops.runtime.sizes import ceil_div
 
 VERSION = 1
@@ -49,8 +50,7 @@ def count_groups(features: int, group_size: int | None) -> int:
 
 def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
     """Unpack int8 codes from uint8 [..., at least K / 2], lower feature first."""
-    nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
-    return nibbles[..., :features].view(torch.int8) - 8
+    return unpack_nibbles(pairs)[..., :features].view(torch.int8) - 8
 
 
 def to_state(parts: Parts) -> dict[str, Tensor]:
@@ -58,7 +58,7 @@ def to_state(parts: Parts) -> dict[str, Tensor]:
     biased = (F.pad(parts.codes, (0, features % 2)) + 8).to(torch.uint8)
     state = {
         "layout": torch.tensor([VERSION, features, parts.group_size or 0, parts.rotation]),
-        "codes": biased[..., ::2] | (biased[..., 1::2] << 4),
+        "codes": pack_nibbles(biased),
         "group_scales": parts.group_scales,
         "row_scales": parts.row_scales,
         "smoothing": parts.row_scales.new_ones(features) if smoothing is None else smoothing,

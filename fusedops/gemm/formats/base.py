@@ -1,13 +1,16 @@
-"""The interface of a quantized weight format. To add a format, subclass `WeightFormat`."""
+"""What every weight format has in common. docs/development.md says how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fusedops.runtime.devices import DeviceFacts
+# The main loops. With 16-bit activations every format takes the first.
+WEIGHT_ONLY = "weight-only"  # the weights are decoded to 16 bits
+INT8_MMA, FP8_MMA, FP4_MMA = "int8", "fp8", "fp4"  # on the tensor cores for that type
 
 
 class PackedWeight(NamedTuple):
@@ -29,6 +32,22 @@ class PackedWeight(NamedTuple):
     def shape(self) -> torch.Size:
         return torch.Size((*self.row_scales.shape, self.in_features))
 
+    @property
+    def bits(self) -> int:
+        return FORMATS[self.format].bits
+
+    @property
+    def mainloop(self) -> str:
+        return FORMATS[self.format].mainloop
+
+    @property
+    def columns(self) -> int:
+        """K as the main loop sees it, with its padding."""
+        return 32 * self.codes.shape[-1] // self.bits
+
+    def dequantize(self) -> Tensor:
+        return FORMATS[self.format].dequantize(self)
+
     def expert(self, index: int | Tensor) -> "PackedWeight":
         return self._replace(
             codes=self.codes[index],
@@ -46,34 +65,19 @@ class PackedInput(NamedTuple):
     group_scales: Tensor  # [..., groups], with no groups if `values` includes them
 
 
-INT8_LOOP = "int8"  # `kernels.mainloop`. The other loops' names are in float_configs.py.
-NOTHING_TO_QUANTIZE: tuple[Any, Any, Any] = (None, None, None)
-
-
-class GroupedOperands(NamedTuple):
-    """What the MoE kernels pass to a quantized main loop, and its tile sizes."""
-
-    x: Any
-    w: Any
-    padded_k: int
-    group_size: int
-    loop: str
-    config: Any  # a `GemmConfig` or a `FloatConfig`
-    # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
-    to_quantize: tuple[Any, Any, Any]
-
-
+@dataclass(frozen=True, kw_only=True)
 class WeightFormat(ABC):
-    """All that depends on how a weight is quantized. It holds no tensors."""
+    """A format's constants, and its meaning in plain PyTorch. It holds no tensors."""
 
-    name: str
+    name: str  # state dicts store it, so it never changes
     family: str  # its name to users, which variants of one format share
-    act_bits: tuple[int, ...]  # the activation widths that it takes, the usual one first
-    scales_row_dim = -1  # where N is in `group_scales`
-
-    def has_tensor_cores(self, facts: DeviceFacts) -> bool:
-        """Whether the card multiplies its quantized activations without widening them."""
-        return False
+    group_sizes: tuple[int, ...]  # that its kernels take, the largest first
+    bits: int = 4  # of a code in memory
+    act_bits: tuple[int, ...] = (16,)  # the activation widths that it takes, the usual one first
+    mainloop: str = WEIGHT_ONLY  # for activations of fewer than 16 bits
+    scales_row_dim: int = -1  # where N is in `group_scales`
+    # Whether a code times its group's scale is exact in 16 bits, so that the decoder applies it.
+    decodes_scaled: bool = False
 
     @abstractmethod
     def dequantize(self, w: PackedWeight) -> Tensor:
@@ -132,9 +136,6 @@ class WeightFormat(ABC):
             input_scale=_largest_input_scale(experts),
         )
 
-    @abstractmethod
-    def quantize_input(self, x: Tensor, w: PackedWeight, act_bits: int) -> PackedInput: ...
-
     def dequantize_input(
         self, x: PackedInput, smoothing: Tensor | None, in_features: int, rotation: int
     ) -> Tensor:
@@ -143,60 +144,12 @@ class WeightFormat(ABC):
     def round_input(
         self, x: Tensor, group_size: int | None, input_scale: Tensor | None
     ) -> PackedInput:
-        """The reference of the op behind `quantize_input`, where activations are narrow floats."""
+        """Quantize activations for the FP8 or FP4 main loop."""
         raise NotImplementedError(f"{self.family} takes no FP4 or FP8 activations")
 
     def empty_input(self, x: Tensor, group_size: int | None) -> PackedInput:
         """Allocate `round_input`'s result."""
         raise NotImplementedError(f"{self.family} takes no FP4 or FP8 activations")
-
-    @abstractmethod
-    def linear(
-        self,
-        x: PackedInput,
-        w: PackedWeight,
-        bias: Tensor | None,
-        act_bits: int,
-        dtype: torch.dtype,
-        source: Tensor | None,
-    ) -> Tensor:
-        """x @ w.T + bias in `dtype`. The gradient goes straight through to `source`."""
-
-    def quantize_linear(
-        self, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
-    ) -> Tensor:
-        """`quantize_input` and `linear`, fused if the format can. The gradient goes to `x`."""
-        return self.linear(
-            self.quantize_input(x.detach(), w, act_bits), w, bias, act_bits, x.dtype, x
-        )
-
-    @abstractmethod
-    def grouped(
-        self, x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
-    ) -> GroupedOperands:
-        """Quantize `x` for a grouped GEMM whose tiles have up to `max_rows` rows.
-
-        It runs inside an op's launcher, so it launches its kernels directly. With
-        `fuses_quantizer`, it may leave the work to the GEMM's own programs.
-        """
-
-    def norm_quantize(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        norm_weight: Tensor,
-        eps: float,
-        w: PackedWeight,
-        act_bits: int,
-    ) -> tuple[PackedInput, Tensor] | None:
-        """Add, RMSNorm and `quantize_input` in one launch, and the new residual; or None."""
-        return None
-
-    def swiglu_quantize(
-        self, gate_up: Tensor, w: PackedWeight, act_bits: int
-    ) -> PackedInput | None:
-        """SwiGLU and `quantize_input` in one launch; or None if the format has no such kernel."""
-        return None
 
 
 def _largest_input_scale(weights: Sequence[PackedWeight]) -> Tensor | None:
@@ -206,3 +159,9 @@ def _largest_input_scale(weights: Sequence[PackedWeight]) -> Tensor | None:
 
 
 FORMATS: dict[str, WeightFormat] = {}
+Format = TypeVar("Format", bound=WeightFormat)
+
+
+def register_format(weight_format: Format) -> Format:
+    FORMATS[weight_format.name] = weight_format
+    return weight_format

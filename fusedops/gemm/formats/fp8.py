@@ -12,10 +12,19 @@ import math
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
-from fusedops.gemm.minifloats import E4M3
-from fusedops.gemm.packing import RUN, as_bytes, as_words, owned, pad_to, padded, span_of, swap_axes
-from fusedops.gemm.scaled import (
+from fusedops.gemm.formats.base import FP8_MMA, PackedInput, PackedWeight, register_format
+from fusedops.gemm.formats.minifloats import E4M3
+from fusedops.gemm.formats.packing import (
+    K_BLOCK,
+    as_bytes,
+    as_words,
+    owned,
+    pad_to,
+    padded,
+    span_of,
+    swap_axes,
+)
+from fusedops.gemm.formats.scaled import (
     ScaledFormat,
     Unpacked,
     check_between,
@@ -26,9 +35,8 @@ from fusedops.gemm.scaled import (
     per_row,
     unpacked,
 )
-from fusedops.gemm.tensors import QuantizedWeight, with_act_bits, wrap_weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, with_act_bits, wrap_weight
 from fusedops.runtime.checks import FLOATS, check_dtype, check_range
-from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div
 
 FP8 = "fp8"
@@ -69,19 +77,12 @@ def fp8_weight(
             raise ValueError(f"scales has shape {list(scales.shape)}, expected {expected}")
         check_finite("scales", scales)
         by_row = scales.float().repeat_interleave(rows, -2)[..., :n, :]
-        parts = Unpacked(codes, by_row, None, ones, k, columns).refined(math.gcd(columns, RUN))
+        parts = Unpacked(codes, by_row, None, ones, k, columns).refined(math.gcd(columns, K_BLOCK))
     packed = _FORMAT.pack(parts._replace(input_scale=checked_input_scale(input_scale, codes)))
     return with_act_bits(wrap_weight(QuantizedWeight, packed), act_bits)
 
 
 class Fp8Format(ScaledFormat):
-    name = family = FP8
-    act_bits = (8, 16)
-    group_sizes = (128, 64, 32)
-
-    def has_tensor_cores(self, facts: DeviceFacts) -> bool:
-        return facts.is_nvidia and facts.capability >= 89
-
     def decode(self, codes: Tensor) -> Tensor:
         return E4M3.decode(codes)
 
@@ -133,4 +134,8 @@ def _unpack_codes(words: Tensor, group_size: int | None) -> Tensor:
     return swap_axes(as_bytes(words), span_of(group_size) // 2, 2)
 
 
-FORMATS[FP8] = _FORMAT = Fp8Format()
+_FORMAT = register_format(
+    Fp8Format(
+        name=FP8, family=FP8, group_sizes=(128, 64, 32), bits=8, act_bits=(8, 16), mainloop=FP8_MMA
+    )
+)

@@ -1,7 +1,7 @@
 """The large-M GEMM with integer scales, in Gluon: it unpacks the next weights while wgmma runs.
 
 Triton waits for each int8 wgmma as soon as it has issued it. Here one is always in flight, also
-while TMA refills a stage. A stage holds one run of 128 features, which is multiplied in two halves.
+while TMA refills a stage. A stage holds one K block, which is multiplied in two halves.
 """
 
 import torch
@@ -13,9 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fusedops.gemm.configs import config_for
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import RUN
-from fusedops.gemm.kernels.mainloop import epilogue, scale_codes
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.epilogue import epilogue
+from fusedops.gemm.kernels.int8_mainloop import scale_codes
 from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.gluon_names import sync_warps, tma_load
 from fusedops.runtime.launch import device_facts, gemm_options, launch
@@ -26,15 +27,17 @@ _STAGES = gl.constexpr(5)  # of 40 KiB each
 
 
 @gluon.jit
-def fill_stage(sources: gl.tuple, ring: gl.tuple, run: gl.tensor, RUNS: gl.constexpr) -> None:
-    """Start the loads of one run, if there is such a run."""
+def fill_stage(
+    sources: gl.tuple, ring: gl.tuple, k_block: gl.tensor, K_BLOCKS: gl.constexpr
+) -> None:
+    """Start the loads of one K block, if there is such a block."""
     x, codes, first_m, first_n = sources
     x_tiles, code_tiles, is_full = ring
-    stage, exists = run % _STAGES, run < RUNS
+    stage, exists = k_block % _STAGES, k_block < K_BLOCKS
     barrier = is_full.index(stage)
     mbarrier.expect(barrier, x.block_type.nbytes + codes.block_type.nbytes, pred=exists)
-    tma_load(x, [first_m, 128 * run], barrier, x_tiles.index(stage), pred=exists)
-    tma_load(codes, [first_n, 16 * run], barrier, code_tiles.index(stage), pred=exists)
+    tma_load(x, [first_m, 128 * k_block], barrier, x_tiles.index(stage), pred=exists)
+    tma_load(codes, [first_n, 16 * k_block], barrier, code_tiles.index(stage), pred=exists)
 
 
 @gluon.jit
@@ -53,10 +56,10 @@ def unpack_half(
 def w4a4_hopper_kernel(
     y: gl.tensor, x: tma.tensor_descriptor, codes: tma.tensor_descriptor, x_scales: gl.tensor,
     w_scales: gl.tensor, group_scales: gl.tensor, bias: gl.tuple | None, M: gl.tensor,
-    N: gl.constexpr, RUNS: gl.constexpr, GROUP_SIZE: gl.constexpr,
+    N: gl.constexpr, K_BLOCKS: gl.constexpr, GROUP_SIZE: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, GROUP_M: gl.constexpr,
 ) -> None:
-    """As in mainloop.py, the weights are the left operand. Each warp group has 64 of their rows."""
+    """The weights are the left operand, and each warp group has 64 of their rows."""
     ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 32])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, ACC, 4)
     # A thread holds the words whose bytes it needs in WEIGHTS.
@@ -73,19 +76,19 @@ def w4a4_hopper_kernel(
         mbarrier.init(is_full.index(stage), count=1)
     hopper.fence_async_shared()
     sources, ring = (x, codes, pid_m * BLOCK_M, pid_n * BLOCK_N), (x_tiles, code_tiles, is_full)
-    for run in range(_STAGES - 1):
-        fill_stage(sources, ring, run, RUNS)
+    for k_block in range(_STAGES - 1):
+        fill_stage(sources, ring, k_block, K_BLOCKS)
 
     w_rows = pid_n * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(1, WORDS))
     scale_ptrs = group_scales + gl.minimum(w_rows, N - 1)
     next_scales = gl.load(scale_ptrs)  # [BLOCK_N]
     acc = hopper.warpgroup_mma_init(gl.zeros((BLOCK_N, BLOCK_M), gl.int32, ACC))
-    for run in range(RUNS):
-        scale_words = next_scales >> (run % 2 * 16)
-        next_scales = gl.load(scale_ptrs + gl.minimum(run + 1, RUNS - 1) // 2 * N)
-        mbarrier.wait(is_full.index(run % _STAGES), run // _STAGES % 2)
-        words = code_tiles.index(run % _STAGES).load(WORDS)  # [BLOCK_N, 16]
-        x_tile = x_tiles.index(run % _STAGES)  # [BLOCK_M, 128]
+    for k_block in range(K_BLOCKS):
+        scale_words = next_scales >> (k_block % 2 * 16)
+        next_scales = gl.load(scale_ptrs + gl.minimum(k_block + 1, K_BLOCKS - 1) // 2 * N)
+        mbarrier.wait(is_full.index(k_block % _STAGES), k_block // _STAGES % 2)
+        words = code_tiles.index(k_block % _STAGES).load(WORDS)  # [BLOCK_N, 16]
+        x_tile = x_tiles.index(k_block % _STAGES)  # [BLOCK_M, 128]
 
         low = unpack_half(words, scale_words, GROUP_SIZE, WEIGHTS)
         acc = hopper.warpgroup_mma(low, x_tile.slice(0, 64, 1).permute((1, 0)), acc, is_async=True)
@@ -95,8 +98,8 @@ def w4a4_hopper_kernel(
         acc = hopper.warpgroup_mma(
             high, x_tile.slice(64, 64, 1).permute((1, 0)), acc, is_async=True
         )
-        sync_warps()  # both warp groups have finished the previous run
-        fill_stage(sources, ring, run + _STAGES - 1, RUNS)
+        sync_warps()  # both warp groups have finished the previous K block
+        fill_stage(sources, ring, k_block + _STAGES - 1, K_BLOCKS)
         acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(acc,)))
     acc = hopper.warpgroup_mma_wait(0, deps=(acc,))
     for stage in gl.static_range(_STAGES):
@@ -118,10 +121,10 @@ def hopper_gemm(
     launch(
         w4a4_hopper_kernel,
         (ceil_div(m, config.block_m) * ceil_div(n, config.block_n),),
-        y, _descriptor(x.values.view(m, k), [config.block_m, RUN], gl.int8),
-        _descriptor(w.codes, [config.block_n, RUN // 8], gl.int32),
+        y, _descriptor(x.values.view(m, k), [config.block_m, K_BLOCK], gl.int8),
+        _descriptor(w.codes, [config.block_n, K_BLOCK // 8], gl.int32),
         x.row_scales, w.row_scales, w.group_scales, strided_or_none(bias), m,
-        N=n, RUNS=k // RUN, GROUP_SIZE=w.group_size or RUN,
+        N=n, K_BLOCKS=k // K_BLOCK, GROUP_SIZE=w.group_size or K_BLOCK,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, GROUP_M=config.group_m,
         **gemm_options(config), enable_fp_fusion=False,
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.gemm.reference import hadamard
-from fusedops.gemm.smoothing import unit_rows
+from fusedops.gemm.formats.hadamard import hadamard
+from fusedops.gemm.quantize.smoothing import unit_rows
 
 _DAMPING = 0.02
 _BLOCK_COLUMNS = 64

@@ -12,10 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import config_for
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN
-from fusedops.gemm.kernels.dequantize import load_codes, load_group_scales
-from fusedops.gemm.kernels.mainloop import Quantized, epilogue, input_operand, weight_operand
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import FLOAT_SCALES
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.dequantize_int4 import load_codes, load_group_scales
+from fusedops.gemm.kernels.epilogue import epilogue
+from fusedops.gemm.kernels.int8_mainloop import Quantized, input_operand, weight_operand
 from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
@@ -87,13 +89,13 @@ def widened_gemm(
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
     config, inputs = config_for(m, w, device_facts(y)), input_operand(x)
-    has_float_scales, group_size = w.format == FLOAT_SCALES, w.group_size or RUN
+    has_float_scales, group_size = w.format == FLOAT_SCALES, w.group_size or K_BLOCK
     # Only 4-bit activations have float group scales, and only they are exact in fp8.
     uses_fp8 = config.widen == "fp8" and inputs.group_scales is not None
     wide = w.codes.new_empty(n, k, dtype=torch.float8_e4m3fn if uses_fp8 else torch.int8)
     launch(
         widen_kernel,
-        (ceil_div(n, _WIDEN_BLOCK_N), k // RUN),
+        (ceil_div(n, _WIDEN_BLOCK_N), k // K_BLOCK),
         w.codes, w.group_scales, wide,
         N=n, HAS_FLOAT_SCALES=has_float_scales, GROUP_SIZE=group_size, BLOCK_N=_WIDEN_BLOCK_N,
     )
@@ -104,7 +106,7 @@ def widened_gemm(
         strided_or_none(bias), y, m,
         N=n, K=k, HAS_FLOAT_SCALES=has_float_scales, TMA=config.tma,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n,
-        BLOCK_K=group_size if has_float_scales else RUN, GROUP_M=config.group_m,
+        BLOCK_K=group_size if has_float_scales else K_BLOCK, GROUP_M=config.group_m,
         **gemm_options(config),
     )
     return y

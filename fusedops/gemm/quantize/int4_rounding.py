@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.gemm.gptq import gptq_round, inverse_hessian, nearest_code
-from fusedops.gemm.int4_layout import MAX_GROUP_SCALE, MIN_FLOAT_SCALE, STEPS_IN_ABSMAX
-from fusedops.gemm.int4_stored import Parts
-from fusedops.gemm.packing import MIN_ABSMAX
-from fusedops.gemm.reference import hadamard
-from fusedops.gemm.smoothing import VALUES_PER_SLICE, smoothing_scales
+from fusedops.gemm.formats.hadamard import hadamard
+from fusedops.gemm.formats.int4 import MAX_GROUP_SCALE, MIN_FLOAT_SCALE, STEPS_IN_ABSMAX
+from fusedops.gemm.formats.int4_stored import Parts
+from fusedops.gemm.formats.packing import MIN_ABSMAX
+from fusedops.gemm.quantize.gptq import gptq_round, inverse_hessian, nearest_code
+from fusedops.gemm.quantize.smoothing import VALUES_PER_SLICE, smoothing_scales
 
 # Steps to try, as multiples of the usual one. With no groups, far more clipping pays.
 _GROUP_CLIPS = (1.0, 0.82, 0.91, 1.09)

@@ -7,11 +7,9 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight, WeightFormat
-from fusedops.runtime.backends import runs_kernels
+from fusedops.gemm.formats.base import FORMATS, PackedInput, PackedWeight, WeightFormat
 from fusedops.runtime.checks import check_choice, check_range
 from fusedops.runtime.compat import pytree
-from fusedops.runtime.devices import facts_of
 from fusedops.runtime.pytrees import register_pytree
 
 BASIS_FIELDS = ("_format", "_in_features", "_group_size", "_rotation", "_smoothing_digest")
@@ -79,7 +77,7 @@ class QuantizedWeight(_Quantized):
 
     def dequantize(self) -> Tensor:
         """The weight that the codes stand for: fp32, in the original basis."""
-        return format_of(self).dequantize(unwrap_weight(self))
+        return unwrap_weight(self).dequantize()
 
     def shard(self, dim: int, rank: int, world_size: int) -> Self:
         """One of `world_size` equal slices. Along K, a slice must be whole groups and blocks."""
@@ -142,18 +140,6 @@ def with_act_bits(weight: Weight, act_bits: int) -> Weight:
     """The same tensors, marked as made for other activations."""
     check_choice("act_bits", act_bits, supported_act_bits(weight))
     return replace(weight, _act_bits=act_bits)
-
-
-def has_tensor_cores(weight: QuantizedWeight, act_bits: int, device: torch.device) -> bool:
-    """Whether `device` multiplies such activations by this weight with no emulation."""
-    if act_bits == 16:
-        return True
-    is_possible = device.type == "cuda" and act_bits in supported_act_bits(weight)
-    return (
-        is_possible
-        and runs_kernels(device)
-        and format_of(weight).has_tensor_cores(facts_of(device))
-    )
 
 
 def basis_of(quantized: _Quantized) -> dict[str, object]:

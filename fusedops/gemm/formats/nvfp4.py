@@ -9,9 +9,9 @@ core doesn't mind an order that both operands share.
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedInput, PackedWeight
-from fusedops.gemm.minifloats import E2M1, E4M3
-from fusedops.gemm.packing import (
+from fusedops.gemm.formats.base import FP4_MMA, PackedInput, PackedWeight, register_format
+from fusedops.gemm.formats.minifloats import E2M1, E4M3
+from fusedops.gemm.formats.packing import (
     as_bytes,
     as_words,
     pack_nibbles,
@@ -20,7 +20,7 @@ from fusedops.gemm.packing import (
     swap_axes,
     unpack_nibbles,
 )
-from fusedops.gemm.scaled import (
+from fusedops.gemm.formats.scaled import (
     ScaledFormat,
     Unpacked,
     check_between,
@@ -31,9 +31,8 @@ from fusedops.gemm.scaled import (
     per_row,
     unpacked,
 )
-from fusedops.gemm.tensors import QuantizedWeight, unwrap_weight, with_act_bits, wrap_weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, unwrap_weight, with_act_bits, wrap_weight
 from fusedops.runtime.checks import check_choice, check_dtype
-from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div
 
 NVFP4 = "nvfp4"
@@ -81,15 +80,6 @@ def nvfp4_parts(weight: QuantizedWeight) -> tuple[Tensor, Tensor, Tensor, Tensor
 
 
 class Nvfp4Format(ScaledFormat):
-    name = family = NVFP4
-    act_bits = (4, 16)
-    group_sizes = (GROUP_SIZE,)
-    scales_row_dim = -2
-
-    def has_tensor_cores(self, facts: DeviceFacts) -> bool:
-        # Triton can't yet compile the instruction for sm_121.
-        return facts.has_tensor_memory or facts.arch == "sm_120"
-
     def decode(self, codes: Tensor) -> Tensor:
         return E2M1.decode(codes)
 
@@ -137,4 +127,14 @@ def _unpack_codes(words: Tensor) -> Tensor:
     return swap_axes(unpack_nibbles(as_bytes(words)), 2, 4)
 
 
-FORMATS[NVFP4] = _FORMAT = Nvfp4Format()
+_FORMAT = register_format(
+    Nvfp4Format(
+        name=NVFP4,
+        family=NVFP4,
+        group_sizes=(GROUP_SIZE,),
+        act_bits=(4, 16),
+        mainloop=FP4_MMA,
+        scales_row_dim=-2,
+        decodes_scaled=True,
+    )
+)

@@ -5,12 +5,12 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from fusedops.gemm.int4 import Int4Weight, pack_int4
-from fusedops.gemm.int4_layout import GROUP_SIZES
-from fusedops.gemm.int4_rounding import round_weight
-from fusedops.gemm.packing import MAX_FEATURES, RUN
-from fusedops.gemm.scaled_rounding import round_fp8, round_mxfp4, round_nvfp4, round_uint4
-from fusedops.gemm.tensors import QuantizedWeight
+from fusedops.gemm.formats.int4 import Int4Weight, pack_int4
+from fusedops.gemm.formats.packing import K_BLOCK, MAX_FEATURES
+from fusedops.gemm.formats.scaled import check_finite
+from fusedops.gemm.formats.tensors import QuantizedWeight
+from fusedops.gemm.quantize.int4_rounding import round_weight
+from fusedops.gemm.quantize.scaled_rounding import ROUNDERS
 from fusedops.runtime.checks import (
     FLOATS,
     check_choice,
@@ -20,15 +20,7 @@ from fusedops.runtime.checks import (
     check_types,
 )
 
-# The first of each is what "auto" means.
-_GROUP_SIZES: dict[str, tuple[int | None, ...]] = {
-    "int4": (64, *GROUP_SIZES, None),
-    "uint4": (128, *GROUP_SIZES, None),
-    "nvfp4": (16,),
-    "mxfp4": (32,),
-    "fp8": (128, *GROUP_SIZES, None),
-}
-_ROUNDERS = {"uint4": round_uint4, "nvfp4": round_nvfp4, "mxfp4": round_mxfp4, "fp8": round_fp8}
+_INT4_GROUP_SIZES = (64, 32, 128, None)  # the first is the default
 
 
 @overload
@@ -81,8 +73,9 @@ def quantize_weight(
     if w.ndim not in (2, 3):
         raise ValueError(f"w has shape {list(w.shape)}, expected [N, K] or [E, N, K]")
     check_dtype("w", w, FLOATS)
-    check_choice("format", format, _GROUP_SIZES)
-    check_choice("group_size", group_size, ("auto", *_GROUP_SIZES[format]))
+    check_choice("format", format, ("int4", *ROUNDERS))
+    group_sizes = _INT4_GROUP_SIZES if format == "int4" else ROUNDERS[format].group_sizes
+    check_choice("group_size", group_size, ("auto", *group_sizes))
     check_choice("scales", scales, ("integer", "float"))
     features = w.shape[-1]
     check_range("w's last dimension", features, 1, MAX_FEATURES)
@@ -91,14 +84,13 @@ def quantize_weight(
         check_dtype("inputs", inputs, FLOATS)
         check_range("the number of inputs", len(inputs), 1)
         inputs = inputs.to(w.device)
-    for name, tensor in (("w", w), ("inputs", inputs)):
-        if tensor is not None and not tensor.is_meta and not tensor.isfinite().all():
-            raise ValueError(f"{name} holds an infinity or a NaN, expected finite values")
+        check_finite("inputs", inputs)
+    check_finite("w", w)
 
-    group = _GROUP_SIZES[format][0] if group_size == "auto" else group_size and int(group_size)
-    rotation = min(features & -features, group or RUN) if rotate else 1
+    group = group_sizes[0] if group_size == "auto" else group_size and int(group_size)
+    rotation = min(features & -features, group or K_BLOCK) if rotate else 1
     float_scales = scales == "float" and group is not None
     with torch.no_grad(), torch.autocast("cuda" if w.is_cuda else "cpu", enabled=False):
         if format != "int4":
-            return _ROUNDERS[format](w, group, inputs)
+            return ROUNDERS[format].round(w, group, inputs)
         return pack_int4(round_weight(w, group, float_scales, rotation, inputs))

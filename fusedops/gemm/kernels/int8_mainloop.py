@@ -1,4 +1,4 @@
-"""The main loop of a GEMM with 4-bit weights, which it unpacks four at a time in 32-bit words.
+"""The int8 main loop of a GEMM with int4 weights, which it unpacks four at a time.
 
 The weights are the left operand, which wgmma takes straight from registers, so the accumulator is
 [BLOCK_N, BLOCK_M].
@@ -9,9 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.int4_layout import FLOAT_SCALES, INTEGER_SCALES
-from fusedops.runtime.tiles import load_vector
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import FLOAT_SCALES, INTEGER_SCALES
 
 _INTEGER_SCALES, _FLOAT_SCALES = tl.constexpr(INTEGER_SCALES), tl.constexpr(FLOAT_SCALES)
 _LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
@@ -72,20 +71,22 @@ def scale_codes(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
 @triton.jit
 def integer_scale_step(
     acc: tl.tensor, code_ptrs: tl.tensor, scale_ptrs: tl.tensor, x_ptrs: tl.tensor,
-    RUNS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    K_BLOCKS: tl.constexpr, GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Accumulate one or two runs of 128 features of K.
+    """Accumulate one or two K blocks.
 
     The weights stay in registers only while they are made of loads and constants alone. With a
-    run-time shift, an `arange` or a concatenation in between, Triton sends them through shared
+    k_block-time shift, an `arange` or a concatenation in between, Triton sends them through shared
     memory.
     """
     scale_words = tl.load(scale_ptrs)  # [BLOCK_N]
-    for run in tl.static_range(RUNS):
-        words = tl.load(code_ptrs + 16 * run)  # [BLOCK_N, 16]
+    for k_block in tl.static_range(K_BLOCKS):
+        words = tl.load(code_ptrs + 16 * k_block)  # [BLOCK_N, 16]
         for half in tl.static_range(2):
-            w = unpack_and_scale(words >> 4 * half, scale_words, 128 * run + 64 * half, GROUP_SIZE)
-            x = tl.load(x_ptrs + (128 * run + 64 * half))  # [BLOCK_M, 64]
+            w = unpack_and_scale(
+                words >> 4 * half, scale_words, 128 * k_block + 64 * half, GROUP_SIZE
+            )
+            x = tl.load(x_ptrs + (128 * k_block + 64 * half))  # [BLOCK_M, 64]
             acc = tl.dot(w, tl.trans(x), acc, out_dtype=tl.int32)
     return acc
 
@@ -119,7 +120,7 @@ def float_scale_loop(
     code_ptrs = code_ptrs[:, None] + tl.arange(0, BLOCK_K // 4)[None, :]
     x_ptrs = x_ptrs[:, None] + tl.arange(0, BLOCK_K)[None, :]
     acc = tl.zeros((code_ptrs.shape[0], x_ptrs.shape[0]), tl.float32)
-    for run in range(K // 128):
+    for k_block in range(K // 128):
         for start in tl.static_range(0, 128, GROUP_SIZE):
             group_acc = tl.zeros(acc.shape, tl.int32)
             for k in tl.static_range(start, start + GROUP_SIZE, BLOCK_K):
@@ -127,7 +128,7 @@ def float_scale_loop(
                 # Left in the high nibble, a code is a signed byte of 16 times its value.
                 w = words_as_bytes((words & _HIGH_NIBBLES) ^ _SIGN_BITS)  # [BLOCK_N, BLOCK_K]
                 group_acc = tl.dot(w, tl.trans(tl.load(x_ptrs + k)), group_acc, out_dtype=tl.int32)
-            group = run * (128 // GROUP_SIZE) + start // GROUP_SIZE
+            group = k_block * (128 // GROUP_SIZE) + start // GROUP_SIZE
             scaled = group_acc.to(tl.float32)
             if x_scale_ptrs is not None:
                 scaled *= tl.load(x_scale_ptrs + group)[None, :]
@@ -145,7 +146,7 @@ def quantized_mainloop(
 ) -> tl.tensor:
     """One split's [BLOCK_N, BLOCK_M] accumulator, before the row scales.
 
-    Dense and grouped GEMMs share it, and each weight format has a branch here. Every row in
+    Dense and grouped GEMMs share it, and each kind of int4 scales has a branch. Every row in
     `offs_m` and `offs_n` must exist.
     """
     SPLIT_SIZE: tl.constexpr = K // SPLIT_K
@@ -166,18 +167,3 @@ def quantized_mainloop(
             code_ptrs, w_scale_ptrs, x_ptrs, x_scale_ptrs, N, SPLIT_SIZE, GROUP_SIZE
         )
     return acc
-
-
-@triton.jit
-def epilogue(
-    acc: tl.tensor, x_scales: tl.tensor | None, w_scales: tl.tensor, bias: tl.tuple | None,
-    y: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, M: tl.tensor, N: tl.constexpr,
-) -> None:
-    """Apply the row scales and the bias, and store. `offs_m` and `offs_n` broadcast to `acc`."""
-    mask_m, mask_n = offs_m < M, offs_n < N
-    result = acc.to(tl.float32) * tl.load(w_scales + offs_n, mask_n, other=0.0)
-    if x_scales is not None:
-        result *= tl.load(x_scales + offs_m, mask_m, other=0.0)
-    if bias is not None:
-        result += load_vector(bias, offs_n, mask_n)
-    tl.store(y + offs_m.to(tl.int64) * N + offs_n, result, mask_n & mask_m)

@@ -11,37 +11,37 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.gemm.configs import s4_config_for
-from fusedops.gemm.formats import PackedInput, PackedWeight
-from fusedops.gemm.kernels.mainloop import (
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.epilogue import epilogue
+from fusedops.gemm.kernels.int8_mainloop import (
     Quantized,
-    epilogue,
     input_operand,
     weight_operand,
     words_as_bytes,
 )
-from fusedops.gemm.packing import RUN
 from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import swizzle_tile
 
 _S8_TO_S4 = (r"m16n8k32(\.row\.col(?:\.satfinite)?\.s32)\.s8\.s8", r"m16n8k64\1.s4.s4")
-_PACK_RUNS = 64
+_PACK_K_BLOCKS = 64
 _LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
 _NIBBLE_SIGNS = tl.constexpr(0x88888888 - 2**32)
 
 
-@triton.jit(do_not_specialize=["num_runs"])
+@triton.jit(do_not_specialize=["num_k_blocks"])
 def pack_nibbles_kernel(
-    values: tl.tensor, packed: tl.tensor, num_runs: tl.tensor, BLOCK_RUNS: tl.constexpr
+    values: tl.tensor, packed: tl.tensor, num_k_blocks: tl.tensor, K_BLOCKS: tl.constexpr
 ) -> None:
-    """Pack int8 codes as a weight's are: a run's byte j holds features j and 64 + j."""
-    runs = tl.program_id(0).to(tl.int64) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[:, None]
-    words, mask = tl.arange(0, 16)[None, :], runs < num_runs
-    low_ptrs = values.to(tl.pointer_type(tl.int32)) + 32 * runs + words  # [BLOCK_RUNS, 16]
+    """Pack int8 codes as a weight's are: a K block's byte j holds features j and 64 + j."""
+    k_blocks = tl.program_id(0).to(tl.int64) * K_BLOCKS + tl.arange(0, K_BLOCKS)[:, None]
+    words, mask = tl.arange(0, 16)[None, :], k_blocks < num_k_blocks
+    low_ptrs = values.to(tl.pointer_type(tl.int32)) + 32 * k_blocks + words  # [K_BLOCKS, 16]
     low, high = tl.load(low_ptrs, mask), tl.load(low_ptrs + 16, mask)
     pairs = (low & _LOW_NIBBLES) | ((high & _LOW_NIBBLES) << 4)
-    tl.store(packed.to(tl.pointer_type(tl.int32)) + 16 * runs + words, pairs, mask)
+    tl.store(packed.to(tl.pointer_type(tl.int32)) + 16 * k_blocks + words, pairs, mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -50,7 +50,7 @@ def w4a4_s4_kernel(
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     GROUP_M: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """With float scales, a group is a run."""
+    """With float scales, a group is a K block."""
     NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), NUM_PID_N, GROUP_M)
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -63,16 +63,16 @@ def w4a4_s4_kernel(
     code_ptrs = w.data + w_rows[:, None].to(tl.int64) * (K // 8) + tl.arange(0, 16)[None, :]
 
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if x.group_scales is None else tl.float32)
-    for run in tl.range(0, K // 128, num_stages=STAGES):
+    for k_block in tl.range(0, K // 128, num_stages=STAGES):
         # Flipping its top bit turns code + 8 into a signed nibble.
-        w_tile = words_as_bytes(tl.load(code_ptrs + 16 * run) ^ _NIBBLE_SIGNS)  # [BLOCK_N, 64]
-        x_tile = tl.load(x_ptrs + 64 * run)  # [BLOCK_M, 64]
+        w_tile = words_as_bytes(tl.load(code_ptrs + 16 * k_block) ^ _NIBBLE_SIGNS)  # [BLOCK_N, 64]
+        x_tile = tl.load(x_ptrs + 64 * k_block)  # [BLOCK_M, 64]
         if x.group_scales is None:
             acc = tl.dot(w_tile, tl.trans(x_tile), acc, out_dtype=tl.int32)
         else:
             scaled = tl.dot(w_tile, tl.trans(x_tile), out_dtype=tl.int32).to(tl.float32)
-            scaled *= tl.load(x.group_scales + x_rows[None, :] * (K // 128) + run)
-            acc = tl.fma(scaled, tl.load(w.group_scales + run * N + w_rows[:, None]), acc)
+            scaled *= tl.load(x.group_scales + x_rows[None, :] * (K // 128) + k_block)
+            acc = tl.fma(scaled, tl.load(w.group_scales + k_block * N + w_rows[:, None]), acc)
     epilogue(acc, x.row_scales, w.row_scales, bias, y, offs_m[None, :], offs_n[:, None], M, N)
 
 
@@ -85,8 +85,8 @@ def s4_gemm(
     config, packed = s4_config_for(w, device_facts(y)), x.values.new_empty(m, k // 2)
     launch(
         pack_nibbles_kernel,
-        (ceil_div(m * k // RUN, _PACK_RUNS),),
-        x.values, packed, m * k // RUN, BLOCK_RUNS=_PACK_RUNS,
+        (ceil_div(m * k // K_BLOCK, _PACK_K_BLOCKS),),
+        x.values, packed, m * k // K_BLOCK, K_BLOCKS=_PACK_K_BLOCKS,
     )
     launch(
         w4a4_s4_kernel,

@@ -4,8 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedops.gemm.formats import PackedWeight
-from fusedops.gemm.tensors import QuantizedWeight, basis_of, format_of, unwrap_weight, wrap_weight
+from fusedops.gemm.formats.base import PackedWeight
+from fusedops.gemm.formats.tensors import (
+    QuantizedWeight,
+    basis_of,
+    format_of,
+    unwrap_weight,
+    wrap_weight,
+)
 
 
 def can_concatenate(parts: Sequence[QuantizedWeight]) -> bool:

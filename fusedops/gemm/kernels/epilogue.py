@@ -3,11 +3,25 @@
 import triton
 import triton.language as tl
 
-from fusedops.gemm.kernels.mainloop import epilogue
 from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS
-from fusedops.runtime.tiles import arrives_last
+from fusedops.runtime.tiles import arrives_last, load_vector
 
 _FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
+
+
+@triton.jit
+def epilogue(
+    acc: tl.tensor, x_scales: tl.tensor | None, w_scales: tl.tensor, bias: tl.tuple | None,
+    y: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, M: tl.tensor, N: tl.constexpr,
+) -> None:
+    """Apply the row scales and the bias, and store. `offs_m` and `offs_n` broadcast to `acc`."""
+    mask_m, mask_n = offs_m < M, offs_n < N
+    result = acc.to(tl.float32) * tl.load(w_scales + offs_n, mask_n, other=0.0)
+    if x_scales is not None:
+        result *= tl.load(x_scales + offs_m, mask_m, other=0.0)
+    if bias is not None:
+        result += load_vector(bias, offs_n, mask_n)
+    tl.store(y + offs_m.to(tl.int64) * N + offs_n, result, mask_n & mask_m)
 
 
 @triton.jit

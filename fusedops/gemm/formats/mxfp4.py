@@ -1,17 +1,17 @@
 """MXFP4: e2m1 codes, with a power of two for each 32.
 
-``codes`` are in `pack_runs`' order. A row's largest scale is its ``row_scales``, so that a decoded
-tile fits fp16. ``group_scales`` are int32 [..., runs, N], and byte j says how many times that
-scale is halved for the run's group j.
+``codes`` are in `pack_k_blocks`' order. A row's largest scale is its ``row_scales``, so that a
+decoded tile fits fp16. ``group_scales`` are int32 [..., K blocks, N], and byte j says how many
+times that scale is halved for the block's group j.
 """
 
 import torch
 from torch import Tensor
 
-from fusedops.gemm.formats import FORMATS, PackedWeight
-from fusedops.gemm.minifloats import E2M1, decode_e8m0, encode_e8m0
-from fusedops.gemm.packing import as_bytes, as_words, pack_runs, pad_to, unpack_runs
-from fusedops.gemm.scaled import (
+from fusedops.gemm.formats.base import PackedWeight, register_format
+from fusedops.gemm.formats.minifloats import E2M1, decode_e8m0, encode_e8m0
+from fusedops.gemm.formats.packing import as_bytes, as_words, pack_k_blocks, pad_to, unpack_k_blocks
+from fusedops.gemm.formats.scaled import (
     ScaledFormat,
     Unpacked,
     check_between,
@@ -19,7 +19,7 @@ from fusedops.gemm.scaled import (
     check_per_group,
     unpacked,
 )
-from fusedops.gemm.tensors import QuantizedWeight, wrap_weight
+from fusedops.gemm.formats.tensors import QuantizedWeight, wrap_weight
 from fusedops.runtime.checks import check_dtype
 
 MXFP4 = "mxfp4"
@@ -43,15 +43,11 @@ def mxfp4_weight(codes: Tensor, scales: Tensor) -> QuantizedWeight:
 
 
 class Mxfp4Format(ScaledFormat):
-    name = family = MXFP4
-    act_bits = (16,)
-    group_sizes = (GROUP_SIZE,)
-
     def decode(self, codes: Tensor) -> Tensor:
         return E2M1.decode(codes)
 
     def pack(self, parts: Unpacked) -> PackedWeight:
-        codes = pack_runs(parts.codes)
+        codes = pack_k_blocks(parts.codes)
         exponents = pad_to(encode_e8m0(parts.group_scales), 8 * codes.shape[-1] // GROUP_SIZE)
         # A group of zeros may have any scale, and must not set the row's.
         is_used = (pad_to(parts.codes, 8 * codes.shape[-1]) & 7).unflatten(-1, (-1, GROUP_SIZE))
@@ -62,8 +58,10 @@ class Mxfp4Format(ScaledFormat):
 
     def unpack(self, w: PackedWeight) -> Unpacked:
         exponents = encode_e8m0(w.row_scales)[..., None] - as_bytes(w.group_scales.mT)
-        parts = unpacked(w, unpack_runs(w.codes), decode_e8m0(exponents))
+        parts = unpacked(w, unpack_k_blocks(w.codes), decode_e8m0(exponents))
         return parts._replace(row_scales=torch.ones_like(w.row_scales))
 
 
-FORMATS[MXFP4] = _FORMAT = Mxfp4Format()
+_FORMAT = register_format(
+    Mxfp4Format(name=MXFP4, family=MXFP4, group_sizes=(GROUP_SIZE,), decodes_scaled=True)
+)

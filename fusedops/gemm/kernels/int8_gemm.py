@@ -1,4 +1,4 @@
-"""The W4A4 GEMM, y [M, N] = x [M, K] @ w [N, K].T, in one launch.
+"""The W4A4 and W4A8 GEMM on any card's int8 tensor cores: y [M, N] = x [M, K] @ w [N, K].T.
 
 At small M, split-K keeps every SM loading, and the same launch can quantize x first.
 """
@@ -8,30 +8,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import config_for, unsplit_config
-from fusedops.gemm.formats import (
-    INT8_LOOP,
-    NOTHING_TO_QUANTIZE,
-    GroupedOperands,
-    PackedInput,
-    PackedWeight,
-)
-from fusedops.gemm.int4_layout import FLOAT_SCALES, RUN, QuantParams, empty_input, quant_params
-from fusedops.gemm.kernels.mainloop import (
+from fusedops.gemm.configs import config_for
+from fusedops.gemm.formats.base import PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import FLOAT_SCALES
+from fusedops.gemm.formats.packing import K_BLOCK
+from fusedops.gemm.kernels.epilogue import finish_tile
+from fusedops.gemm.kernels.int8_mainloop import (
     Quantized,
     input_operand,
     quantized_mainloop,
     weight_operand,
 )
-from fusedops.gemm.kernels.quantize import quantize_activation
-from fusedops.gemm.kernels.quantize_row import Spec, quantizer_spec
-from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
-from fusedops.gemm.kernels.split_k import finish_tile
-from fusedops.runtime.arguments import as_matrix, strided_or_none
+from fusedops.gemm.kernels.quantize_row import Spec
+from fusedops.gemm.kernels.shared_quantizer import (
+    NOTHING_TO_QUANTIZE,
+    NUM_COUNTERS,
+    ToQuantize,
+    int4_input,
+    leave_quantizer,
+    quantize_together,
+)
+from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
-from fusedops.runtime.registry import OPS
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import pdl_wait, prefetch_rows, swizzle_tile
 
@@ -78,58 +78,34 @@ def int4_gemm(
 
 
 def fused_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    params = quant_params(w, act_bits)
-    return _launch_gemm(empty_input(x, w.in_features, params), w, bias, x.dtype, (x, params))
-
-
-def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    args = quantize_activation(x, quant_params(w, act_bits)), w, bias, act_bits, x.dtype, None
-    return OPS["_int4_gemm"].launcher_for(device_facts(x), args)(*args)
+    packed, to_quantize = int4_input(x, w, act_bits, is_fused=True)
+    return _launch_gemm(packed, w, bias, x.dtype, to_quantize)
 
 
 def _launch_gemm(
     x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype,
-    to_quantize: tuple[Tensor, QuantParams] | None = None,
+    to_quantize: ToQuantize = NOTHING_TO_QUANTIZE,
 ) -> Tensor:
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
     config, pdl = config_for(m, w, device_facts(y)), pdl_options(y, m)
     num_tiles, split_k = ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.split_k
-    partials = counters = floats = smoothing = quantizer = None
+    partials = counters = None
     if split_k > 1:
         acc_dtype = torch.float32 if w.format == FLOAT_SCALES else torch.int32
         partials = y.new_empty(m, split_k, n, dtype=acc_dtype)
-    if to_quantize:
-        source, params = to_quantize
-        floats, smoothing = as_matrix(source), params.smoothing
-        quantizer = quantizer_spec(w.in_features, params)
-    if to_quantize or split_k > 1:
+    if to_quantize[0] is not None or split_k > 1:
         counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
     prefetches = pdl["USE_PDL"] and config.block_m < 128  # else compute is the bound
     launch(
         w4a4_gemm_kernel,
         (num_tiles, split_k),
         input_operand(x), weight_operand(w), strided_or_none(bias), y, m,
-        partials, counters, floats, smoothing, quantizer,
-        N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or RUN, SPLIT_K=split_k,
+        partials, counters, *to_quantize,
+        N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or K_BLOCK, SPLIT_K=split_k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, GROUP_M=config.group_m,
         PREFETCH_LINES=lines_to_prefetch(n * split_k, k // 2 // split_k) if prefetches else 0,
         # The quantizer must round as the reference does.
         **gemm_options(config), **pdl, enable_fp_fusion=False,
     )
     return y
-
-
-def grouped_operands(
-    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
-) -> GroupedOperands:
-    params, to_quantize = quant_params(w, act_bits), NOTHING_TO_QUANTIZE
-    if fuses_quantizer:
-        packed = empty_input(x, w.in_features, params)
-        to_quantize = as_matrix(x), w.smoothing, quantizer_spec(w.in_features, params)
-    else:
-        packed = quantize_activation(x, params)
-    return GroupedOperands(
-        input_operand(packed), weight_operand(w), packed.values.shape[-1], w.group_size or RUN,
-        INT8_LOOP, unsplit_config(max_rows, w.format == FLOAT_SCALES, device_facts(x)), to_quantize,
-    )

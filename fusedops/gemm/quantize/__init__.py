@@ -1,0 +1,1 @@
+"""How floats become a quantized weight: rounding, GPTQ and smoothing."""
