@@ -35,12 +35,12 @@ class ActBits(NamedTuple):
     down_bits: int
 
 
-class SortedSlots(NamedTuple):
-    """A slot is a (token, choice) pair, and a row is its index once slots are sorted by expert."""
+class SortedAssignments(NamedTuple):
+    """An assignment is one token's choice of one expert, and its row is its place once sorted."""
 
     offsets: Tensor  # [E], the row at which each expert ends
-    slot_of_row: Tensor  # [T k], unset past the last offset
-    row_of_slot: Tensor  # [T k], -1 for a skipped slot
+    assignment_of_row: Tensor  # [T k], unset past the last offset
+    row_of_assignment: Tensor  # [T k], -1 for a skipped assignment
 
 
 class MoeResult(NamedTuple):
@@ -49,12 +49,12 @@ class MoeResult(NamedTuple):
     y: Tensor
     pre_activation: Tensor  # [T k, 2I] by row, or empty if it was not asked for
     offsets: Tensor
-    slot_of_row: Tensor
-    row_of_slot: Tensor
+    assignment_of_row: Tensor
+    row_of_assignment: Tensor
 
     @property
-    def slots(self) -> SortedSlots:
-        return SortedSlots(self.offsets, self.slot_of_row, self.row_of_slot)
+    def assignments(self) -> SortedAssignments:
+        return SortedAssignments(self.offsets, self.assignment_of_row, self.row_of_assignment)
 
 
 class MoeGrads(NamedTuple):

@@ -9,7 +9,7 @@ from fusedops.runtime.tuning import Tunable
 
 # Kernels hold one value per expert in registers.
 MAX_EXPERTS = 1024
-# The decode kernels hold every slot's id in registers.
+# The decode kernels hold every assignment's id in registers.
 MAX_DECODE_TOKENS, _MAX_DECODE_TOP_K = 16, 32
 
 
@@ -39,7 +39,7 @@ def tokens_per_warp(num_experts: int) -> int:
 
 
 def is_decode(num_tokens: int, top_k: int, num_experts: int) -> bool:
-    """Whether the GEMMs' own programs sort the slots and combine the results."""
+    """Whether the GEMMs' own programs sort the assignments and combine the results."""
     return num_tokens <= MAX_DECODE_TOKENS and 0 < top_k <= _MAX_DECODE_TOP_K and num_experts > 0
 
 

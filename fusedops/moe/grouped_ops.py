@@ -1,4 +1,4 @@
-"""The grouped GEMM: runs of rows, each with its own matrix."""
+"""The grouped GEMM: groups of rows, each with its own matrix."""
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ from fusedops.runtime.registry import register
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
-    """Multiply each run of rows by its own matrix: ``x[start:end] @ w[e].T``.
+    """Multiply each group of rows by its own matrix: ``x[start:end] @ w[e].T``.
 
     Args:
         x: [T, K].

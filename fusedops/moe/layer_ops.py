@@ -10,7 +10,14 @@ from fusedops.activation.reference import GATES
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
 from fusedops.moe import reference, sharding
-from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots, is_transposed
+from fusedops.moe.call import (
+    ActBits,
+    MoeCall,
+    MoeGrads,
+    MoeResult,
+    SortedAssignments,
+    is_transposed,
+)
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.runtime.checks import (
     FLOATS,
@@ -50,7 +57,7 @@ def fused_moe(
         w_gate_up: [E, 2I, H], gate first, with any strides. E is at most 1,024.
         w_down: [E, H, I], with any strides. Both are tensors, or both are `QuantizedWeight`.
         weights: [T, k].
-        ids: [T, k]. An id outside [0, E) skips its slot.
+        ids: [T, k]. An id outside [0, E) skips its assignment.
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, or ``"gpt_oss"``: the clamped gate
             (clamp(up, -7, 7) + 1) * g * sigmoid(1.702 g), where g = min(gate, 7).
         gate_up_bias: [E, 2I].
@@ -113,9 +120,11 @@ def _check(x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_back
 
 
 def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, for_backward: bool) -> MoeResult:
-    (num_experts, gate_up_size, _), slots = w_gate_up.shape, call.ids.numel()
-    indices = (x.new_empty(size, dtype=torch.int32) for size in (num_experts, slots, slots))
-    pre_activation = x.new_empty(slots if for_backward else 0, gate_up_size)
+    (num_experts, gate_up_size, _), assignments = w_gate_up.shape, call.ids.numel()
+    indices = (
+        x.new_empty(size, dtype=torch.int32) for size in (num_experts, assignments, assignments)
+    )
+    pre_activation = x.new_empty(assignments if for_backward else 0, gate_up_size)
     return MoeResult(x.new_empty(x.shape), pre_activation, *indices)
 
 
@@ -127,7 +136,14 @@ def _save(
     call: MoeCall,
     for_backward: bool,
 ) -> tuple[Any, ...]:
-    return x, w_gate_up, w_down, call, result.pre_activation if for_backward else None, result.slots
+    return (
+        x,
+        w_gate_up,
+        w_down,
+        call,
+        result.pre_activation if for_backward else None,
+        result.assignments,
+    )
 
 
 def _backward(
@@ -136,17 +152,25 @@ def _backward(
     w_down: Tensor,
     call: MoeCall,
     pre_activation: Tensor | None,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     grad_y: Tensor,
     needed: set[str],
 ) -> Grads:
     if pre_activation is None:  # the call was exported for inference
         result = _fused_moe(x, w_gate_up, w_down, call, True)
-        pre_activation, slots = result.pre_activation, result.slots
+        pre_activation, assignments = result.pre_activation, result.assignments
     flags = [name in needed for name in MoeGrads._fields]
     transposed = {"w_gate_up": is_transposed(w_gate_up), "w_down": is_transposed(w_down)}
     grads = _fused_moe_backward(
-        x, w_gate_up, w_down, call, pre_activation, slots, grad_y, flags, list(transposed.values())
+        x,
+        w_gate_up,
+        w_down,
+        call,
+        pre_activation,
+        assignments,
+        grad_y,
+        flags,
+        list(transposed.values()),
     )._asdict()
     return {name: grads[name].mT if transposed.get(name) else grads[name] for name in needed}
 
@@ -157,7 +181,7 @@ def _fake_backward(
     w_down: Tensor,
     call: MoeCall,
     pre_activation: Tensor,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     grad_y: Tensor,
     needed: Sequence[bool],
     transposed: Sequence[bool],
@@ -173,7 +197,7 @@ def _fake_backward(
 
 
 def projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
-    """The FLOPs of one of an expert's three projections, with no slot skipped."""
+    """The FLOPs of one of an expert's three projections, with no assignment skipped."""
     _, hidden, width = w_down.shape
     return 2 * call.ids.numel() * hidden * width
 
@@ -184,7 +208,7 @@ def _backward_flops(
     w_down: Tensor,
     call: MoeCall,
     pre_activation: Tensor,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     grad_y: Tensor,
     needed: Sequence[bool],
     transposed: Sequence[bool],
@@ -231,7 +255,7 @@ def _save_quantized(
 ) -> tuple[Any, ...]:
     # Frozen weights need no x, except to run forward again.
     saved = (None, result.pre_activation) if for_backward else (x, None)
-    return w_gate_up, w_down, call, bits, *saved, result.slots
+    return w_gate_up, w_down, call, bits, *saved, result.assignments
 
 
 def _backward_quantized(
@@ -241,16 +265,16 @@ def _backward_quantized(
     bits: ActBits,
     x: Tensor,
     pre_activation: Tensor | None,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     grad_y: Tensor,
     needed: set[str],
 ) -> Grads:
     if pre_activation is None:  # the call was exported for inference
         result = _fused_moe_quantized(x, w_gate_up, w_down, call, bits, True)
-        pre_activation, slots = result.pre_activation, result.slots
+        pre_activation, assignments = result.pre_activation, result.assignments
     flags = [name in needed for name in MoeGrads._fields]
     return _fused_moe_quantized_backward(
-        grad_y, w_gate_up, w_down, call, pre_activation, slots, flags
+        grad_y, w_gate_up, w_down, call, pre_activation, assignments, flags
     )._asdict()
 
 
@@ -260,12 +284,12 @@ def _fake_quantized_backward(
     w_down: PackedWeight,
     call: MoeCall,
     pre_activation: Tensor,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     needed: Sequence[bool],
 ) -> MoeGrads:
     unused = grad_y  # a frozen weight's gradient is never needed
     return _fake_backward(
-        grad_y, unused, unused, call, pre_activation, slots, grad_y, needed, (False, False)
+        grad_y, unused, unused, call, pre_activation, assignments, grad_y, needed, (False, False)
     )
 
 
@@ -293,7 +317,7 @@ _fused_moe_quantized_backward = register(
         reference.fused_moe_quantized_backward,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized_backward")],
         fake=_fake_quantized_backward,
-        flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, slots, needed: (
+        flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, assignments, needed: (
             (1 + 2 * MoeGrads(*needed).x) * projection_flops(w_down, call)
         ),
         is_backward=True,

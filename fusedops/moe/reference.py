@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedops.activation.reference import gate_and_up, gated, gated_backward
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.reference import quantized_linear
-from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, Router, SortedSlots
+from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, Router, SortedAssignments
 from fusedops.runtime.precision import widen
 
 # From an expert's rows and its index, one of its projections.
@@ -118,14 +118,14 @@ def fused_moe_quantized_backward(
     w_down: PackedWeight,
     call: MoeCall,
     pre_activation: Tensor,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     needed: Sequence[bool],
 ) -> MoeGrads:
     """Straight through: the backward of float experts that hold the dequantized weights."""
     gate_up, down = (w.dequantize().to(grad_y.dtype) for w in (w_gate_up, w_down))
     # Only the weights' own gradients would read x, so grad_y stands in for its shape.
     return fused_moe_backward(
-        grad_y, gate_up, down, call, pre_activation, slots, grad_y, needed, (False, False)
+        grad_y, gate_up, down, call, pre_activation, assignments, grad_y, needed, (False, False)
     )
 
 
@@ -135,7 +135,7 @@ def fused_moe_backward(
     w_down: Tensor,
     call: MoeCall,
     pre_activation: Tensor,
-    slots: SortedSlots,
+    assignments: SortedAssignments,
     grad_y: Tensor,
     needed: Sequence[bool],
     transposed: Sequence[bool],
@@ -148,8 +148,8 @@ def fused_moe_backward(
         for tensor, is_needed in zip(inputs, needs, strict=True)
     )
     grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, call.weights))
-    for expert, rows in _groups(slots.offsets):
-        own = slots.slot_of_row[rows].long()
+    for expert, rows in _groups(assignments.offsets):
+        own = assignments.assignment_of_row[rows].long()
         tokens, weights = own // top_k, widen(call.weights.flatten()[own, None])
         gate, up = _gate_and_up(widen(pre_activation[rows]), call.interleaved)
         hidden, grad_out = gated(gate, up, call.activation), grad_y[tokens]
@@ -188,11 +188,11 @@ def _run_experts(
     for_backward: bool,
 ) -> MoeResult:
     num_experts, gate_up_size, _ = gate_up_shape
-    slots = sort_slots(call.ids, num_experts)
+    assignments = sort_assignments(call.ids, num_experts)
     y = widen(x.new_zeros(x.shape))
     saved = x.new_zeros(call.ids.numel() if for_backward else 0, gate_up_size)
-    for expert, rows in _groups(slots.offsets):
-        own = slots.slot_of_row[rows]
+    for expert, rows in _groups(assignments.offsets):
+        own = assignments.assignment_of_row[rows]
         tokens = own // call.ids.shape[1]
         pre_activation = gate_up(x[tokens], expert)
         if for_backward:
@@ -200,16 +200,16 @@ def _run_experts(
         gate, up = _gate_and_up(widen(pre_activation), call.interleaved)
         out = down(gated(gate, up, call.activation).to(x.dtype), expert)
         y.index_add_(0, tokens, widen(out) * call.weights.flatten()[own, None])
-    return MoeResult(y.to(x.dtype), saved, *slots)
+    return MoeResult(y.to(x.dtype), saved, *assignments)
 
 
-def sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
+def sort_assignments(ids: Tensor, num_experts: int) -> SortedAssignments:
     is_skipped = ((ids < 0) | (ids >= num_experts)).flatten()
     experts = ids.flatten().masked_fill(is_skipped, num_experts)
-    slot_of_row = experts.argsort(stable=True)
+    assignment_of_row = experts.argsort(stable=True)
     offsets = experts.bincount(minlength=num_experts + 1)[:-1].cumsum(0)
-    row_of_slot = slot_of_row.argsort().masked_fill(is_skipped, -1)
-    return SortedSlots(offsets.int(), slot_of_row.int(), row_of_slot.int())
+    row_of_assignment = assignment_of_row.argsort().masked_fill(is_skipped, -1)
+    return SortedAssignments(offsets.int(), assignment_of_row.int(), row_of_assignment.int())
 
 
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -37,8 +37,8 @@ def route(
         renormalize: make the chosen scores sum to 1.
         bias: [E], added to the scores to choose. It never enters the weights, so its
             gradient is zero.
-        num_groups, top_groups: cut the experts into equal runs, rank each by the sum of its two
-            best biased scores, and choose only from the best ``top_groups``.
+        num_groups, top_groups: cut the experts into equal groups, rank each by the sum of its
+            two best biased scores, and choose only from the best ``top_groups``.
         scale: multiplies the weights, last.
 
     Returns:

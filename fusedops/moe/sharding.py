@@ -39,6 +39,6 @@ def grouped_weight_grad(
 def fused_moe(
     mesh_size: int, x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
 ) -> Iterator[Sharding]:
-    # Each rank sorts its own slots, and no placement describes that order to backward.
+    # Each rank sorts its own assignments, and no placement describes that order to backward.
     if not for_backward:
         yield Sharding({"x": 0, "weights": 0, "ids": 0}, [0, None, None, None, None])

@@ -33,7 +33,7 @@ GEMM_KERNELS = (
     "float_gemm",
     *("log_softmax", "logits", "head_input_grad", "head_weight_grad"),
 )
-MOSTLY_INDICES = ("count_slots", "sort_slots", "merge_planned", "routing_weight_grad")
+MOSTLY_INDICES = ("count_assignments", "sort_assignments", "merge_planned", "routing_weight_grad")
 MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
 MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows' scales
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
@@ -263,7 +263,7 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
         # Steps of up to 256 tokens have their own set, with PDL.
         key = binary.name.removesuffix("_kernel"), binary.compiled.metadata.launch_pdl
         variants.setdefault(key, set()).add(binary.compiled.hash)
-    most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_slots": 2}
+    most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_assignments": 2}
     most["route"] = 2  # with PDL and without
     assert {key: len(v) for key, v in variants.items() if len(v) > most.get(key[0], 1)} == {}
 

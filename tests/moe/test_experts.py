@@ -139,7 +139,7 @@ def test_any_ids_even_repeated_or_out_of_range(backend, rows):
 @pytest.mark.parametrize(
     "rows", [[[1, -1], [2, -1]], [[3, 0], [2**32 + 1, 1]], [[-1, -1], [-1, -1]]]
 )
-def test_a_skipped_slot_adds_nothing_whatever_its_weight(backend, rows):
+def test_a_skipped_assignment_adds_nothing_whatever_its_weight(backend, rows):
     ids = ints(rows, torch.int64)
     inputs = moe_inputs(ids, 3)
     inputs[3][(ids < 0) | (ids >= 3)] = torch.nan

@@ -116,7 +116,10 @@ def test_two_launches_move_one_row_each_way_for_a_remote_slot():
     memories = comms[0]._link.regions.tokens
     with gpusim.count_launches() as launches:
         run_together(comms, [layer])
-    assert [each.kernel for each in launches] == ["sort_slots_kernel", "expert_parallel_kernel"] * 3
+    assert [each.kernel for each in launches] == [
+        "sort_assignments_kernel",
+        "expert_parallel_kernel",
+    ] * 3
     moved = sum(
         launch.loaded_from(memory) + launch.stored_to(memory)
         for rank, launch in enumerate(launches[1::2])

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
-from fusedops.moe.call import MoeCall, SortedSlots
+from fusedops.moe.call import MoeCall, SortedAssignments
 from fusedops.moe.configs import activation_grad_config
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile
 from fusedops.moe.kernels.operands import Spec, float_operands
@@ -58,8 +58,8 @@ def through_activation(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def activation_grad_kernel(
-    grad_y: tl.tuple, w: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, weights: tl.tensor,
-    pre_activation: tl.tensor, grad_pre: tl.tensor, weighted_hidden: tl.tensor,
+    grad_y: tl.tuple, w: tl.tuple, offsets: tl.tuple, assignment_of_row: tl.tensor,
+    weights: tl.tensor, pre_activation: tl.tensor, grad_pre: tl.tensor, weighted_hidden: tl.tensor,
     weight_terms: tl.tensor, num_rows: tl.tensor, spec: Spec,
     TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
@@ -70,29 +70,29 @@ def activation_grad_kernel(
     WIDTH: tl.constexpr = spec.N
     rows = first_row + tl.arange(0, spec.BLOCK_M)
     row_mask = rows < end_row
-    slots = tl.load(slot_of_row + rows, row_mask, other=0)
+    assignments = tl.load(assignment_of_row + rows, row_mask, other=0)
     columns = first + tl.arange(0, spec.BLOCK_N)
-    tile = Tile(expert, first_row, slots // TOP_K, row_mask, first, columns, columns < WIDTH)
+    tile = Tile(expert, first_row, assignments // TOP_K, row_mask, first, columns, columns < WIDTH)
     grads = gemm_tile(grad_y, w, None, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
 
-    weight = tl.load(weights + slots, row_mask, other=0.0).to(tl.float32)
+    weight = tl.load(weights + assignments, row_mask, other=0.0).to(tl.float32)
     row_data = (rows[:, None].to(tl.int64) * WIDTH, row_mask[:, None], weight[:, None])
     terms = through_activation(
         grads, first, row_data, pre_activation, grad_pre, weighted_hidden,
         WIDTH, ACTIVATION, INTERLEAVED,
     )
-    own_terms = weight_terms + slots.to(tl.int64) * spec.NUM_PID_N + first // spec.BLOCK_N
+    own_terms = weight_terms + assignments.to(tl.int64) * spec.NUM_PID_N + first // spec.BLOCK_N
     tl.store(own_terms, terms, row_mask)
 
 
 def activation_grad(
-    w_down: Tensor, call: MoeCall, slots: SortedSlots, pre_activation: Tensor, grad_y: Tensor,
-    max_rows: int, needs_grad_pre: bool, needs_hidden: bool,
+    w_down: Tensor, call: MoeCall, assignments: SortedAssignments, pre_activation: Tensor,
+    grad_y: Tensor, max_rows: int, needs_grad_pre: bool, needs_hidden: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """Launch the kernel, and return its three results.
 
     By row, they are the pre-activation's gradient and the activation times its routing weight. By
-    slot, they are the terms that add up to that weight's gradient.
+    assignment, they are the terms that add up to that weight's gradient.
     """
     num_rows, width = call.ids.numel(), w_down.shape[2]
     operands = float_operands(grad_y, w_down.mT, max_rows, activation_grad_config)
@@ -102,7 +102,7 @@ def activation_grad(
     launch(
         activation_grad_kernel,
         operands.grid(num_rows),
-        operands.x, operands.w, strided(slots.offsets), slots.slot_of_row,
+        operands.x, operands.w, strided(assignments.offsets), assignments.assignment_of_row,
         call.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
         operands.spec, TOP_K=call.ids.shape[1], ACTIVATION=call.activation,
         INTERLEAVED=call.interleaved, **gemm_options(operands.config),

@@ -11,7 +11,7 @@ from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 
 @triton.jit
 def combine_tile(
-    expert_out: tl.tensor, row_of_slot: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
+    expert_out: tl.tensor, row_of_assignment: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
     tokens: tl.tensor, token_mask: tl.tensor, columns: tl.tensor,
     HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
 ) -> None:
@@ -19,7 +19,7 @@ def combine_tile(
     tokens, column_mask = tokens.to(tl.int64), columns < HIDDEN
     acc = 0.0
     for choice in tl.static_range(TOP_K):
-        rows = tl.load(row_of_slot + tokens * TOP_K + choice, token_mask, other=-1).to(tl.int64)
+        rows = tl.load(row_of_assignment + tokens * TOP_K + choice, token_mask, -1).to(tl.int64)
         values = tl.load(expert_out + rows * HIDDEN + columns, (rows >= 0) & column_mask, 0.0)
         if weights is None:
             acc += values.to(tl.float32)
@@ -32,23 +32,25 @@ def combine_tile(
 
 @triton.jit
 def combine_kernel(
-    expert_out: tl.tensor, row_of_slot: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
+    expert_out: tl.tensor, row_of_assignment: tl.tensor, weights: tl.tuple | None, y: tl.tensor,
     HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    combine_tile(expert_out, row_of_slot, weights, y, token, token >= 0, columns, HIDDEN, TOP_K)
+    combine_tile(
+        expert_out, row_of_assignment, weights, y, token, token >= 0, columns, HIDDEN, TOP_K
+    )
 
 
-def combine(expert_out: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
-    """Sum each token's rows of `expert_out`, which `row_of_slot` [T, k] lists."""
-    num_tokens, top_k = row_of_slot.shape
+def combine(expert_out: Tensor, row_of_assignment: Tensor, weights: Tensor | None) -> Tensor:
+    """Sum each token's rows of `expert_out`, which `row_of_assignment` [T, k] lists."""
+    num_tokens, top_k = row_of_assignment.shape
     hidden = expert_out.shape[1]
     y = expert_out.new_empty(num_tokens, hidden)
     block = min(next_power_of_2(hidden), 1024)
     launch(
         combine_kernel,
         (num_tokens, ceil_div(hidden, block)),
-        expert_out, row_of_slot, strided_or_none(weights), y,
+        expert_out, row_of_assignment, strided_or_none(weights), y,
         HIDDEN=hidden, TOP_K=top_k, BLOCK=block, num_warps=clamp(block // 256, 1, 4),
     )
     return y

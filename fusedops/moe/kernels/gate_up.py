@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
-from fusedops.moe.call import MoeCall, SortedSlots
+from fusedops.moe.call import MoeCall, SortedAssignments
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_descriptor
 from fusedops.moe.kernels.operands import UNQUANTIZED, Operands, Spec
 from fusedops.moe.kernels.outputs import output_target, store_tile
@@ -51,7 +51,7 @@ def gate_up_targets(
 
 @triton.jit
 def gate_up_tile(
-    place: Place, slots: tl.tensor, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None,
+    place: Place, assignments: tl.tensor, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None,
     targets: tl.tuple, spec: Spec, gating: Gating,
 ) -> None:
     expert, first_row, end_row, first_column = place
@@ -62,7 +62,8 @@ def gate_up_tile(
     first = first_column // 2
     columns, column_mask = pair_columns(first, spec.BLOCK_N // 2, WIDTH, gating.INTERLEAVED)
     corner = first_column if gating.INTERLEAVED else first
-    tile = Tile(expert, first_row, slots // gating.TOP_K, row_mask, corner, columns, column_mask)
+    tokens = assignments // gating.TOP_K
+    tile = Tile(expert, first_row, tokens, row_mask, corner, columns, column_mask)
     acc = gemm_tile(x, w, bias, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
     if spec.FORMAT != UNQUANTIZED:
         # Rounded as the reference's is, since a last bit can tip a code of the next GEMM's input.
@@ -79,16 +80,16 @@ def gate_up_tile(
 
 
 @triton.jit
-def load_slots(slot_of_row: tl.tensor, place: Place, spec: Spec) -> tl.tensor:
+def load_assignments(assignment_of_row: tl.tensor, place: Place, spec: Spec) -> tl.tensor:
     rows = place.first_row + tl.arange(0, spec.BLOCK_M)
-    return tl.load(slot_of_row + rows, rows < place.end_row, other=0)
+    return tl.load(assignment_of_row + rows, rows < place.end_row, other=0)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def gate_up_kernel(
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple, slot_of_row: tl.tensor,
-    hidden: tl.tensor, pre_activation: tl.tensor | None, num_rows: tl.tensor,
-    spec: Spec, gating: Gating,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple,
+    assignment_of_row: tl.tensor, hidden: tl.tensor, pre_activation: tl.tensor | None,
+    num_rows: tl.tensor, spec: Spec, gating: Gating,
 ) -> None:
     schedule, pid = load_schedule(offsets, num_rows, spec), tl.program_id(0)
     HALVES: tl.constexpr = 1 if gating.INTERLEAVED else 2
@@ -98,25 +99,26 @@ def gate_up_kernel(
         # Flattened with the K loop, so that the next tile's loads run during this one's epilogue.
         for index in tl.range(pid, schedule.num_tiles, tl.num_programs(0), flatten=True):
             place = find_tile(schedule, index, spec)
-            slots = load_slots(slot_of_row, place, spec)
-            gate_up_tile(place, slots, x, weights, bias, targets, spec, gating)
+            assignments = load_assignments(assignment_of_row, place, spec)
+            gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating)
     elif pid < schedule.num_tiles:
         place = find_tile(schedule, pid, spec)
-        slots = load_slots(slot_of_row, place, spec)
-        gate_up_tile(place, slots, x, weights, bias, targets, spec, gating)
+        assignments = load_assignments(assignment_of_row, place, spec)
+        gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating)
 
 
 def gate_up(
-    operands: Operands, x: Tensor, call: MoeCall, slots: SortedSlots, pre_activation: Tensor | None
+    operands: Operands, x: Tensor, call: MoeCall, assignments: SortedAssignments,
+    pre_activation: Tensor | None,
 ) -> Tensor:
-    """The activations [T k, I], sorted by expert. The rows of skipped slots are left unset."""
+    """The activations [T k, I], sorted by expert. Skipped assignments' rows are left unset."""
     num_rows = call.ids.numel()
     hidden = x.new_empty(num_rows, operands.spec.N.value // 2)
     launch(
         gate_up_kernel,
         operands.grid(num_rows),
-        operands.x, operands.w, strided_or_none(call.gate_up_bias), strided(slots.offsets),
-        slots.slot_of_row, hidden, pre_activation, num_rows, operands.spec, gating_of(call),
-        **gemm_options(operands.config),
+        operands.x, operands.w, strided_or_none(call.gate_up_bias), strided(assignments.offsets),
+        assignments.assignment_of_row, hidden, pre_activation, num_rows, operands.spec,
+        gating_of(call), **gemm_options(operands.config),
     )
     return hidden

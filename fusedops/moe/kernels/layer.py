@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.kernels.dequantize import dequantize
-from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedSlots
+from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, SortedAssignments
 from fusedops.moe.configs import choose_block_m, is_decode
 from fusedops.moe.kernels import decode
 from fusedops.moe.kernels.activation_grad import activation_grad
@@ -16,7 +16,7 @@ from fusedops.moe.kernels.gate_up import gate_up
 from fusedops.moe.kernels.grouped_gemm import launch_grouped_gemm
 from fusedops.moe.kernels.operands import Operands, float_operands, quantized_operands
 from fusedops.moe.kernels.routing_weight_grad import routing_weight_grad
-from fusedops.moe.kernels.sort import sort_slots
+from fusedops.moe.kernels.sort import sort_assignments
 from fusedops.moe.kernels.weight_grad import weight_grad
 
 
@@ -28,9 +28,11 @@ def fused_moe(
     operands = float_operands(
         x, w_gate_up, max_rows, is_gathered=True, has_halves=not call.interleaved
     )
-    hidden, slots = _sort_and_gate_up(operands, x, call, pre_activation if for_backward else None)
+    saved = pre_activation if for_backward else None
+    hidden, assignments = _sort_and_gate_up(operands, x, call, saved)
     operands = float_operands(hidden, w_down, max_rows, has_bias=call.down_bias is not None)
-    return MoeResult(_down_and_combine(operands, hidden, call, slots), pre_activation, *slots)
+    y = _down_and_combine(operands, hidden, call, assignments)
+    return MoeResult(y, pre_activation, *assignments)
 
 
 def fused_moe_quantized(
@@ -43,40 +45,44 @@ def fused_moe_quantized(
     fuses_quantizer = is_decode(num_tokens, top_k, num_experts)
     pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, w_gate_up.shape[1])
     operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows, fuses_quantizer)
-    hidden, slots = _sort_and_gate_up(operands, x, call, pre_activation if for_backward else None)
+    saved = pre_activation if for_backward else None
+    hidden, assignments = _sort_and_gate_up(operands, x, call, saved)
     operands = quantized_operands(hidden, w_down, bits.down_bits, max_rows, fuses_quantizer)
-    return MoeResult(_down_and_combine(operands, hidden, call, slots), pre_activation, *slots)
+    y = _down_and_combine(operands, hidden, call, assignments)
+    return MoeResult(y, pre_activation, *assignments)
 
 
 def fused_moe_quantized_backward(
     grad_y: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall,
-    pre_activation: Tensor, slots: SortedSlots, needed: Sequence[bool],
+    pre_activation: Tensor, assignments: SortedAssignments, needed: Sequence[bool],
 ) -> MoeGrads:
     """The layer's experts are dequantized into scratch, for the float kernels."""
     gate_up, down = (dequantize(w, grad_y) for w in (w_gate_up, w_down))
     # Only the weights' own gradients would read x.
     return fused_moe_backward(
-        grad_y, gate_up, down, call, pre_activation, slots, grad_y, needed, (False, False)
+        grad_y, gate_up, down, call, pre_activation, assignments, grad_y, needed, (False, False)
     )
 
 
 def fused_moe_backward(
     x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, pre_activation: Tensor,
-    slots: SortedSlots, grad_y: Tensor, needed: Sequence[bool], transposed: Sequence[bool],
+    assignments: SortedAssignments, grad_y: Tensor, needed: Sequence[bool],
+    transposed: Sequence[bool],
 ) -> MoeGrads:
     needs, (gate_up_is_transposed, down_is_transposed) = MoeGrads(*needed), transposed
     max_rows, top_k = choose_block_m(call.ids.numel(), len(w_down), len(x)), call.ids.shape[1]
     if grad_y.stride(-1) != 1:
         grad_y = grad_y.contiguous()  # once, for the four kernels that read it
     grad_pre, hidden, terms = activation_grad(
-        w_down, call, slots, pre_activation, grad_y, max_rows,
+        w_down, call, assignments, pre_activation, grad_y, max_rows,
         needs_grad_pre=needs.x or needs.w_gate_up or needs.gate_up_bias, needs_hidden=needs.w_down,
     )
 
     def matrix_grad(by_row: Tensor, by_token: Tensor, tokens_first: bool) -> Tensor:
         left, right = (by_token, by_row) if tokens_first else (by_row, by_token)
         side = "left" if tokens_first else "right"
-        return weight_grad(left, right, slots.offsets, side, slots.slot_of_row, max(top_k, 1))
+        offsets, assignment_of_row, _ = assignments
+        return weight_grad(left, right, offsets, side, assignment_of_row, max(top_k, 1))
 
     grads: dict[str, Tensor] = {}
     if hidden is not None:
@@ -84,34 +90,34 @@ def fused_moe_backward(
         del hidden
     if grad_pre is not None and needs.x:
         operands = float_operands(grad_pre, w_gate_up.mT, max_rows)
-        by_row = launch_grouped_gemm(operands, None, slots.offsets, grad_pre)
-        grads["x"] = combine(by_row, slots.row_of_slot.view(call.ids.shape), None)
+        by_row = launch_grouped_gemm(operands, None, assignments.offsets, grad_pre)
+        grads["x"] = combine(by_row, assignments.row_of_assignment.view(call.ids.shape), None)
         del by_row
     if grad_pre is not None and needs.w_gate_up:
         grads["w_gate_up"] = matrix_grad(grad_pre, x, gate_up_is_transposed)
     if needs.weights:
         grads["weights"] = routing_weight_grad(call, len(w_down), terms, grad_y)
     if grad_pre is not None and call.gate_up_bias is not None and needs.gate_up_bias:
-        grads["gate_up_bias"] = bias_grad(grad_pre, slots, None, call.gate_up_bias.dtype)
+        grads["gate_up_bias"] = bias_grad(grad_pre, assignments, None, call.gate_up_bias.dtype)
     if call.down_bias is not None and needs.down_bias:
-        grads["down_bias"] = bias_grad(grad_y, slots, call.weights, call.down_bias.dtype)
+        grads["down_bias"] = bias_grad(grad_y, assignments, call.weights, call.down_bias.dtype)
     return MoeGrads(*(grads.get(name, grad_y.new_empty(0)) for name in MoeGrads._fields))
 
 
 def _sort_and_gate_up(
     operands: Operands, x: Tensor, call: MoeCall, pre_activation: Tensor | None
-) -> tuple[Tensor, SortedSlots]:
+) -> tuple[Tensor, SortedAssignments]:
     num_experts = operands.spec.EXPERTS.value
     if is_decode(len(call.ids), call.ids.shape[1], num_experts):
         return decode.sort_and_gate_up(operands, x, call, pre_activation)
-    slots = sort_slots(call.ids, num_experts)
-    return gate_up(operands, x, call, slots, pre_activation), slots
+    assignments = sort_assignments(call.ids, num_experts)
+    return gate_up(operands, x, call, assignments, pre_activation), assignments
 
 
 def _down_and_combine(
-    operands: Operands, hidden: Tensor, call: MoeCall, slots: SortedSlots
+    operands: Operands, hidden: Tensor, call: MoeCall, assignments: SortedAssignments
 ) -> Tensor:
     if is_decode(len(call.ids), call.ids.shape[1], operands.spec.EXPERTS.value):
-        return decode.down_and_combine(operands, hidden, call, slots)
-    expert_out = launch_grouped_gemm(operands, call.down_bias, slots.offsets, hidden)
-    return combine(expert_out, slots.row_of_slot.view(call.ids.shape), call.weights)
+        return decode.down_and_combine(operands, hidden, call, assignments)
+    expert_out = launch_grouped_gemm(operands, call.down_bias, assignments.offsets, hidden)
+    return combine(expert_out, assignments.row_of_assignment.view(call.ids.shape), call.weights)

@@ -110,9 +110,9 @@ def route_kernel(
 
     if RENORMALIZE:
         scores = renormalized(values, is_chosen, SIGMOID)
-    slots = tokens[:, None] * TOP_K + ranks
-    tl.store(weights + slots, scores * scale, is_token & is_chosen)
-    tl.store(ids + slots, tl.broadcast_to(experts, ranks.shape), is_token & is_chosen)
+    assignments = tokens[:, None] * TOP_K + ranks
+    tl.store(weights + assignments, scores * scale, is_token & is_chosen)
+    tl.store(ids + assignments, tl.broadcast_to(experts, ranks.shape), is_token & is_chosen)
 
 
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:

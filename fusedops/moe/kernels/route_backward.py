@@ -27,9 +27,10 @@ def route_backward_kernel(
     grads = tl.zeros(values.shape, tl.float32)
     is_chosen = tl.zeros(values.shape, tl.int1)
     for rank in range(TOP_K):
-        slots = tokens[:, None] * TOP_K + rank
-        is_this = experts == tl.load(ids + slots, is_token, other=0)
-        grads = tl.where(is_this, tl.load(grad_weights + slots, is_token, other=0.0) * scale, grads)
+        assignments = tokens[:, None] * TOP_K + rank
+        is_this = experts == tl.load(ids + assignments, is_token, other=0)
+        grad = tl.load(grad_weights + assignments, is_token, other=0.0) * scale
+        grads = tl.where(is_this, grad, grads)
         is_chosen |= is_this
 
     # First by the logarithms of the scores, which for a softmax are the logits.

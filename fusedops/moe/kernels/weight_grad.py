@@ -41,8 +41,8 @@ def load_k_block(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def weight_grad_kernel(
-    left: tl.tuple, right: tl.tuple, offsets: tl.tuple, slot_of_row: tl.tensor, grad: tl.tensor,
-    num_rows: tl.tensor, M: tl.constexpr, N: tl.constexpr,
+    left: tl.tuple, right: tl.tuple, offsets: tl.tuple, assignment_of_row: tl.tensor,
+    grad: tl.tensor, num_rows: tl.tensor, M: tl.constexpr, N: tl.constexpr,
     GATHER: tl.constexpr, TOP_K: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:
@@ -56,23 +56,23 @@ def weight_grad_kernel(
     start, end = rows_of_expert(offsets, expert, num_rows)
 
     offs_k = tl.arange(0, BLOCK_K)
-    slots = offs_k
-    # Slots are fetched one step ahead. Fetched in step, they would cost a pipeline stage.
+    assignments = offs_k
+    # Assignments are fetched one step ahead. Fetched in step, they would cost a pipeline stage.
     if GATHER is not None:
-        slots = tl.load(slot_of_row + start + offs_k, start + offs_k < end, other=0)
+        assignments = tl.load(assignment_of_row + start + offs_k, start + offs_k < end, other=0)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     whole_end = end - (end - start) % BLOCK_K
     for first in range(start, whole_end, BLOCK_K):
-        tokens = slots.to(tl.uint32) // TOP_K
+        tokens = assignments.to(tl.uint32) // TOP_K
         # [BLOCK_K, BLOCK_M] and [BLOCK_K, BLOCK_N]
         a = load_k_block(left, first, tokens, True, offs_m, M, GATHER == "left")
         b = load_k_block(right, first, tokens, True, offs_n, N, GATHER == "right")
         if GATHER is not None:
             later = first + BLOCK_K
-            slots = tl.load(slot_of_row + later + offs_k, offs_k < end - later, other=0)
+            assignments = tl.load(assignment_of_row + later + offs_k, offs_k < end - later, other=0)
         acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
     if whole_end < end:
-        tokens, row_mask = slots.to(tl.uint32) // TOP_K, (offs_k < end - whole_end)[:, None]
+        tokens, row_mask = assignments.to(tl.uint32) // TOP_K, (offs_k < end - whole_end)[:, None]
         a = load_k_block(left, whole_end, tokens, row_mask, offs_m, M, GATHER == "left")
         b = load_k_block(right, whole_end, tokens, row_mask, offs_n, N, GATHER == "right")
         acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
@@ -99,10 +99,10 @@ def weight_grad(
     right: Tensor,
     offsets: Tensor,
     gather: str | None = None,
-    slot_of_row: Tensor | None = None,
+    assignment_of_row: Tensor | None = None,
     top_k: int = 1,
 ) -> Tensor:
-    """Return [E, M, N]. `gather` names the operand, if any, whose rows are tokens and not slots."""
+    """Return [E, M, N]. `gather` names the operand, if any, that has a row for each token."""
     m, n = left.shape[1], right.shape[1]
     grad = left.new_empty(len(offsets), m, n)
     config = weight_grad_config(m, n, left.element_size(), device_facts(left))
@@ -110,8 +110,8 @@ def weight_grad(
     launch(
         weight_grad_kernel,
         (tiles, len(offsets)),
-        with_fixed_stride(left), with_fixed_stride(right), strided(offsets), slot_of_row, grad,
-        len(right if gather == "left" else left),
+        with_fixed_stride(left), with_fixed_stride(right), strided(offsets), assignment_of_row,
+        grad, len(right if gather == "left" else left),
         M=m, N=n, GATHER=gather, TOP_K=top_k, PRECISION=dot_precision(left.dtype),
         BLOCK_M=config.block_m, BLOCK_N=config.block_n,
         BLOCK_K=config.block_k, **gemm_options(config),

@@ -9,7 +9,7 @@ from fusedops.runtime.sizes import next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
 ALGORITHMS = ("auto", "fused", "all_to_all")
-# With these, a row's index among all the ranks' slots fits in an int32.
+# With these, a row's index among all the ranks' assignments fits in an int32.
 MAX_TOKENS, MAX_TOP_K = 2**20, 64
 MIN_BLOCK_M = 16
 # A task pulls this many columns of a row tile, so that even a few tiles keep many loads in flight.

@@ -19,7 +19,7 @@ NUM_LAUNCH_COUNTERS = 4
 
 
 class ExpertRegions(NamedTuple):
-    """Views of each rank's memory. A rank's rows are its own slots, sorted by expert."""
+    """Views of each rank's memory. A rank's rows are its own assignments, sorted by expert."""
 
     flags: tuple[Tensor, ...]  # as the barrier's
     # Written by peers: [2, W, E / W + 1], where this rank's experts lie in each rank's rows.
@@ -44,7 +44,7 @@ class ExpertLink(Link[ExpertRegions]):
 
     @property
     def max_rows(self) -> int:
-        """The most slots that can come to this rank's experts: all those of every rank."""
+        """The most assignments that can come to this rank's experts: all those of every rank."""
         return self.ranks.size * self.max_tokens * self.top_k
 
     @property
@@ -71,11 +71,11 @@ class ExpertLink(Link[ExpertRegions]):
         return "fused"
 
     def _region_sizes(self) -> list[tuple[int, torch.dtype]]:
-        slots = self.max_tokens * self.top_k
+        assignments = self.max_tokens * self.top_k
         return [
             (FLAG_BYTES // 8, torch.int64),
             (2 * OFFSETS_PER_ROUND, torch.int32),
             (self.max_rows, torch.int32),
             (self.max_tokens * self.hidden, self.dtype),
-            (slots * self.hidden, self.dtype),
+            (assignments * self.hidden, self.dtype),
         ]

@@ -49,7 +49,7 @@ def expert_parallel_moe(
         w_gate_up: [E / W, 2I, H], this rank's experts. E is at most 1,024.
         w_down: [E / W, H, I].
         weights: [T, k].
-        ids: [T, k], among all E experts. An id outside [0, E) skips its slot.
+        ids: [T, k], among all E experts. An id outside [0, E) skips its assignment.
         algorithm: ``"fused"`` is one kernel after the sort, with no host sync, for inference on
             one node. Quantized experts need 16-bit activations there, and a format other than
             int4. ``"all_to_all"`` is torch.distributed around `fused_moe`, and has gradients.
@@ -139,7 +139,7 @@ def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, exchange: Excha
 
 
 def _flops(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, exchange: Exchange) -> int:
-    """Of this rank's slots, wherever they run."""
+    """Of this rank's assignments, wherever they run."""
     return 3 * projection_flops(w_down, call)
 
 

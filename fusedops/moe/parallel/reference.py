@@ -16,7 +16,7 @@ from fusedops.comm.ranks import RankFailure
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.formats.tensors import QuantizedWeight, wrap_weight
 from fusedops.moe import reference
-from fusedops.moe.call import MoeCall, SortedSlots
+from fusedops.moe.call import MoeCall, SortedAssignments
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.layer_ops import fused_moe
 from fusedops.moe.parallel.call import Exchange, layer_signature
@@ -29,8 +29,8 @@ class _Routes(NamedTuple):
     """Where one call's rows go. They leave sorted by expert, and arrive by rank and then expert."""
 
     link: ExpertLink
-    slot_of_row: Tensor  # of the rows that are sent
-    row_of_slot: Tensor  # [T, k], -1 for a skipped slot
+    assignment_of_row: Tensor  # of the rows that are sent
+    row_of_assignment: Tensor  # [T, k], -1 for a skipped assignment
     sent: list[int]  # how many rows go to each rank
     received: list[int]
     expert_of_row: Tensor  # of the rows that are received, among this rank's experts
@@ -93,23 +93,23 @@ def _with_grad(tensor: Tensor, is_needed: bool) -> Tensor:
 def _find_routes(
     w_down: Any, call: MoeCall, link: ExpertLink, x_needs_grad: bool, experts_need_grad: bool
 ) -> _Routes:
-    """Sort the slots, and tell the ranks their counts. After a failure no row goes anywhere."""
+    """Sort the assignments, and tell the ranks their counts. After a failure no row is sent."""
     rank, size, num_own = link.ranks.rank, link.ranks.size, w_down.shape[0]
-    slots = _sort_slots(call.ids, size * num_own)
+    assignments = _sort_assignments(call.ids, size * num_own)
     header = [layer_signature(w_down, call), x_needs_grad, experts_need_grad]
     # Of one length whatever E is, so that ranks which disagree on E still learn of it.
-    offsets = F.pad(slots.offsets, (1, MAX_EXPERTS - size * num_own))
+    offsets = F.pad(assignments.offsets, (1, MAX_EXPERTS - size * num_own))
     headers, offsets = _gather(torch.cat([offsets.new_tensor(header), offsets]), link).tensor_split(
         [len(header)], dim=1
     )
     counts = offsets[:, : size * num_own + 1].diff().view(size, size, num_own)  # [from, to, E / W]
     sent, arriving = counts[rank].sum(-1).tolist(), counts[:, rank]
     expert_of_row = torch.arange(num_own, dtype=torch.int32, device="cpu").repeat(size)
-    row_of_slot = slots.row_of_slot.view(call.ids.shape)
+    row_of_assignment = assignments.row_of_assignment.view(call.ids.shape)
     return _Routes(
         link,
-        slots.slot_of_row[: sum(sent)],
-        torch.full_like(row_of_slot, -1) if link.host_failure else row_of_slot,
+        assignments.assignment_of_row[: sum(sent)],
+        torch.full_like(row_of_assignment, -1) if link.host_failure else row_of_assignment,
         sent,
         arriving.sum(-1).tolist(),
         expert_of_row.repeat_interleave(arriving.flatten()).to(link.device),
@@ -163,7 +163,7 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, routes: _Routes) -> Tensor:
         ctx.routes = routes
-        rows = x.index_select(0, routes.slot_of_row // routes.link.top_k)
+        rows = x.index_select(0, routes.assignment_of_row // routes.link.top_k)
         return _all_to_all(rows, routes.sent, routes.received, routes.link, "dispatch")
 
     @staticmethod
@@ -188,38 +188,38 @@ class _Combine(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (weights, returned), routes = ctx.saved_tensors, ctx.routes
-        slots, grad_results, grad_weights = routes.slot_of_row, None, None
-        grad_rows = widen(grad_y.index_select(0, slots // routes.link.top_k))
+        assignments, grad_results, grad_weights = routes.assignment_of_row, None, None
+        grad_rows = widen(grad_y.index_select(0, assignments // routes.link.top_k))
         if ctx.needs_input_grad[0]:
-            weighted = (grad_rows * weights.flatten()[slots, None]).to(grad_y.dtype)
+            weighted = (grad_rows * weights.flatten()[assignments, None]).to(grad_y.dtype)
             grad_results = _all_to_all(
                 weighted, routes.sent, routes.received, routes.link, "y's gradient"
             )
         if ctx.needs_input_grad[1]:
             grad_weights = weights.new_zeros(weights.shape)
-            grad_weights.view(-1)[slots] = (grad_rows * returned).sum(-1).to(weights.dtype)
+            grad_weights.view(-1)[assignments] = (grad_rows * returned).sum(-1).to(weights.dtype)
         return grad_results, grad_weights, None
 
 
-def _sort_slots(ids: Tensor, num_experts: int) -> SortedSlots:
+def _sort_assignments(ids: Tensor, num_experts: int) -> SortedAssignments:
     if not runs_kernels(ids.device):
-        return reference.sort_slots(ids, num_experts)
-    from fusedops.moe.kernels.sort import sort_slots
+        return reference.sort_assignments(ids, num_experts)
+    from fusedops.moe.kernels.sort import sort_assignments
 
-    return sort_slots(ids, num_experts)
+    return sort_assignments(ids, num_experts)
 
 
 def _sum_by_token(rows: Tensor, routes: _Routes, weights: Tensor | None) -> Tensor:
     """Add each token's rows, in fp32 and in a fixed order."""
-    shape = len(routes.row_of_slot), rows.shape[1]
+    shape = len(routes.row_of_assignment), rows.shape[1]
     if routes.link.host_failure:
         return rows.new_full(shape, torch.nan)
     if runs_kernels(rows.device):
         from fusedops.moe.kernels.combine import combine
 
-        return combine(rows, routes.row_of_slot, weights)
+        return combine(rows, routes.row_of_assignment, weights)
     y = widen(rows.new_zeros(shape))
-    for choice, row_of_token in enumerate(routes.row_of_slot.T):
+    for choice, row_of_token in enumerate(routes.row_of_assignment.T):
         (tokens,) = torch.where(row_of_token >= 0)
         terms = widen(rows[row_of_token[tokens]])
         y[tokens] += terms if weights is None else terms * weights[tokens, choice, None]

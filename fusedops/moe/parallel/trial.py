@@ -11,7 +11,7 @@ from fusedops.moe.call import MoeCall
 from fusedops.moe.parallel.link import ExpertLink
 
 _EXPERTS_PER_RANK, _WIDTH, _MAX_TOKENS = 2, 128, 128
-# A share of a row's largest value. A stale or missing slot is off by far more.
+# A share of a row's largest value. A stale or missing assignment is off by far more.
 _TOLERANCE = 2**-5
 
 
@@ -35,9 +35,9 @@ def _complaint(link: ExpertLink, seed: int) -> str | None:
     w_gate_up = normal(num_experts, 2 * _WIDTH, hidden, std=hidden**-0.5)
     w_down = normal(num_experts, hidden, _WIDTH, std=_WIDTH**-0.5)
     generator.manual_seed(ROUNDS * (1 + rank) + seed)
-    slots = min(link.max_tokens, _MAX_TOKENS), link.top_k
-    ids = torch.randint(num_experts, slots, generator=generator, device=device, dtype=torch.int32)
-    x, call = normal(len(ids), hidden), MoeCall(normal(*slots), None, None, ids, "silu", False)
+    shape = min(link.max_tokens, _MAX_TOKENS), link.top_k
+    ids = torch.randint(num_experts, shape, generator=generator, device=device, dtype=torch.int32)
+    x, call = normal(len(ids), hidden), MoeCall(normal(*shape), None, None, ids, "silu", False)
 
     with torch.autocast(device.type, enabled=False):
         expected = reference.fused_moe(x, w_gate_up, w_down, call, False).y.float()

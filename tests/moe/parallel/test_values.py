@@ -225,7 +225,10 @@ def traffic(rank, size):
     layer = Layer.draw(comm, [6, 16, 11])
     with counted() as launches:
         layer.run(comm)
-    assert [each.kernel for each in launches] == ["sort_slots_kernel", "expert_parallel_kernel"]
+    assert [each.kernel for each in launches] == [
+        "sort_assignments_kernel",
+        "expert_parallel_kernel",
+    ]
     total = launches[1].total
     peers = tuple(f"[{peer}]" for peer in range(size) if peer != rank)
     moved = sum(n for name, n in (total.loaded + total.stored).items() if name.endswith(peers))
@@ -238,10 +241,10 @@ def traffic(rank, size):
 
 
 @needs_triton
-def test_a_remote_slot_moves_one_row_each_way_and_weights_are_read_once():
-    moved, remote_slots = map(sum, zip(*run_ranks(traffic, 3, backend="triton"), strict=True))
+def test_a_remote_assignment_moves_one_row_each_way_and_weights_are_read_once():
+    moved, remote_assignments = map(sum, zip(*run_ranks(traffic, 3, backend="triton"), strict=True))
     # Between each two ranks go three offsets and two flags, whose atomics count both ways.
-    assert moved == remote_slots * (2 * 512 + 4) + 3 * 2 * (3 * 4 + 2 * 2 * 8)
+    assert moved == remote_assignments * (2 * 512 + 4) + 3 * 2 * (3 * 4 + 2 * 2 * 8)
 
 
 def test_peer_memory_is_k_plus_one_rows_per_token_whatever_the_experts():

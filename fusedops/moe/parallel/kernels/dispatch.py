@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fusedops.comm.configs import MAX_RANKS
 from fusedops.comm.kernels.barrier import peer_pointers
-from fusedops.moe.call import SortedSlots
+from fusedops.moe.call import SortedAssignments
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place, Schedule, schedule_of
 from fusedops.moe.parallel.link import OFFSETS_PER_ROUND
@@ -41,7 +41,7 @@ class Own(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """An owner's local memory. Its rows are the slots of all ranks that chose its experts."""
+    """An owner's local memory. Its rows are the assignments of all ranks that chose its experts."""
 
     pulled: tl.tensor  # [W max_tokens, H], by source and token
     token_of_row: tl.tensor  # in `pulled`
@@ -99,16 +99,17 @@ def publish_tile(
 
 @triton.jit
 def send_rows(
-    index: tl.tensor, slots: SortedSlots, lists: tl.tuple, list_start: tl.tensor, spec: Spec,
-    sizes: Sizes,
+    index: tl.tensor, assignments: SortedAssignments, lists: tl.tuple, list_start: tl.tensor,
+    spec: Spec, sizes: Sizes,
 ) -> None:
     """For a block of this rank's rows, tell each one's owner which token it is."""
     rows = index * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     owners = tl.zeros((BLOCK_ROWS,), tl.int32)
     for owner in tl.static_range(len(lists)):
-        owners += (rows >= tl.load(slots.offsets + (owner + 1) * spec.EXPERTS - 1)).to(tl.int32)
-    exists = owners < len(lists)  # the skipped slots come last
-    tokens = tl.load(slots.slot_of_row + rows, exists, other=0) // sizes.TOP_K
+        end_row = tl.load(assignments.offsets + (owner + 1) * spec.EXPERTS - 1)
+        owners += (rows >= end_row).to(tl.int32)
+    exists = owners < len(lists)  # the skipped assignments come last
+    tokens = tl.load(assignments.assignment_of_row + rows, exists, other=0) // sizes.TOP_K
     tl.store(peer_pointers(lists, owners) + list_start + rows, tokens, exists)
 
 

@@ -27,9 +27,9 @@ from fusedops.comm.kernels.barrier import (
     signal_ranks,
     wait_for_ranks,
 )
-from fusedops.moe.call import SortedSlots
+from fusedops.moe.call import SortedAssignments
 from fusedops.moe.kernels.combine import combine_tile
-from fusedops.moe.kernels.gate_up import Gating, gate_up_tile, load_slots
+from fusedops.moe.kernels.gate_up import Gating, gate_up_tile, load_assignments
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_descriptor
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place, find_tile
@@ -101,7 +101,7 @@ def fill_with_nan(y: tl.tensor, num_tokens: tl.tensor, sizes: Sizes) -> None:
 def expert_parallel_kernel(
     x: tl.tuple, pulled: tl.tuple, w_gate_up: tl.tuple, gate_up_bias: tl.tuple | None,
     hidden: tl.tuple, w_down: tl.tuple, down_bias: tl.tuple | None, routing_weights: tl.tuple,
-    slots: SortedSlots, y: tl.tensor,
+    assignments: SortedAssignments, y: tl.tensor,
     peers: Peers, own: Own, scratch: Scratch, signals: Signals, counters: tl.tensor,
     pull: Spec, gate_up: Spec, down: Spec, gating: Gating, sizes: Sizes,
     max_tokens: tl.tensor, num_counters: tl.tensor,
@@ -118,10 +118,10 @@ def expert_parallel_kernel(
     end, num_done = start + num_token_tiles, 0
     while task < end:
         if task == 0:
-            send_offsets(slots.offsets, peers.expert_offsets, table_start, rank, pull)
+            send_offsets(assignments.offsets, peers.expert_offsets, table_start, rank, pull)
         elif task < start:
             list_start = rank * max_tokens * sizes.TOP_K
-            send_rows(task - 1, slots, peers.token_lists, list_start, pull, sizes)
+            send_rows(task - 1, assignments, peers.token_lists, list_start, pull, sizes)
         else:
             publish_tile(task - start, x, own.own_tokens, num_rows, sizes)
         num_done += 1
@@ -151,8 +151,8 @@ def expert_parallel_kernel(
         counter, task = tile_counter(counters, place, gate_up), NO_TASK
         if wait_for_tasks(counter, pull.NUM_PID_N, signals, call):
             gate_up_tile(
-                place, load_slots(scratch.token_of_row, place, gate_up), pulled, gate_up_source,
-                gate_up_bias, (scratch.hidden,), gate_up, gating,
+                place, load_assignments(scratch.token_of_row, place, gate_up), pulled,
+                gate_up_source, gate_up_bias, (scratch.hidden,), gate_up, gating,
             )
             count_task(counter)
             task = draw_task(counters)
@@ -181,8 +181,8 @@ def expert_parallel_kernel(
     while task < end:
         tokens, columns = token_tile(task - start, sizes)
         combine_tile(
-            own.own_results, slots.row_of_slot, routing_weights, y, tokens, tokens < num_rows,
-            columns, sizes.HIDDEN, sizes.TOP_K,
+            own.own_results, assignments.row_of_assignment, routing_weights, y, tokens,
+            tokens < num_rows, columns, sizes.HIDDEN, sizes.TOP_K,
         )
         task = draw_task(counters)
 

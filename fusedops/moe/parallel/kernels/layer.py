@@ -10,7 +10,7 @@ from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import GroupedConfig, choose_block_m
 from fusedops.moe.kernels.gate_up import Gating
 from fusedops.moe.kernels.operands import Operands, float_operands, quantized_operands
-from fusedops.moe.kernels.sort import sort_slots
+from fusedops.moe.kernels.sort import sort_assignments
 from fusedops.moe.parallel.call import Exchange, layer_signature
 from fusedops.moe.parallel.configs import (
     PULL_COLUMNS,
@@ -42,7 +42,7 @@ def launch_fused(
     regions, rank, world_size = link.regions, link.ranks.rank, link.ranks.size
     assert regions is not None
     num_own, hidden, width = w_down.shape
-    slots = sort_slots(call.ids, world_size * num_own)
+    assignments = sort_assignments(call.ids, world_size * num_own)
 
     # The host doesn't know how many rows will come, so there is room for all of them.
     scratch = Scratch(
@@ -59,7 +59,7 @@ def launch_fused(
     pull = gate_up.spec._replace(
         BLOCK_N=tl.constexpr(PULL_COLUMNS), NUM_PID_N=tl.constexpr(ceil_div(hidden, PULL_COLUMNS))
     )
-    # The rows of `pulled` are listed as tokens, and not as slots.
+    # The rows of `pulled` are listed as tokens, and not as assignments.
     gating = constants(Gating, TOP_K=1, ACTIVATION=call.activation, INTERLEAVED=call.interleaved)
 
     flags, *buffers = regions
@@ -67,7 +67,7 @@ def launch_fused(
     launch(
         expert_parallel_kernel, (_count_programs(x, config, link),),
         as_matrix(x), gate_up.x, gate_up.w, strided_or_none(call.gate_up_bias),
-        down.x, down.w, strided_or_none(call.down_bias), strided(call.weights), slots, y,
+        down.x, down.w, strided_or_none(call.down_bias), strided(call.weights), assignments, y,
         Peers(*buffers), Own(*(each[rank] for each in buffers)), scratch,
         Signals(flags, flags[rank], link.rounds, link.failure), link.counters,
         pull, gate_up.spec, down.spec, gating, _sizes(config, link),
