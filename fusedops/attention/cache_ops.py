@@ -113,7 +113,7 @@ _append_kv = register(
     Op(
         "append_kv",
         reference.append_kv,
-        [Implementation("fusedops.attention.kernels.append_kv:append_kv")],
+        [Implementation("fusedops.attention.kernels.cache.append_kv:append_kv")],
         fake=lambda write: None,
         check=_check_write,
         check_values=_check_slots,
@@ -124,7 +124,7 @@ _norm_rope_append = register(
     Op(
         "_norm_rope_append",
         reference.norm_rope_append,
-        [Implementation("fusedops.attention.kernels.norm_rope_append:norm_rope_append")],
+        [Implementation("fusedops.attention.kernels.cache.norm_rope_append:norm_rope_append")],
         fake=lambda write, q, tables, norm: q.new_empty(q.shape),
         check=_check_fused,
         check_values=_check_fused_values,

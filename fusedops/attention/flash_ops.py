@@ -84,11 +84,11 @@ attention = register(
         reference.attention,
         [
             Implementation(
-                "fusedops.attention.kernels.hopper_forward:attention",
+                "fusedops.attention.kernels.forward.hopper_forward:attention",
                 supports=wants_hopper_kernel,
                 is_interpretable=False,
             ),
-            Implementation("fusedops.attention.kernels.forward:attention"),
+            Implementation("fusedops.attention.kernels.forward.portable:attention"),
         ],
         fake=_fake,
         check=check_call,
@@ -103,7 +103,7 @@ planned_attention = register(
     Op(
         "_planned_attention",
         reference.planned_attention,
-        [Implementation("fusedops.attention.kernels.planned:planned_attention")],
+        [Implementation("fusedops.attention.kernels.forward.planned:planned_attention")],
         fake=lambda call, plan: _fake(call),
         check=lambda call, plan: check_call(call),
         check_values=_check_planned_values,
@@ -116,7 +116,7 @@ _attention_backward = register(
     Op(
         "_attention_backward",
         reference.attention_backward,
-        [Implementation("fusedops.attention.kernels.backward:attention_backward")],
+        [Implementation("fusedops.attention.kernels.backward.launcher:attention_backward")],
         fake=_fake_backward,
         # QK^T, dP and dQ; then dK and dV.
         flops=lambda call, out, lse, grad_out, grad_lse, needs_kv: _flops(

@@ -133,7 +133,7 @@ _mla_attention = register(
     Op(
         "_mla_attention",
         reference.mla_attention,
-        [Implementation("fusedops.attention.kernels.mla:mla_attention")],
+        [Implementation("fusedops.attention.kernels.forward.mla:mla_attention")],
         fake=_fake,
         check=_check,
         check_values=lambda mla: check_call_values(mla.without_rope()),
@@ -145,7 +145,7 @@ _planned_mla_attention = register(
     Op(
         "_planned_mla_attention",
         reference.planned_mla_attention,
-        [Implementation("fusedops.attention.kernels.mla:planned_mla_attention")],
+        [Implementation("fusedops.attention.kernels.forward.mla:planned_mla_attention")],
         fake=lambda mla, plan: _fake(mla),
         check=lambda mla, plan: _check(mla),
         check_values=_check_planned_values,

@@ -65,7 +65,7 @@ _rope = register(
     Op(
         "_rope",
         reference.rope,
-        [Implementation("fusedops.attention.kernels.rope:rope")],
+        [Implementation("fusedops.attention.kernels.cache.rope:rope")],
         fake=lambda q, k, tables, interleaved, inverse: (
             q.new_empty(q.shape),
             k.new_empty(k.shape),

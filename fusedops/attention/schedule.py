@@ -1,4 +1,4 @@
-"""The int32 tables of an attention plan, which planner.py writes and kernels/planned.py reads.
+"""The int32 tables of an attention plan, which planner.py writes and the planned kernels read.
 
 Each class below lists one table's columns in order. On the host its fields are views of the
 columns, from `columns_of`. In a kernel they are pointers into one row.

@@ -7,7 +7,7 @@ import torch
 
 import fusedops
 import gpusim
-from fusedops.attention.kernels import hopper_forward
+from fusedops.attention.kernels.forward import hopper_forward
 from fusedops.runtime import launch
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.tuning import Lookup, forced

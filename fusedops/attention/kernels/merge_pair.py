@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.call import MergeParts
-from fusedops.attention.kernels.heads import token_heads
-from fusedops.attention.kernels.operands import Rows, head_starts
-from fusedops.attention.kernels.scores import NEG_INF
+from fusedops.attention.kernels.common.heads import token_heads
+from fusedops.attention.kernels.common.operands import Rows, head_starts
+from fusedops.attention.kernels.common.scores import NEG_INF
 from fusedops.runtime.arguments import strided
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2

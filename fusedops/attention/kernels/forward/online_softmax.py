@@ -5,14 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.fp8_cache import even_and_odd, scale_to_fp16
-from fusedops.attention.kernels.head_tiles import (
+from fusedops.attention.kernels.common.fp8_cache import even_and_odd, scale_to_fp16
+from fusedops.attention.kernels.common.head_tiles import (
     dot_accumulate,
     dot_transposed,
     scale_tile,
     zero_tile,
 )
-from fusedops.attention.kernels.kv_tiles import (
+from fusedops.attention.kernels.common.kv_tiles import (
     KvView,
     block_keys,
     load_by_tma,
@@ -21,7 +21,7 @@ from fusedops.attention.kernels.kv_tiles import (
     make_tma_descriptors,
     may_read,
 )
-from fusedops.attention.kernels.operands import (
+from fusedops.attention.kernels.common.operands import (
     Operands,
     Rows,
     Sizes,
@@ -29,14 +29,14 @@ from fusedops.attention.kernels.operands import (
     apply_kv_scale,
     load_heads,
 )
-from fusedops.attention.kernels.scores import (
+from fusedops.attention.kernels.common.scores import (
     NEG_INF,
     ScoreParams,
     compute_scores,
     load_score_params,
     scale_log2,
 )
-from fusedops.attention.kernels.varlen import block_ranges
+from fusedops.attention.kernels.common.varlen import block_ranges
 from fusedops.runtime.tiles import load_vector
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fusedops.attention.call import MlaCall, PlanTables
 from fusedops.attention.configs import AttentionConfig, mla_config, padded_head_dim
-from fusedops.attention.kernels.forward import launch_attention
-from fusedops.attention.kernels.heads import token_heads
-from fusedops.attention.kernels.operands import (
+from fusedops.attention.kernels.common.heads import token_heads
+from fusedops.attention.kernels.common.operands import (
     ForwardArguments,
     arguments_of,
     as_cache,
     suits_fp8_pairs,
 )
-from fusedops.attention.kernels.planned import launch_planned
+from fusedops.attention.kernels.forward.planned import launch_planned
+from fusedops.attention.kernels.forward.portable import launch_attention
 from fusedops.attention.tiling import num_splits_for, rows_per_kv_head
 from fusedops.runtime.launch import device_facts
 

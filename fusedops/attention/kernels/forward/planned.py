@@ -13,11 +13,9 @@ from torch import Tensor
 
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.configs import AttentionConfig, planned_config
-from fusedops.attention.kernels.head_tiles import store_rows, zero_tile
-from fusedops.attention.kernels.kv_tiles import view_kv
-from fusedops.attention.kernels.merge_splits import merge_row
-from fusedops.attention.kernels.online_softmax import attend
-from fusedops.attention.kernels.operands import (
+from fusedops.attention.kernels.common.head_tiles import store_rows, zero_tile
+from fusedops.attention.kernels.common.kv_tiles import view_kv
+from fusedops.attention.kernels.common.operands import (
     ForwardArguments,
     Operands,
     Rows,
@@ -26,8 +24,10 @@ from fusedops.attention.kernels.operands import (
     flat_rows,
     forward_arguments,
 )
-from fusedops.attention.kernels.scores import NEG_INF
-from fusedops.attention.kernels.varlen import visible_keys
+from fusedops.attention.kernels.common.scores import NEG_INF
+from fusedops.attention.kernels.common.varlen import visible_keys
+from fusedops.attention.kernels.forward.merge_splits import merge_row
+from fusedops.attention.kernels.forward.online_softmax import attend
 from fusedops.attention.schedule import Entry, Item, Merge, Totals, count_workers, num_columns
 from fusedops.attention.tiling import head_class
 from fusedops.runtime.launch import device_facts, gemm_options, launch

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.configs import MIN_KEYS_PER_SPLIT, AttentionConfig
-from fusedops.attention.kernels.head_tiles import store_rows
-from fusedops.attention.kernels.kv_tiles import view_kv
-from fusedops.attention.kernels.merge_splits import merge_splits
-from fusedops.attention.kernels.online_softmax import attend
-from fusedops.attention.kernels.operands import (
+from fusedops.attention.kernels.common.head_tiles import store_rows
+from fusedops.attention.kernels.common.kv_tiles import view_kv
+from fusedops.attention.kernels.common.operands import (
     ForwardArguments,
     Operands,
     Sizes,
@@ -23,13 +21,15 @@ from fusedops.attention.kernels.operands import (
     flat_rows,
     forward_arguments,
 )
-from fusedops.attention.kernels.varlen import (
+from fusedops.attention.kernels.common.varlen import (
     count_tiles,
     describe_rows,
     find_query_tile,
     keys_of_tile,
     range_of_split,
 )
+from fusedops.attention.kernels.forward.merge_splits import merge_splits
+from fusedops.attention.kernels.forward.online_softmax import attend
 from fusedops.attention.tiling import choose_tiling
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.tiles import uniform

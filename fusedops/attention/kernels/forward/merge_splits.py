@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.attention.kernels.scores import NEG_INF
+from fusedops.attention.kernels.common.scores import NEG_INF
 from fusedops.runtime.launch import launch
 
 _BLOCK_SPLITS = tl.constexpr(16)

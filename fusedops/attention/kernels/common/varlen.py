@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec
+from fusedops.attention.kernels.common.operands import Operands, Rows, Sizes, Spec
 from fusedops.runtime.tiles import load_clamped
 
 _SEARCH_BLOCK = tl.constexpr(512)  # sequences

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fusedops.attention.call import CacheWrite
 from fusedops.attention.configs import heads_per_program, streaming_warps
-from fusedops.attention.kernels.heads import copy_to_cache, find_slot, per_head, token_heads
+from fusedops.attention.kernels.common.heads import copy_to_cache, find_slot, per_head, token_heads
 from fusedops.runtime.arguments import strided
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.sizes import ceil_div

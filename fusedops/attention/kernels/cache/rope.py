@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.attention.call import RopeTables
 from fusedops.attention.configs import heads_per_program, streaming_warps
-from fusedops.attention.kernels.heads import head_pointers, load_angles, rotate, token_heads
+from fusedops.attention.kernels.common.heads import head_pointers, load_angles, rotate, token_heads
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fusedops.attention.call import AttentionCall
 from fusedops.attention.configs import AttentionConfig
-from fusedops.attention.kernels.head_tiles import load_tile
-from fusedops.attention.kernels.heads import per_head, token_heads
+from fusedops.attention.kernels.common.head_tiles import load_tile
+from fusedops.attention.kernels.common.heads import per_head, token_heads
 from fusedops.attention.tiling import can_use_tma, max_keys_of, page_size_of
 from fusedops.runtime.arguments import constants, strided, strided_or_none, suits_tma
 from fusedops.runtime.launch import device_facts

@@ -4,7 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from fusedops.attention.kernels.hopper_pipeline import (
+from fusedops.attention.kernels.common.kv_tiles import (
+    KvView,
+    clamp_page_ids,
+    load_page_id,
+    may_read,
+    view_kv,
+)
+from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec
+from fusedops.attention.kernels.forward.hopper_pipeline import (
     WARP_LAYOUT,
     Pipeline,
     Ring,
@@ -14,14 +22,6 @@ from fusedops.attention.kernels.hopper_pipeline import (
     row_major_layout,
     wait_until_free,
 )
-from fusedops.attention.kernels.kv_tiles import (
-    KvView,
-    clamp_page_ids,
-    load_page_id,
-    may_read,
-    view_kv,
-)
-from fusedops.attention.kernels.operands import Operands, Sizes, Spec
 from fusedops.runtime.gluon_names import cp_async, sync_warps, tma_load
 
 # The keys whose addresses are in registers at once. The producer has few registers.

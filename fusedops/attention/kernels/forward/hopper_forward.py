@@ -12,17 +12,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fusedops.attention.call import AttentionCall
-from fusedops.attention.kernels.hopper_consumer import consume
-from fusedops.attention.kernels.hopper_pipeline import (
+from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec, operands_of, spec_for
+from fusedops.attention.kernels.common.varlen import count_tiles
+from fusedops.attention.kernels.forward.hopper_consumer import consume
+from fusedops.attention.kernels.forward.hopper_pipeline import (
     CONSUMER_ROWS,
     NUM_CONSUMERS,
     Pipeline,
     make_barriers,
     make_ring,
 )
-from fusedops.attention.kernels.hopper_producer import produce
-from fusedops.attention.kernels.operands import Operands, Sizes, Spec, operands_of, spec_for
-from fusedops.attention.kernels.varlen import count_tiles
+from fusedops.attention.kernels.forward.hopper_producer import produce
 from fusedops.attention.tiling import choose_tiling
 from fusedops.runtime.launch import device_facts, launch
 

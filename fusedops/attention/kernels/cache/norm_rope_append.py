@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.attention.call import CacheWrite, QkNorm, RopeTables
 from fusedops.attention.configs import heads_per_program, streaming_warps
-from fusedops.attention.kernels.heads import (
+from fusedops.attention.kernels.common.heads import (
     copy_to_cache,
     find_slot,
     head_pointers,

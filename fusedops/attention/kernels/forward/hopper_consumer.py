@@ -16,7 +16,23 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusedops.attention.kernels.hopper_pipeline import (
+from fusedops.attention.kernels.common.operands import (
+    Operands,
+    Rows,
+    Sizes,
+    Spec,
+    flat_rows,
+    head_starts,
+)
+from fusedops.attention.kernels.common.scores import (
+    NEG_INF,
+    ScoreParams,
+    compute_scores,
+    load_score_params,
+    scale_log2,
+)
+from fusedops.attention.kernels.common.varlen import describe_rows
+from fusedops.attention.kernels.forward.hopper_pipeline import (
     CONSUMER_ROWS,
     WARP_LAYOUT,
     Pipeline,
@@ -28,16 +44,11 @@ from fusedops.attention.kernels.hopper_pipeline import (
     row_major_layout,
     wait_until_full,
 )
-from fusedops.attention.kernels.online_softmax import Softmax, finish_softmax, update_softmax
-from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, flat_rows, head_starts
-from fusedops.attention.kernels.scores import (
-    NEG_INF,
-    ScoreParams,
-    compute_scores,
-    load_score_params,
-    scale_log2,
+from fusedops.attention.kernels.forward.online_softmax import (
+    Softmax,
+    finish_softmax,
+    update_softmax,
 )
-from fusedops.attention.kernels.varlen import describe_rows
 from fusedops.runtime.gluon_names import sync_warps
 
 

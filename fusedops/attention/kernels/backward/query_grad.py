@@ -11,16 +11,22 @@ from torch import Tensor
 
 from fusedops.attention.backward_configs import query_grad_config
 from fusedops.attention.call import AttentionCall
-from fusedops.attention.kernels.delta import RowInputs
-from fusedops.attention.kernels.head_tiles import (
+from fusedops.attention.kernels.backward.delta import RowInputs
+from fusedops.attention.kernels.common.head_tiles import (
     dot_accumulate,
     dot_transposed,
     scale_tile,
     store_rows,
     zero_tile,
 )
-from fusedops.attention.kernels.kv_tiles import KvView, block_keys, load_kv, load_page_ids, view_kv
-from fusedops.attention.kernels.operands import (
+from fusedops.attention.kernels.common.kv_tiles import (
+    KvView,
+    block_keys,
+    load_kv,
+    load_page_ids,
+    view_kv,
+)
+from fusedops.attention.kernels.common.operands import (
     Operands,
     Sizes,
     Spec,
@@ -30,13 +36,13 @@ from fusedops.attention.kernels.operands import (
     operands_of,
     spec_for,
 )
-from fusedops.attention.kernels.scores import (
+from fusedops.attention.kernels.common.scores import (
     ScoreParams,
     compute_scores,
     load_score_params,
     recompute_p,
 )
-from fusedops.attention.kernels.varlen import (
+from fusedops.attention.kernels.common.varlen import (
     block_ranges,
     count_tiles,
     describe_rows,

@@ -8,7 +8,7 @@ pairs of features. Its head tiles' two parts are then the even features and the 
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.operands import Spec
+from fusedops.attention.kernels.common.operands import Spec
 
 
 @triton.jit

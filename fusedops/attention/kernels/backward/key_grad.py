@@ -12,15 +12,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.delta import RowInputs
-from fusedops.attention.kernels.head_tiles import (
+from fusedops.attention.kernels.backward.delta import RowInputs
+from fusedops.attention.kernels.common.head_tiles import (
     dot_accumulate,
     dot_transposed,
     feature_offsets,
     scale_tile,
     zero_tile,
 )
-from fusedops.attention.kernels.kv_tiles import (
+from fusedops.attention.kernels.common.kv_tiles import (
     KvView,
     block_keys,
     load_kv,
@@ -30,9 +30,16 @@ from fusedops.attention.kernels.kv_tiles import (
     tile_pointers,
     view_kv,
 )
-from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, flat_rows, load_heads
-from fusedops.attention.kernels.scores import compute_scores, load_score_params, recompute_p
-from fusedops.attention.kernels.varlen import (
+from fusedops.attention.kernels.common.operands import (
+    Operands,
+    Rows,
+    Sizes,
+    Spec,
+    flat_rows,
+    load_heads,
+)
+from fusedops.attention.kernels.common.scores import compute_scores, load_score_params, recompute_p
+from fusedops.attention.kernels.common.varlen import (
     Sequence,
     block_ranges,
     describe_rows,

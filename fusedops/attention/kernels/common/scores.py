@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.operands import Operands, Rows, Sizes, Spec, apply_kv_scale
-from fusedops.attention.kernels.varlen import visible_keys
+from fusedops.attention.kernels.common.operands import Operands, Rows, Sizes, Spec, apply_kv_scale
+from fusedops.attention.kernels.common.varlen import visible_keys
 from fusedops.runtime.tiles import tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)

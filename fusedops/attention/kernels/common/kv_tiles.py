@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedops.attention.kernels.fp8_cache import unpack_pairs
-from fusedops.attention.kernels.head_tiles import feature_offsets
-from fusedops.attention.kernels.operands import Operands, Sizes, Spec
+from fusedops.attention.kernels.common.fp8_cache import unpack_pairs
+from fusedops.attention.kernels.common.head_tiles import feature_offsets
+from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec
 
 
 class KvView(NamedTuple):

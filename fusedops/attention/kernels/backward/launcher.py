@@ -12,11 +12,11 @@ from torch import Tensor
 from fusedops.attention.backward_configs import choose_row_splits, key_grad_config, one_pass_config
 from fusedops.attention.call import AttentionCall, AttentionGrads
 from fusedops.attention.configs import AttentionConfig
-from fusedops.attention.kernels.delta import RowInputs, compute_delta
-from fusedops.attention.kernels.key_grad import attention_key_grad_kernel
-from fusedops.attention.kernels.operands import as_cache, operands_of, spec_for
-from fusedops.attention.kernels.query_grad import query_grad
-from fusedops.attention.kernels.varlen import count_tiles
+from fusedops.attention.kernels.backward.delta import RowInputs, compute_delta
+from fusedops.attention.kernels.backward.key_grad import attention_key_grad_kernel
+from fusedops.attention.kernels.backward.query_grad import query_grad
+from fusedops.attention.kernels.common.operands import as_cache, operands_of, spec_for
+from fusedops.attention.kernels.common.varlen import count_tiles
 from fusedops.attention.tiling import head_class, max_keys_of
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.runtime.launch import device_facts, gemm_options, launch

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from fusedops.attention.kernels.operands import Operands, Sizes, Spec
-from fusedops.attention.kernels.varlen import (
+from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec
+from fusedops.attention.kernels.common.varlen import (
     Sequence,
     block_ranges,
     first_tile_of,

@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.attention.configs import padded_head_dim
-from fusedops.attention.kernels.head_tiles import dot_transposed
-from fusedops.attention.kernels.heads import token_heads
-from fusedops.attention.kernels.operands import Rows, load_heads
-from fusedops.attention.kernels.scores import NEG_INF, lse_for_backward
+from fusedops.attention.kernels.common.head_tiles import dot_transposed
+from fusedops.attention.kernels.common.heads import token_heads
+from fusedops.attention.kernels.common.operands import Rows, load_heads
+from fusedops.attention.kernels.common.scores import NEG_INF, lse_for_backward
 from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.launch import launch
 from fusedops.runtime.precision import dot_precision

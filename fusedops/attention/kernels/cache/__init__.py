@@ -1,0 +1,1 @@
+"""RoPE, and writes to the KV cache."""

@@ -1,0 +1,1 @@
+"""Device code that the forward, backward and cache kernels share."""
