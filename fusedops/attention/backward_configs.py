@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from fusedops.attention.configs import STORED_AS, AttentionConfig
+from fusedops.attention.configs import AttentionConfig
 from fusedops.runtime.devices import KIB, DeviceFacts
 from fusedops.runtime.sizes import ceil_div, clamp
 from fusedops.runtime.tuning import Tunable
@@ -56,13 +56,11 @@ query_grad_config = Tunable(
     "attention_query_grad",
     _query_grad_rule,
     partial(_backward_alternatives, [(128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)]),
-    STORED_AS,
 )
 key_grad_config = Tunable(
     "attention_key_grad",
     _key_grad_rule,
     partial(_backward_alternatives, [(64, 128, 8, 2), (64, 128, 8, 3), (32, 64, 4, 3)]),
-    STORED_AS,
 )
 
 
@@ -88,7 +86,7 @@ def _one_pass_alternatives(
 
 
 # A config without `one_pass` stands for the two kernels above, each with its own config.
-one_pass_config = Tunable("attention_backward", _one_pass_rule, _one_pass_alternatives, STORED_AS)
+one_pass_config = Tunable("attention_backward", _one_pass_rule, _one_pass_alternatives)
 
 
 def choose_row_splits(num_tiles: int, rows_per_sequence: int, facts: DeviceFacts) -> int:

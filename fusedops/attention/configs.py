@@ -30,15 +30,6 @@ class AttentionConfig:
     one_pass: bool = False  # backward's dK/dV kernel also adds up dQ
 
 
-STORED_AS = {
-    "max_rows": "rows",
-    "head_dim_v": "value_dim",
-    "block_m": "block_rows",
-    "block_n": "block_keys",
-    "head_major": "by_head",
-}
-
-
 def choose_block_m(num_rows: int, batch: int) -> int:
     """The BLOCK_M that suits a batch's mean sequence: decode, short chunks, or prefill."""
     mean_rows = ceil_div(num_rows, max(batch, 1))
@@ -139,7 +130,7 @@ def _alternatives(
 
 
 # Head sizes come padded.
-attention_config = Tunable("attention", _rule, _alternatives, STORED_AS)
+attention_config = Tunable("attention", _rule, _alternatives)
 
 
 def _planned_rule(
@@ -164,7 +155,7 @@ def _planned_alternatives(
     )
 
 
-planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives, STORED_AS)
+planned_config = Tunable("planned_attention", _planned_rule, _planned_alternatives)
 
 
 def _mla_rule(

@@ -1,7 +1,7 @@
 """Checks each candidate config against the reference, times those that pass, keeps the fastest."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def tune(
             continue
         outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
         if outcome.best is not None:
-            entries[lookup.shape_class] = TUNABLES[lookup.kernel].stored_fields(outcome.best)
+            entries[lookup.shape_class] = asdict(outcome.best)
             table.save()
             forget_choices()
         yield outcome

@@ -96,12 +96,6 @@ def _alternatives(
     if m == 256:
         packed = unsplit_config(m, float_scales, facts)
         yield from (replace(packed, group_m=group_m) for group_m in (8, 2, 32))
-    if m >= 128 and facts.has_tensor_memory and not float_scales:
-        # These fit before Triton 3.8.
-        taller = _fitted((128, 128, 8, 3), facts)
-        yield from (
-            replace(taller, group_m=group_m) for group_m in ((8, 2, 32) if m == 256 else (8,))
-        )
     if m == 256 and (facts.has_wgmma or facts.has_tensor_memory):
         widened = _widened(float_scales)
         yield from (widened, replace(widened, tma=True))
@@ -109,12 +103,7 @@ def _alternatives(
             yield from (replace(widened, widen="fp8", tma=tma) for tma in (False, True))
 
 
-_STORED_AS = {
-    **{"m": "tokens", "n": "channels", "k": "depth"},
-    **{"block_m": "block_tokens", "block_n": "block_channels"},
-    **{"split_k": "splits", "group_m": "band"},
-}
-gemm_config = Tunable("w4a4_gemm", _rule, _alternatives, _STORED_AS)
+gemm_config = Tunable("w4a4_gemm", _rule, _alternatives)
 
 
 def config_for(m: int, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:

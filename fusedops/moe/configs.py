@@ -13,12 +13,6 @@ MAX_EXPERTS = 1024
 MAX_DECODE_TOKENS, _MAX_DECODE_TOP_K = 16, 32
 
 
-_STORED_AS = {
-    **{"m": "rows", "n": "columns", "k": "depth", "group_m": "band"},
-    **{"block_m": "block_rows", "block_n": "block_columns", "block_k": "block_depth"},
-}
-
-
 @dataclass(frozen=True)
 class GroupedConfig:
     block_m: int
@@ -114,16 +108,14 @@ def _alternatives(
         yield _fitted((m, *tile), itemsize, facts)
     if m < 128:
         return
-    # On sm_100 these are narrower than the rule, as the tables of earlier releases have them.
-    other = replace(plain, block_n=128) if facts.has_tensor_memory else plain
-    yield from (replace(other, group_m=group_m) for group_m in (2, 32))
-    yield replace(other, persistent=True)
+    yield from (replace(plain, group_m=group_m) for group_m in (2, 32))
+    yield replace(plain, persistent=True)
     if facts.has_wgmma:
         # Triton adds the warps: one group loads, and two multiply.
         yield replace(plain, tma=True, warp_specialize=True, num_warps=4, num_stages=3)
 
 
-grouped_config = Tunable("grouped_gemm", _rule, _alternatives, _STORED_AS)
+grouped_config = Tunable("grouped_gemm", _rule, _alternatives)
 
 
 def _activation_grad_rule(
@@ -144,7 +136,7 @@ def _activation_grad_alternatives(
 
 
 activation_grad_config = Tunable(
-    "moe_activation_grad", _activation_grad_rule, _activation_grad_alternatives, _STORED_AS
+    "moe_activation_grad", _activation_grad_rule, _activation_grad_alternatives
 )
 
 
@@ -163,6 +155,4 @@ def _weight_grad_alternatives(
             yield _fitted(tile, itemsize, facts)
 
 
-weight_grad_config = Tunable(
-    "moe_weight_grad", _weight_grad_rule, _weight_grad_alternatives, _STORED_AS
-)
+weight_grad_config = Tunable("moe_weight_grad", _weight_grad_rule, _weight_grad_alternatives)

@@ -33,7 +33,7 @@ def _alternatives(facts: DeviceFacts) -> Iterator[PdlConfig]:
     yield PdlConfig(False)
 
 
-pdl_config = Tunable("decode_chain", _rule, _alternatives, {"use_pdl": "dependent_launch"})
+pdl_config = Tunable("decode_chain", _rule, _alternatives)
 
 
 def pdl_options(tensor: Tensor, num_tokens: int) -> dict[str, bool]:

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fusedops.runtime.launch_plans import forget_launch_plans
@@ -35,22 +34,16 @@ class Lookup(NamedTuple):
 class Tunable(Generic[Config]):
     """A rule from (shape class..., facts) to a frozen dataclass, which a tuned table can override.
 
-    Users' tables hold this name, the rule's parameter names and the config's fields, and may name
-    any candidate. So none of those can go without a migration, and a new field needs a default.
-    `stored_as` gives the table's name for each parameter or field that the code calls otherwise.
+    Users' tables hold this name, the rule's parameter names and the config's fields, so renaming
+    one needs a migration in tables.py. Candidates and fields may be deleted freely: an entry that
+    names one is passed over. A new field needs a default.
     """
 
     def __init__(
-        self,
-        name: str,
-        rule: Callable[..., Config],
-        alternatives: Callable[..., Iterable[Config]],
-        stored_as: Mapping[str, str] | None = None,
+        self, name: str, rule: Callable[..., Config], alternatives: Callable[..., Iterable[Config]]
     ) -> None:
         self.name, self.rule, self.alternatives = name, rule, alternatives
-        self._stored_as = stored_as or {}
-        *parameters, _facts = inspect.signature(rule).parameters
-        self.key_names = [self._stored_as.get(name, name) for name in parameters]
+        *self.key_names, _facts = inspect.signature(rule).parameters
         self.chosen: dict[tuple[Any, ...], Config] = {}
         self.fallbacks = 0
         TUNABLES[name] = self
@@ -59,10 +52,6 @@ class Tunable(Generic[Config]):
         if key not in self.chosen:
             self.chosen[key] = self._choose(Lookup(self.name, key))
         return self.chosen[key]
-
-    def stored_fields(self, config: Config) -> dict[str, Any]:
-        """A config as a table holds it."""
-        return {self._stored_as.get(name, name): value for name, value in vars(config).items()}
 
     def fall_back(self, *key: Any) -> Config:
         """Return the rule's config, for a call that the chosen one can't take."""
@@ -80,24 +69,19 @@ class Tunable(Generic[Config]):
             for config in candidates
             for stages in range(1, getattr(config, "num_stages", 1))
         ]
+        # A deleted field doesn't matter to an entry that had it switched off.
+        known = vars(candidates[0])
+        wanted = {name: value for name, value in fields.items() if value or name in known}
         for config in candidates + shallower:
-            stored = self.stored_fields(config)
-            if stored == stored | fields:
+            if all(getattr(config, name, None) == value for name, value in wanted.items()):
                 return config
         return None
 
     def _choose(self, lookup: Lookup) -> Config:
         for table in tables_for(lookup.key[-1].name):
             fields = table.entries.get(self.name, {}).get(lookup.shape_class)
-            if fields is None:
-                continue
-            if isinstance(fields, dict) and fields and (config := self.match(lookup, fields)):
+            if fields and (config := self.match(lookup, fields)):
                 return config
-            warnings.warn(
-                f"{table.path} has an invalid entry for {self.name} {lookup.shape_class}; "
-                "ignoring that entry",
-                stacklevel=2,
-            )
         return self.rule(*lookup.key)
 
 

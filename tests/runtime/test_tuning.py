@@ -15,6 +15,7 @@ from fusedops.runtime.tuning import TUNABLES, Lookup, forget_choices
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
 RELEASED = json.loads(Path(__file__).with_name("released_candidates.json").read_bytes())
+DELETED = {"w4a4_gemm": {"sm_100"}, "grouped_gemm": {"sm_100"}}
 # Users keep files like this one. Every later release must open it whole.
 VERSION_1 = {
     "format": "fusedops tuned table",
@@ -75,29 +76,57 @@ def with_norm_entry(entry):
     return json.dumps(VERSION_1 | {"entries": {"norm": {"hidden=4096": entry}}})
 
 
+def chosen_for(kernel, shape_class, facts=H100):
+    return TUNABLES[kernel](*(int(size.partition("=")[2]) for size in shape_class.split()), facts)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_table_opens_whole(path, encoding):
     path.write_text(json.dumps(VERSION_1), encoding=encoding)
+    table = tables.read_table(path, H100.name)
     for kernel, entries in VERSION_1["entries"].items():
-        for shape_class, fields in entries.items():
-            key = [int(pair.partition("=")[2]) for pair in shape_class.split()]
-            assert Lookup(kernel, (*key, H100)).shape_class == shape_class
-            assert (
-                TUNABLES[kernel].stored_fields(TUNABLES[kernel](*key, H100)).items()
-                >= fields.items()
-            )
+        migrated = table.entries[kernel].items()
+        for (old_class, old), (shape_class, fields) in zip(entries.items(), migrated, strict=True):
+            assert [*fields.values()] == [*old.values()]
+            assert vars(chosen_for(kernel, old_class)).items() >= fields.items()
+            assert Lookup(kernel, [*TUNABLES[kernel].chosen][-1]).shape_class == shape_class
+    table.save()
+    assert json.loads(path.read_bytes())["version"] == 2
+    assert tables.read_table(path, H100.name) == table
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kernel", RELEASED)
-def test_every_config_that_a_released_tuner_could_store_is_still_accepted(kernel):
-    tunable, refused = TUNABLES[kernel], []
+def test_what_a_released_tuner_could_store_is_still_accepted(path, kernel):
+    """Except on the cards in `DELETED`, which have lost candidates."""
+    tunable, lost = TUNABLES[kernel], set()
     for key, cards, configs in RELEASED[kernel]["key, cards, configs"]:
-        for arch, values in itertools.product(cards.split(), configs):
-            fields = dict(zip(RELEASED[kernel]["fields"], values, strict=True))
+        stored = {
+            f"n={n}": dict(zip(RELEASED[kernel]["fields"], values, strict=True))
+            for n, values in enumerate(configs)
+        }
+        path.write_text(json.dumps(VERSION_1 | {"entries": {kernel: stored}}))
+        migrated = tables.read_table(path, H100.name).entries[kernel].values()
+        for arch, fields in itertools.product(cards.split(), migrated):
             if tunable.match(Lookup(kernel, (*key, KNOWN_DEVICES[arch])), fields) is None:
-                refused.append((key, arch, values))
-    assert refused == []
+                lost.add(arch)
+    assert lost == DELETED.get(kernel, set())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"block_rows": 3, "num_warps": 4}, RULE),
+        ({"block_rows": 1, "num_warps": 4, "deleted_option": True}, RULE),
+        ({"block_rows": 1, "num_warps": 4, "deleted_option": False}, NormConfig(1, 4)),
+    ],
+)
+def test_an_entry_that_names_a_deleted_candidate_or_field_falls_to_the_rule(path, entry, expected):
+    entries = {"norm": {"hidden=4096": entry}, "deleted_kernel": {"n=1": {"block": 1}}}
+    path.write_text(json.dumps(VERSION_1 | {"entries": entries}))
+    assert norm_config(4096, H100) == expected
 
 
 def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monkeypatch):
@@ -116,11 +145,10 @@ def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monk
         (json.dumps(VERSION_1)[:50], "not a usable tuned table"),
         ("[" * 100000, "not a usable tuned table"),
         ("[1]", "did not write it"),
-        (json.dumps(VERSION_1 | {"version": 2}), "version 2, expected 1"),
+        (json.dumps(VERSION_1 | {"version": 3}), "version 3, expected 1 or 2"),
         (json.dumps(VERSION_1 | {"card": "A100"}), "tuned on 'A100'"),
         (json.dumps(VERSION_1 | {"entries": {"norm": 3}}), "malformed"),
-        (with_norm_entry({"block_rows": 3, "num_warps": 4}), "invalid entry for norm hidden=4096"),
-        (with_norm_entry("fast"), "invalid entry"),
+        (with_norm_entry("fast"), "invalid entry for norm hidden=4096"),
     ],
     ids=[
         "cut",
@@ -129,7 +157,6 @@ def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monk
         "newer",
         "other-card",
         "malformed",
-        "bad-tile",
         "bad-entry",
     ],
 )
@@ -137,6 +164,11 @@ def test_a_corrupt_or_foreign_table_warns_by_name(path, text, reason):
     path.write_text(text)
     with pytest.warns(UserWarning, match=f"{path}.*{reason}"):
         assert norm_config(4096, H100) == RULE
+
+
+def test_a_table_that_never_ends_is_refused():
+    with pytest.raises(ValueError, match="larger than 16 MiB"):
+        tables.read_table(Path("/dev/zero"), H100.name)
 
 
 def test_a_failed_write_leaves_the_old_table(path, monkeypatch):
