@@ -1,71 +1,160 @@
-"""The host's whole time for an eager call, with Triton's own launcher.
+"""The host's whole time for eager calls, each at a token count that no call before it had.
 
-Without a GPU, run it under `scripts/simulate --card b200`, whose driver accepts launches and
-executes nothing. A real driver adds its own few microseconds to each launch.
+The target is 100 microseconds for an op. Without a GPU, run it under `scripts/simulate --stub`,
+whose driver accepts launches and executes nothing. The tensors are so small that a real GPU keeps
+up with the host.
 """
 
-import time
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import pytest
 import torch
+from torch import Tensor
 
 import fusedops
-from fusedops.devtools.inputs import Inputs
+from bench.trace import built_in_trace
+from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import TINY
-from fusedops.runtime.launch_plans import PlanCache, forget_launch_plans
+from fusedops.devtools.workloads import Call, with_backward
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA driver")
 
-_CALLS = 5000
+Prepare = Callable[[Inputs, int], Call]  # from a count of tokens
+
+_LENGTHS = range(300, 500)
+_SEQUENCES = 256  # enough to fill a GPU, so that attention is one launch
+_LAYERS, _STEPS = 16, 30
 
 
-def calls(device: str) -> dict[str, Callable[[], Any]]:
-    make = Inputs(device)
-    x, batch = make.normal(2, 128), make.paged_batch(TINY, [1, 1], [20, 30], 16)
-    q, k, index, norm_weight = batch.q, make.normal(2, 1, 32), make.indices([0, 1]), x[0]
+def heads(make: Inputs, tokens: int) -> list[Tensor]:
+    counts = TINY.q_heads, TINY.kv_heads, TINY.kv_heads
+    return [make.normal(tokens, count, TINY.head_dim) for count in counts]
+
+
+def even_lengths(tokens: int) -> list[int]:
+    return [(tokens + index) // _SEQUENCES for index in range(_SEQUENCES)]
+
+
+def paged_batch(make: Inputs, tokens: int) -> PagedBatch:
+    return make.paged_batch(TINY, even_lengths(tokens), [16] * _SEQUENCES, 16)
+
+
+def rms_norm(make: Inputs, tokens: int) -> Call:
+    return partial(fusedops.rms_norm, make.normal(tokens, 64), make.normal(64))
+
+
+def add_rms_norm(make: Inputs, tokens: int) -> Call:
+    x, residual = make.normal(tokens, 64), make.normal(tokens, 64)
+    return partial(fusedops.add_rms_norm, x, residual, make.normal(64))
+
+
+def swiglu(make: Inputs, tokens: int) -> Call:
+    return partial(fusedops.swiglu, make.normal(tokens, 64))
+
+
+def rope(make: Inputs, tokens: int) -> Call:
+    (q, k, _), (cos, sin) = heads(make, tokens), make.rope_tables(512, TINY.head_dim)
+    return partial(fusedops.rope, q, k, positions=make.indices(range(tokens)), cos=cos, sin=sin)
+
+
+def append_kv(make: Inputs, tokens: int) -> Call:
+    (_, k, v), (k_cache, v_cache) = heads(make, tokens), make.normal(2, 64, 16, 1, TINY.head_dim)
+    return partial(fusedops.append_kv, k, v, k_cache, v_cache, make.indices(range(tokens)))
+
+
+def packed_attention(make: Inputs, tokens: int) -> Call:
+    options: Any = {"cu_seqlens_q": make.boundaries(even_lengths(tokens)), "causal": True}
+    return partial(fusedops.packed_attention, *heads(make, tokens), **options)
+
+
+def paged_attention(make: Inputs, tokens: int) -> Call:
+    return partial(fusedops.paged_attention, *paged_batch(make, tokens), causal=True)
+
+
+def planned_attention(make: Inputs, tokens: int) -> Call:
+    batch = paged_batch(make, tokens)
+    return partial(fusedops.paged_attention, *batch, causal=True, plan=make.plan(batch))
+
+
+def route(make: Inputs, tokens: int) -> Call:
+    return partial(fusedops.route, make.normal(tokens, 8), 2)
+
+
+def fused_moe(make: Inputs, tokens: int) -> Call:
+    experts = make.weight(4, 64, 64), make.weight(4, 64, 32)
+    routing = make.routing(tokens, TINY)
+    return partial(fusedops.fused_moe, make.normal(tokens, 64), *experts, *routing)
+
+
+def w4a4_linear(make: Inputs, tokens: int) -> Call:
     weight = fusedops.quantize_weight(make.weight(64, 128))
-    experts = make.weight(4, 64, 128), make.weight(4, 128, 32)
-    return {
-        "rms_norm": partial(fusedops.rms_norm, x, norm_weight),
-        "add_rms_norm": partial(fusedops.add_rms_norm, x, x, norm_weight),
-        "swiglu": partial(fusedops.swiglu, x),
-        "rope": partial(fusedops.rope, q, k, index, *make.rope_tables(4, 32)),
-        "append_kv": partial(fusedops.append_kv, k, k, batch.k_cache, batch.v_cache, index),
-        "packed_attention": partial(
-            fusedops.packed_attention, q, k, k, batch.cu_seqlens_q, causal=True
-        ),
-        "paged_attention": partial(fusedops.paged_attention, *batch, causal=True),
-        "planned": partial(fusedops.paged_attention, *batch, causal=True, plan=make.plan(batch)),
-        "route": partial(fusedops.route, x, 2),
-        "fused_moe": partial(fusedops.fused_moe, x, *experts, *make.routing(2, TINY)),
-        "w4a4_linear": partial(fusedops.w4a4_linear, x, weight),
-    }
+    return partial(fusedops.w4a4_linear, make.normal(tokens, 128), weight)
 
 
-def least_microseconds(call: Callable[[], Any], before: Callable[[], None], count: int) -> float:
-    times = []
-    for _ in range(count):
-        before()
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times) * 1e6
+TRAINED = [rms_norm, add_rms_norm, swiglu, rope, packed_attention]
+OPS = [*TRAINED, append_kv, paged_attention, planned_attention, route, fused_moe, w4a4_linear]
 
 
-@pytest.mark.parametrize("name", list(calls("cpu")))
+def time_each_once(benchmark: Any, calls: Sequence[Call]) -> None:
+    """Read the least or the median: a few calls compile a kernel."""
+    remaining = iter(calls)
+    benchmark.pedantic(lambda: next(remaining)(), rounds=len(calls) - 1, warmup_rounds=1)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.benchmark(group="an op under no_grad")
+@pytest.mark.parametrize("prepare", OPS)
+@torch.no_grad()
+def test_forward(benchmark: Any, prepare: Prepare) -> None:
+    make = Inputs("cuda")
+    time_each_once(benchmark, [prepare(make, tokens) for tokens in _LENGTHS])
+
+
+@pytest.mark.benchmark(group="an op, its backward op, and torch's autograd engine")
+@pytest.mark.parametrize("prepare", TRAINED)
+def test_forward_and_backward(benchmark: Any, prepare: Callable[..., partial[Any]]) -> None:
+    make = Inputs("cuda")
+    calls = [prepare(make, tokens) for tokens in _LENGTHS]
+    trained = [with_backward(partial(call.func, **call.keywords), *call.args) for call in calls]
+    time_each_once(benchmark, trained)
+
+
+@pytest.mark.benchmark(group=f"our ops in a step of {_LAYERS} layers")
+def test_ragged_training_step(benchmark: Any) -> None:
+    make = Inputs("cuda")
+    gain, tables = make.normal(64), make.rope_tables(512, TINY.head_dim)
+
+    def layers(boundaries: Tensor, positions: Tensor, x: Tensor, k: Tensor) -> Tensor:
+        residual = x
+        for _ in range(_LAYERS):
+            x, residual = fusedops.add_rms_norm(x, residual, gain)
+            q, k = fusedops.rope(x.view(len(x), TINY.q_heads, -1), k, positions, *tables)
+            x = fusedops.packed_attention(q, k, k, boundaries, causal=True).flatten(1)
+            x, residual = fusedops.add_rms_norm(x, residual, gain)
+        return fusedops.swiglu(x)
+
+    def step(tokens: int) -> Call:
+        indices = make.boundaries(even_lengths(tokens)), make.indices(range(tokens))
+        leaves = make.normal(tokens, 64), make.normal(tokens, 1, TINY.head_dim)
+        return with_backward(partial(layers, *indices), *leaves)
+
+    time_each_once(benchmark, list(map(step, random.Random(0).sample(_LENGTHS, _STEPS))))
+
+
+@pytest.mark.benchmark(group=f"our ops in a step of {_LAYERS} layers")
 @torch.inference_mode()
-def test_call(benchmark: Any, monkeypatch: pytest.MonkeyPatch, name: str) -> None:
-    call = calls("cuda")[name]
-    benchmark(call)
-    figures = {
-        "with a plan": least_microseconds(call, lambda: None, _CALLS),
-        "first call": least_microseconds(call, forget_launch_plans, _CALLS // 10),
-    }
-    forget_launch_plans()
-    monkeypatch.setattr(PlanCache, "add", lambda cache, key, args: cache.launcher)
-    figures["without plans"] = least_microseconds(call, lambda: None, _CALLS)
-    benchmark.extra_info.update(figures)
-    print(f"\n{name}:", ", ".join(f"{us:.1f} us {kind}" for kind, us in figures.items()))
+def test_trace_replay_step(benchmark: Any) -> None:
+    """Decoding requests beside chunks of prompts, with the built-in trace's lengths."""
+    make, trace = Inputs("cuda"), built_in_trace().shortened(256)
+
+    def step(seed: int) -> Call:
+        q_lengths, k_lengths = zip(*trace.mixed(32 + seed, seed=seed), strict=True)
+        batch, tokens = make.paged_batch(TINY, q_lengths, k_lengths, 16), sum(q_lengths)
+        attend: Call = partial(fusedops.paged_attention, *batch, causal=True, plan=make.plan(batch))
+        others = add_rms_norm(make, tokens), append_kv(make, tokens), swiglu(make, tokens)
+        return lambda: [call() for call in [attend, *others] * _LAYERS][-1]
+
+    time_each_once(benchmark, [step(seed) for seed in range(_STEPS)])

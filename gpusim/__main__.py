@@ -21,6 +21,9 @@ def simulate(
     seed: Annotated[
         int | None, typer.Option(min=0, help="Interleave programs and warps in a random order.")
     ] = None,
+    stub: Annotated[
+        bool, typer.Option("--stub", help="Accept launches and execute nothing, to time the host.")
+    ] = False,
 ) -> None:
     """Run COMMAND on a simulated GPU. It shows whether kernels are right, never how fast."""
     if card not in CARDS:
@@ -37,6 +40,7 @@ def simulate(
         "GPUSIM_CARD": card,
         "GPUSIM_GPUS": str(gpus),
         "GPUSIM_SEED": str(-1 if seed is None else seed),
+        "GPUSIM_STUB": str(int(stub)),
         "GPUSIM_BUILD": folder,
         "TRITON_LIBCUDA_PATH": folder,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -12,6 +12,8 @@ from gpusim.cards import CARDS, Card
 def simulated_card() -> Card | None:
     """The card that this process runs on, if `scripts/simulate` started it."""
     name = os.environ.get("GPUSIM_CARD")
+    if name and os.environ.get("GPUSIM_STUB") == "1":
+        return CARDS[name]._replace(executes=False)
     return CARDS[name] if name else None
 
 

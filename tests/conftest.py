@@ -116,7 +116,6 @@ def _poison_allocations(monkeypatch):
         tensor = new_empty(self, *size, **options)
         if type(tensor) is not torch.Tensor:
             return tensor
-        # On meta tensors too, so that a launch plan records the fill.
         return tensor.fill_(
             torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
         )

@@ -189,7 +189,6 @@ _all_reduce_rms_norm = register(
             call.residual.new_empty(call.residual.shape),
         ),
         check=_check,
-        is_stateless=False,
     )
 )
 

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from fusedops.devtools.binary import REGISTERS_PER_SM, Binary
 from fusedops.runtime import compat
 from fusedops.runtime.checks import check_choice
+from fusedops.runtime.compiler import compile_kernel
 from fusedops.runtime.devices import GRID_LIMITS, KNOWN_DEVICES, DeviceFacts
 from fusedops.runtime.launch import Grid, send_meta_launches_to
 
@@ -38,12 +39,17 @@ class Compiler:
         self.facts = facts
         self.binaries: list[Binary] = []
 
-    def take(self, kernel: Any, grid: Grid, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    @contextlib.contextmanager
+    def as_tritons_target(self) -> Iterator[None]:
         previous = compat.swap_triton_driver(_StandInDriver(self.facts))
         try:
-            compiled = compat.compile_kernel(kernel, args, options)
+            yield
         finally:
             compat.swap_triton_driver(previous)
+
+    def take(self, kernel: Any, grid: Grid, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        with self.as_tritons_target():
+            compiled = compile_kernel(kernel, args, options)
         binary = Binary(self.facts, compiled, math.prod(grid), _tile_rows(args, options))
         _check_limits(binary, grid)
         self.binaries.append(binary)

@@ -15,7 +15,6 @@ from fusedops.devtools.timing import Call, median_seconds
 from fusedops.devtools.workloads import Workload
 from fusedops.runtime.backends import backend
 from fusedops.runtime.devices import facts_of
-from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tables import Table, read_table
 from fusedops.runtime.tuning import TUNABLES, Lookup, Tunable, forced, forget_choices, lookups_of
 
@@ -93,7 +92,6 @@ def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome
 def _fault(tunable: Tunable[Any], calls: list[Call], expected: list[Any]) -> str | None:
     results, has_run = [], False
     for call in calls:
-        forget_launch_plans()  # which would ask for no config
         fallbacks = tunable.fallbacks
         if failure := failure_of(lambda: results.append(call())):  # noqa: B023
             return f"does not compile or fit: {failure}"

@@ -1,9 +1,8 @@
 """Every private name of torch and Triton that fusedops uses. An upgrade breaks here first."""
 
-import hashlib
+import functools
 import pkgutil
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -40,28 +39,57 @@ def __getattr__(name: str) -> Any:
     return pkgutil.resolve_name(_TRITON_NAMES[name])
 
 
-def compile_kernel(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """Compile a kernel for these arguments, or find it in Triton's cache, without launching it.
+_ptx_edits: dict[str, Callable[[str], str]] = {}
 
-    The option `rewrite_ptx` is a pattern and its replacement, for an instruction that Triton lacks.
+
+def ptx_edit_options(name: str, edit: Callable[[str], str]) -> dict[str, str]:
+    """Compile options under which Triton passes a kernel's PTX through `edit` before `ptxas`.
+
+    `name` becomes part of the binary's key in Triton's cache, so it must change if `edit` does.
     """
-    options = dict(options)
-    rewrite = options.pop("rewrite_ptx", None)
-    # `kernel.warmup` would replace the tensors, and lose their alignment.
-    compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
-    if rewrite is None:
-        return compiled
-    from triton.runtime.cache import get_cache_manager
+    _watch_ptx_stage()
+    # Triton hashes this option, and otherwise ignores a value that has no IR's file extension.
+    marker = f"fusedops-{name}"
+    _ptx_edits[marker] = edit
+    return {"ir_override": marker}
 
-    pattern, replacement = rewrite
-    ptx, count = re.subn(pattern, replacement, compiled.asm["ptx"])
-    # Triton keys a binary by the file's name, and so that holds a digest of the text.
-    cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
-    path = cache.get_file("rewritten.ptx") or cache.put(ptx, "rewritten.ptx", binary=False)
-    compiled = kernel.run(*args, grid=(1,), warmup=True, **options, ir_override=path)
-    if not count or re.search(pattern, compiled.asm["ptx"]):
-        raise RuntimeError(f"couldn't rewrite {pattern} in the PTX of {compiled.name}")
-    return compiled
+
+@functools.cache
+def _watch_ptx_stage() -> None:
+    """Triton's public hook on its stages would change every other kernel's key in the cache."""
+    backend = pkgutil.resolve_name("triton.backends.nvidia.compiler:CUDABackend")
+    make_ptx = backend.make_ptx
+
+    @functools.wraps(make_ptx)
+    def make_and_edit_ptx(self: Any, source: Any, metadata: Any, *args: Any) -> str:
+        ptx = make_ptx(self, source, metadata, *args)
+        edit = _ptx_edits.get(metadata.get("ir_override"))
+        return edit(ptx) if edit else ptx
+
+    backend.make_ptx = make_and_edit_ptx
+
+
+def argument_binder(kernel: Any, gpu: int) -> Callable[..., Any]:
+    """Triton's function from a launch's arguments to their values by name, their specialisation,
+    and the compile options among them.
+    """
+    return kernel.device_caches[gpu][-1]
+
+
+def direct_launcher(compiled: Any) -> Callable[..., None]:
+    """Load a binary. This is `compiled[grid]`, less what it prepares for absent profilers."""
+    from triton.knobs import runtime
+
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launcher(grid: tuple[int, ...], stream: int, args: Iterable[Any]) -> None:
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            compiled[grid](*args, stream=stream)
+        else:
+            run(*grid, stream, function, metadata, None, None, None, *args)
+
+    return launcher
 
 
 def swap_triton_driver(new_driver: Any) -> Any:
@@ -84,6 +112,12 @@ def current_raw_stream(gpu: int) -> int:
 
 def any_requires_grad(args: Sequence[Any]) -> bool:
     return torch._C._any_requires_grad(*args)
+
+
+def call_below_autograd(overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
+    """From an op's autograd kernel, pass the call on to the rest of the dispatcher."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
 
 def is_any_autocast_enabled() -> bool:

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
-from torch.overrides import wrap_torch_function
 
 from fusedops.runtime import compat
 
@@ -55,7 +54,6 @@ _RESERVES = defaultdict[int, _Reserve](_Reserve)
 _LOCK = threading.Lock()
 
 
-@wrap_torch_function(lambda like, count: (like,))  # so that a launch plan calls it on every run
 def zeroed_counters(like: Tensor, count: int) -> Tensor:
     """At least `count` int32 zeros on `like`'s device, for the next launch."""
     if not like.is_cuda or count > MAX_COUNTERS:

@@ -53,7 +53,6 @@ class Op(Generic[Arguments, Result]):
     sharding: ShardingRule | None = None  # without one, the op refuses DTensors
     is_backward: bool = False  # it computes another op's gradients
     is_ordered: bool = False  # a compiler must keep all its calls, in their order
-    is_stateless: bool = True  # its launchers depend on nothing but their arguments' metadata
 
     @functools.cached_property
     def signature(self) -> Signature:

@@ -1,7 +1,6 @@
 """Registers ops with torch's dispatcher, and routes each call to the reference or a kernel."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -12,11 +11,10 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from fusedops.runtime import compat
-from fusedops.runtime.backends import current_backend, runs_kernels
+from fusedops.runtime.backends import runs_kernels
 from fusedops.runtime.checks import check_types
 from fusedops.runtime.gradients import refuse_gradients
 from fusedops.runtime.launch import device_facts, launch_sink
-from fusedops.runtime.launch_plans import PlanCache
 from fusedops.runtime.op import Arguments, Op, Result
 from fusedops.runtime.precision import is_autocasting
 from fusedops.runtime.schema import Signature
@@ -89,75 +87,62 @@ class _Dispatch:
         self.op, self.signature = op, op.signature
         types = op.signature.types
         self.mutated = [list(types).index(name) for name in op.signature.mutated]
-        # A plan holds every temporary until it ends, and backward's are large.
-        is_planned = op.is_stateless and not op.is_backward
-        self.plans = PlanCache(self._launch, list(types.values())) if is_planned else None
+        self.tensors = [
+            (index, name, kind == "Tensor?")
+            for index, (name, kind) in enumerate(types.items())
+            if kind.startswith("Tensor")
+        ]
 
     def run(self, *flat: Any) -> Any:
-        if flat[0] is None:
-            self._check(flat)
-        backend, is_trusted = current_backend(), _is_trusted.get()
-        wants_kernels = flat[0].is_cuda if backend == "auto" else backend == "triton"
-        key = function = None
-        if wants_kernels and self.plans is not None:
-            key = self.plans.key_of(flat)
-            function = self.plans.get(key)
-
-        # A plan stands for metadata that has passed, so a trusted call is checked to make one.
-        if function is None and (key is not None or not is_trusted):
-            self._check(flat)
-        if not is_trusted:
-            self._check_no_gradient_is_cut(flat)
+        args = self.signature.unflatten(flat)
+        if not _is_trusted.get():
+            self._check(flat, args)
             if self.op.check_values and _can_read_values(flat[0]):
-                self.op.check_values(*self.signature.unflatten(flat))
-
-        if function is None:
-            if not runs_kernels(flat[0].device):
-                function = self._run_reference
-            else:
-                function = self._launch if self.plans is None else self.plans.add(key, flat)
-        result = function(*flat)
+                self.op.check_values(*args)
+        if runs_kernels(flat[0].device):
+            result = self._launch(flat[0], args)
+        else:
+            result = self._run_reference(flat[0].device, args)
         if self.mutated:
             # A kernel writes behind autograd's back.
             torch.autograd.graph.increment_version([flat[index] for index in self.mutated])
         return result
 
     def run_without_data(self, *flat: Any) -> Any:
-        self._check(flat)
-        self._check_no_gradient_is_cut(flat)
+        args = self.signature.unflatten(flat)
+        self._check(flat, args)
         if flat[0].is_meta and launch_sink.get() is not None:
-            return self._launch(*flat)
-        return self.op.fake(*self.signature.unflatten(flat))
+            return self._launch(flat[0], args)
+        return self.op.fake(*args)
 
     def count_flops(self, *flat: Any, out_val: Any = None) -> int:
         assert self.op.flops is not None
         return self.op.flops(*self.signature.unflatten(flat))
 
-    def _launch(self, *flat: Any) -> Any:
-        args = self.signature.unflatten(flat)
-        return self.op.launcher_for(device_facts(flat[0]), args)(*args)
+    def _launch(self, first: Tensor, args: Sequence[Any]) -> Any:
+        return self.op.launcher_for(device_facts(first), args)(*args)
 
-    def _run_reference(self, *flat: Any) -> Any:
-        reference = functools.partial(self.op.reference, *self.signature.unflatten(flat))
-        if not is_autocasting(flat[0].device):
-            return reference()
+    def _run_reference(self, device: torch.device, args: Sequence[Any]) -> Any:
+        if not is_autocasting(device):
+            return self.op.reference(*args)
         # The public function has cast the operands, and the reference must accumulate in fp32.
-        with torch.autocast(flat[0].device.type, enabled=False):
-            return reference()
+        with torch.autocast(device.type, enabled=False):
+            return self.op.reference(*args)
 
-    def _check(self, flat: Sequence[Any]) -> None:
-        types = self.signature.types
-        for (name, kind), arg in zip(types.items(), flat, strict=True):
-            if isinstance(arg, Tensor):
-                if arg.device != flat[0].device:
-                    first = next(iter(types))
-                    raise ValueError(
-                        f"{name} is on {arg.device}, expected {first}'s {flat[0].device}"
-                    )
-            elif kind == "Tensor":
-                raise TypeError(f"{name} is None, expected a tensor")
+    def _check(self, flat: Sequence[Any], args: Sequence[Any]) -> None:
+        first = device = None
+        for index, name, is_optional in self.tensors:
+            tensor = flat[index]
+            if tensor is None:
+                if not is_optional:
+                    raise TypeError(f"{name} is None, expected a tensor")
+            elif device is None:
+                first, device = name, tensor.device
+            elif tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, expected {first}'s {device}")
         if self.op.check is not None:
-            self.op.check(*self.signature.unflatten(flat))
+            self.op.check(*args)
+        self._check_no_gradient_is_cut(flat)
 
     def _check_no_gradient_is_cut(self, flat: Sequence[Any]) -> None:
         if self.op.gradient or not (torch.is_grad_enabled() and compat.any_requires_grad(flat)):

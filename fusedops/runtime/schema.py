@@ -37,6 +37,8 @@ class Signature:
         self._returns = hints.pop("return")
         self._groups = [hint if _is_named_tuple(hint) else None for hint in hints.values()]
         self.has_groups = any(self._groups)
+        # The NamedTuple that the function returns, if it returns one.
+        self.result_type: Any = self._returns if _is_named_tuple(self._returns) else None
 
         leaves = [
             (parameter, field, hint)
@@ -74,15 +76,10 @@ class Signature:
     def unflatten(self, flat: Sequence[Any]) -> Sequence[Any]:
         return unflatten(flat, self._groups) if self.has_groups else flat
 
-    @property
-    def result_type(self) -> Any | None:
-        """The NamedTuple that the function returns, if it returns one."""
-        return self._returns if _is_named_tuple(self._returns) else None
-
 
 def groups_of(values: Sequence[Any]) -> list[Any]:
     """Each value's NamedTuple class, or None for a plain value."""
-    return [type(value) if _is_named_tuple(type(value)) else None for value in values]
+    return [type(value) if hasattr(type(value), "_fields") else None for value in values]
 
 
 def flatten(values: Sequence[Any], groups: Sequence[Any]) -> list[Any]:
@@ -95,9 +92,12 @@ def flatten(values: Sequence[Any], groups: Sequence[Any]) -> list[Any]:
 def unflatten(flat: Sequence[Any], groups: Sequence[Any]) -> list[Any]:
     values, start = [], 0
     for group in groups:
-        end = start + (1 if group is None else len(group._fields))
-        values.append(flat[start] if group is None else group._make(flat[start:end]))
-        start = end
+        if group is None:
+            values.append(flat[start])
+            start += 1
+        else:
+            values.append(group._make(flat[start : start + len(group._fields)]))
+            start += len(group._fields)
     return values
 
 

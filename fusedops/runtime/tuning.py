@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tables import tables_for
 
 Config = TypeVar("Config")
@@ -92,7 +91,6 @@ def forget_choices() -> None:
 
 
 def _forget_lookups() -> None:
-    forget_launch_plans()
     for tunable in TUNABLES.values():
         tunable.chosen.clear()
 
@@ -109,9 +107,7 @@ def forced(lookup: Lookup, config: Any) -> Iterator[None]:
     """Use `config` for this shape class inside the block."""
     chosen = TUNABLES[lookup.kernel].chosen
     chosen[lookup.key] = config
-    forget_launch_plans()
     try:
         yield
     finally:
         chosen.pop(lookup.key, None)
-        forget_launch_plans()

@@ -82,11 +82,11 @@ const uint8_t* SharedMemory::read(uint32_t address, uint32_t bytes, Access acces
       bool has_own_copy = is_warp(access.agent) && cell->rewriters >> access.agent & 1;
       if (!has_own_copy) report_race(at, "reads", cell->write, "writes");
     }
-    // cp.async is exempt: before 3.7.1, Triton puts no fence between it and wgmma.
-    if (is_in_async_proxy(access.agent) && is_warp(cell->write.agent) &&
+    if (is_in_async_proxy(access.agent) && !is_in_async_proxy(cell->write.agent) &&
         !knowledge.fenced.covers(cell->write))
-      fail("missing proxy fence: this reads byte ", at - BASE, " of shared memory, which warp ",
-           cell->write.agent, " stored, with no fence.proxy.async in between");
+      fail("missing proxy fence: this reads byte ", at - BASE, " of shared memory, which ",
+           is_warp(cell->write.agent) ? "warp " : "a cp.async of warp ",
+           cell->write.agent % CP_ASYNC_QUEUES, " wrote, with no fence.proxy.async in between");
     check_all_are_over(cell->atomics, "updates", at, "reads", knowledge);
     keep_latest(cell->reads, access);
   }

@@ -26,7 +26,6 @@ def hopper_kernel(monkeypatch, head_dim, seed=0, **fields):
     """Choose it as a tuned table would, and yield the list of its launches."""
     few_sms = FACTS._replace(num_sms=3)  # so that each program takes many tiles
     monkeypatch.setattr(launch, "query_gpu", lambda index: few_sms)
-    monkeypatch.setattr("fusedops.runtime.launch_plans.facts_of", lambda device: few_sms)
     grids = []
 
     def counted_launch(kernel, grid, *args, **options):
@@ -87,7 +86,7 @@ def test_paged_with_sinks(monkeypatch, head_dim, page_size, window):
 
 @pytest.mark.slow
 def test_a_graph_of_a_repeated_call_replays_on_new_values(monkeypatch):
-    """The launch plan must rebuild the descriptors, and each replay must zero the work counter."""
+    """Each launch must rebuild the descriptors, and each replay must zero the work counter."""
     first, second = (
         packed_inputs([(300, 300)], (6, 2), (128, 128), torch.bfloat16) for _ in range(2)
     )

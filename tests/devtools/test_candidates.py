@@ -13,7 +13,7 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import select_workloads, with_backward
-from fusedops.runtime import launch, launch_plans
+from fusedops.runtime import launch
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE, slow_except
 
@@ -171,7 +171,7 @@ def test_the_second_warp_group_moves_only_its_loads_by_half_a_tile():
     assert not re.search(r"arith\.addi [^\n]*%c64_i32", second_group)
 
 
-def test_a_launch_plan_for_a_tma_call_notices_an_address_that_it_cant_read(kernels):
+def test_a_tma_call_notices_an_address_that_it_cant_read(kernels):
     make = Inputs(DEVICE)
     w, offsets, rows = make.weight(1, 16, 64), make.indices([8]), make.normal(8 * 64 + 1)
     aligned, shifted = rows[:-1].view(8, 64), rows[1:].view(8, 64)
@@ -179,4 +179,3 @@ def test_a_launch_plan_for_a_tma_call_notices_an_address_that_it_cant_read(kerne
         with forced(lookup, config):
             for x in [aligned, aligned, shifted]:
                 assert disagreement(fusedops.grouped_gemm(x, w, offsets), x @ w[0].T) is None
-            assert sum(len(cache.functions) for cache in launch_plans._CACHES) == 2

@@ -19,6 +19,7 @@ from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN
 from fusedops.devtools.workloads import select_workloads, with_backward, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch import launch
+from fusedops.runtime.proxy_fences import unfenced_wgmmas
 from fusedops.runtime.tuning import forced, lookups_of
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
@@ -61,6 +62,8 @@ def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
     with compile_for(arch) as binaries:
         workload.prepare(Inputs("meta", dtype))()
     assert binaries
+    for binary in binaries * (arch == "sm_90"):
+        assert not unfenced_wgmmas(binary.compiled.asm["ptx"].split("\n")), binary.name
     # Each one once, since disassembling is slow.
     return list({binary.compiled.hash: binary for binary in binaries}.values())
 

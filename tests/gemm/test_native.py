@@ -11,7 +11,6 @@ from fusedops.gemm.float_configs import PORTABLE
 from fusedops.gemm.formats.base import FP4_MMA
 from fusedops.gemm.formats.tensors import unwrap_input, unwrap_weight
 from fusedops.runtime.devices import KNOWN_DEVICES
-from fusedops.runtime.launch_plans import forget_launch_plans
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.gemm.weights import random_weight
 from tests.support import DEVICE, assert_accurate, needs_triton, randn
@@ -147,8 +146,7 @@ def blackwell(kernels, monkeypatch):
         vars(OPS["_float_gemm"]), "launcher_for", lambda *_: first_use.checked_fp4_gemm
     )
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.is_capturing)
-    yield card
-    forget_launch_plans()
+    return card
 
 
 def test_sm_100s_kernel_is_compared_once_and_never_in_a_capture(blackwell):
@@ -159,8 +157,8 @@ def test_sm_100s_kernel_is_compared_once_and_never_in_a_capture(blackwell):
     blackwell.is_capturing, blackwell.loops[:] = False, []
     for _ in range(3):
         assert torch.equal(quantized_linear(x, weight), expected)
-    # The comparison, the first call, and the plan that the later calls run.
-    assert blackwell.loops == [FP4_MMA, PORTABLE, FP4_MMA, FP4_MMA]
+    # The comparison, and then each call.
+    assert blackwell.loops == [FP4_MMA, PORTABLE, FP4_MMA, FP4_MMA, FP4_MMA]
 
 
 @pytest.mark.parametrize("error", [0.01, pytest.param(torch.nan, marks=slow)])

@@ -11,7 +11,6 @@ from fusedops.checkpoints.sharding import whole
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.engine.model.moe import Moe, MoeSpec
 from fusedops.engine.model.router import Router
-from fusedops.runtime.launch_plans import forget_launch_plans
 from tests.moe.test_experts import moe_inputs, plain_moe, random_ids
 from tests.support import DEVICE, check_against_plain, counted, ints, randn
 
@@ -66,7 +65,6 @@ def test_the_result_is_that_of_the_separate_launches_to_the_bit(kernels, monkeyp
         with order or contextlib.nullcontext():
             results.append(fusedops.fused_moe(*inputs, ids))
     monkeypatch.setattr("fusedops.moe.configs.MAX_DECODE_TOKENS", 0)
-    forget_launch_plans()
     expected = fusedops.fused_moe(*inputs, ids)
     assert all(torch.equal(result, expected) for result in results)
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import gpusim
+from fusedops.runtime.launch import launch
 from tests.simulated.support import needs_hopper
 from tests.support import randn
 
@@ -61,15 +62,16 @@ def matmul(a, b, out, K, IS_B_NEGATED: tl.constexpr):
         ("cp.async.wait_group", False, "shared memory race.*cp.async"),
         pytest.param("wgmma.wait_group", False, "race.*which a wgmma", marks=needs_hopper),
         pytest.param("fence.proxy.async", True, "missing proxy fence", marks=needs_hopper),
+        pytest.param("fence.proxy.async", False, "proxy fence.*cp.async", marks=needs_hopper),
     ],
 )
 def test_a_missing_barrier_wait_or_fence(omitted, is_negated, message):
     a, b = randn(2, 64, 512, dtype=torch.bfloat16)
     out, sign = randn(64, 64), -1 if is_negated else 1
-    matmul[(1,)](a, b, out, 512, is_negated)
+    launch(matmul, (1,), a, b, out, 512, is_negated)
     torch.testing.assert_close(out, sign * a.float() @ b.float().T, rtol=0, atol=1e-3)
     with gpusim.omitting(omitted), pytest.raises(RuntimeError, match=message):
-        matmul[(1,)](a, b, out, 512, is_negated)
+        launch(matmul, (1,), a, b, out, 512, is_negated)
 
 
 @needs_hopper

@@ -14,7 +14,6 @@ from fusedops.gemm.formats.base import FP4_MMA, PackedInput, PackedWeight
 from fusedops.gemm.kernels.float_gemm import float_gemm
 from fusedops.gemm.kernels.quantize_floats import quantize_floats
 from fusedops.runtime.launch import device_facts
-from fusedops.runtime.launch_plans import forget_launch_plans, refuse_launch_plan
 from fusedops.runtime.pdl import pdl_options
 
 _PROBE_ROWS = 300  # several tiles, and a ragged one
@@ -30,13 +29,11 @@ def checked_fp4_gemm(
     uses_pdl = pdl_options(x.values, m)["USE_PDL"]
     kernel = facts.name, w.shape, config, uses_pdl, dtype, None if bias is None else bias.dtype
     if kernel not in _agrees:
-        refuse_launch_plan()
         if x.values.is_meta or m * w.shape[0] == 0:  # it is only compiled, or has nothing to do
             return float_gemm(x, w, bias, dtype, source, FP4_MMA)
         if torch.cuda.is_current_stream_capturing():
             return float_gemm(x, w, bias, dtype, source, PORTABLE)
         _agrees[kernel] = _agrees_with_twin(m, w, bias, dtype)
-        forget_launch_plans()  # so that the next call plans the winner
         if not _agrees[kernel]:
             warnings.warn(
                 f"the NVFP4 kernel for a weight {list(w.shape)} differs from its portable twin on "

@@ -159,7 +159,6 @@ def _register(name: str, function: Callable[..., Tensor]) -> Callable[..., Tenso
             fake=_fake,
             check=_check,
             flops=_flops,
-            is_stateless=False,
         )
     )
 
