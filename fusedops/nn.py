@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.activation.reference import GATES
+from fusedops.gemm.formats.packing import MAX_FEATURES
 from fusedops.gemm.formats.tensors import unwrap_weight, wrap_weight
 from fusedops.gemm.ops import (
     STATE_KEYS,
@@ -17,7 +18,9 @@ from fusedops.gemm.ops import (
     pack_int4,
     quantize_weight,
     quantized_linear,
+    supported_act_bits,
 )
+from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.ops import fused_moe, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.checks import check_choice, check_range, check_shape
@@ -76,6 +79,7 @@ class MoE(torch.nn.Module):
         super().__init__()
         check_choice("activation", activation, GATES)
         check_choice("scoring", scoring, ("softmax", "sigmoid"))
+        check_range("num_experts", num_experts, 1, MAX_EXPERTS)
         check_range("top_k", top_k, 1, num_experts)
         self.top_k, self.activation = top_k, activation
         self.scoring, self.renormalize = scoring, renormalize
@@ -139,7 +143,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     @property
     def weight(self) -> QuantizedWeight:  # type: ignore[override]
-        """The quantized weight, which shares this layer's memory."""
+        """The quantized weight, with this layer's `act_bits`. It shares the layer's memory."""
         return self.packed_weight.view()
 
     @property
@@ -149,10 +153,11 @@ class QuantizedLinear(torch.nn.Linear):
 
     @act_bits.setter
     def act_bits(self, bits: int) -> None:
+        check_choice("act_bits", bits, supported_act_bits(self.weight))
         self.packed_weight.act_bits = bits
 
     def forward(self, x: Tensor | QuantizedActivation) -> Tensor:
-        return quantized_linear(x, self.weight, self.bias, act_bits=self.act_bits)
+        return quantized_linear(x, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         """Zero the bias. The weight is frozen, and comes only from `load_state_dict`."""
@@ -202,6 +207,7 @@ class W4A4Linear(QuantizedLinear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        check_range("in_features", in_features, 1, MAX_FEATURES)
         # Every row is alike, so one is quantized and repeated.
         row = unwrap_weight(quantize_weight(torch.zeros(1, in_features, device=device)))
         repeated = row._replace(
@@ -213,12 +219,13 @@ class W4A4Linear(QuantizedLinear):
         super().__init__(wrap_weight(Int4Weight, repeated), zeros, act_bits=act_bits)
 
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear, *, act_bits: int = 4, **options: Any) -> Self:
+    def from_linear(
+        cls, linear: torch.nn.Linear, *, act_bits: int | None = None, **options: Any
+    ) -> Self:
         """Quantize a `torch.nn.Linear` with `quantize_weight`'s `options`, and copy its bias."""
-        layer = cls(
-            linear.in_features, linear.out_features, False, act_bits=act_bits, device="meta"
-        )
-        layer.packed_weight.hold(quantize_weight(linear.weight, **options), act_bits)
+        layer = cls(linear.in_features, linear.out_features, False, device="meta")
+        weight = quantize_weight(linear.weight, **options)
+        layer.packed_weight.hold(weight, weight.act_bits if act_bits is None else act_bits)
         if linear.bias is not None:
             layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer

@@ -20,8 +20,8 @@ from fusedops.runtime.precision import autocast
 
 
 def quantize_activation(
-    x: Tensor, weight: QuantizedWeight, *, bits: int = 4
-) -> QuantizedActivation:
+    x: Tensor, weight: QuantizedWeight, *, bits: int | None = None
+) -> QuantizedActivation | Tensor:
     """Smooth, rotate and quantize activations once, for several weights.
 
     The result suits every weight that shares ``weight``'s grouping, rotation and smoothing. The
@@ -30,11 +30,19 @@ def quantize_activation(
     Args:
         x: [..., K]. An infinity or a NaN spoils its own row only.
         bits: 4, in the weight's groups; or 8, with one scale per token. An NVFP4 weight
-            takes 4, and an FP8 weight 8.
+            takes 4, and an FP8 weight 8. ``None`` is what the weight was made for, and if that is
+            16 bits, ``x`` itself comes back.
     """
-    check_fit(x, weight, bits)
+    check_is_quantized(weight)
     if bits == 16:
         raise ValueError("bits is 16, which needs no quantizing: pass x itself to the linear layer")
+    bits = weight.act_bits if bits is None else bits
+    check_fit(x, weight, bits)
+    return x if bits == 16 else quantize_checked(x, weight, bits)
+
+
+def quantize_checked(x: Tensor, weight: QuantizedWeight, bits: int) -> QuantizedActivation:
+    """`quantize_activation`, once `check_fit` has passed."""
     x, source = autocast(x), None
     if x.requires_grad:
         x, source = x.detach(), x if torch.is_grad_enabled() else None

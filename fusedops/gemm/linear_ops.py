@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.gemm.activation_ops import check_fit, check_is_quantized, quantize_activation
+from fusedops.gemm.activation_ops import check_fit, check_is_quantized, quantize_checked
 from fusedops.gemm.float_configs import has_mma
 from fusedops.gemm.float_ops import float_gemm, weight_only_linear
 from fusedops.gemm.formats.base import INT8_MMA
@@ -64,7 +64,7 @@ def quantized_linear(
             return weight_only_linear(autocast(x), w, bias)
         if w.mainloop == INT8_MMA:
             return int4_linear(autocast(x), w, bias, act_bits)
-        x = quantize_activation(x, weight, bits=act_bits)
+        x = quantize_checked(x, weight, act_bits)
     packed, source = unwrap_input(x)
     if w.mainloop == INT8_MMA:
         return int4_gemm(packed, w, bias, x._bits, x.dtype, source)
@@ -76,9 +76,9 @@ def w4a4_linear(
     weight: QuantizedWeight,
     bias: Tensor | None = None,
     *,
-    act_bits: int | None = 4,
+    act_bits: int | None = None,
 ) -> Tensor:
-    """`quantized_linear`, with 4-bit activations unless ``act_bits`` says otherwise."""
+    """`quantized_linear`, named for what it computes on `quantize_weight`'s default weight."""
     return quantized_linear(x, weight, bias, act_bits=act_bits)
 
 

@@ -9,6 +9,8 @@ from fusedops.runtime.tuning import Tunable
 
 # Kernels hold one value per expert in registers.
 MAX_EXPERTS = 1024
+# Rows are numbered in int32, and a tile may reach past the last.
+MAX_ROWS = 2**30
 # The decode kernels hold every assignment's id in registers.
 MAX_DECODE_TOKENS, _MAX_DECODE_TOP_K = 16, 32
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fusedops.moe import reference, sharding
 from fusedops.moe.call import is_transposed
-from fusedops.moe.configs import MAX_EXPERTS
+from fusedops.moe.configs import MAX_EXPERTS, MAX_ROWS
 from fusedops.runtime.checks import (
     FLOATS,
     INDICES,
@@ -25,7 +25,7 @@ def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     """Multiply each group of rows by its own matrix: ``x[start:end] @ w[e].T``.
 
     Args:
-        x: [T, K].
+        x: [T, K]. T is at most 2 ** 30.
         w: [E, N, K], in ``x``'s dtype and with any strides. E is at most 1,024.
         offsets: [E], the row at which each group ends. Rows past the last give zeros.
 
@@ -38,6 +38,7 @@ def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
 def _check(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     check_shape("x", x, T=None, K=None)
     check_dtype("x", x, FLOATS)
+    check_range("x's number of rows", x.shape[0], 0, MAX_ROWS)
     check_shape("w", w, E=None, N=None, K=x.shape[1])
     check_dtype("w", w, (x.dtype,))
     check_range("w's number of experts", w.shape[0], 0, MAX_EXPERTS)

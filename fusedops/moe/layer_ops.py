@@ -18,7 +18,7 @@ from fusedops.moe.call import (
     SortedAssignments,
     is_transposed,
 )
-from fusedops.moe.configs import MAX_EXPERTS
+from fusedops.moe.configs import MAX_EXPERTS, MAX_ROWS
 from fusedops.runtime.checks import (
     FLOATS,
     INDICES,
@@ -45,7 +45,7 @@ def fused_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     interleaved: bool = False,
-    act_bits: int | None = 4,
+    act_bits: int | None = None,
 ) -> Tensor:
     """Send each token through its experts' gated MLPs, and add their weighted outputs.
 
@@ -57,14 +57,15 @@ def fused_moe(
         w_gate_up: [E, 2I, H], gate first, with any strides. E is at most 1,024.
         w_down: [E, H, I], with any strides. Both are tensors, or both are `QuantizedWeight`.
         weights: [T, k].
-        ids: [T, k]. An id outside [0, E) skips its assignment.
+        ids: [T, k]. An id outside [0, E) skips its assignment. k is at most 1,024, and T k at
+            most 2 ** 30.
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, or ``"gpt_oss"``: the clamped gate
             (clamp(up, -7, 7) + 1) * g * sigmoid(1.702 g), where g = min(gate, 7).
         gate_up_bias: [E, 2I].
         down_bias: [E, H], added before the routing weight multiplies.
         interleaved: gate and up alternate along 2I, in the weight and in its bias.
-        act_bits: for quantized experts, as in `quantized_linear`. To a format that has no 4-bit
-            activations, the default means what the weight was made for.
+        act_bits: for quantized experts, as in `quantized_linear`. ``None`` is what each weight
+            was made for.
 
     Returns:
         [T, H], in ``x``'s dtype.
@@ -83,10 +84,9 @@ def fused_moe(
 
 
 def act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
-    supported = supported_act_bits(weight)
-    if act_bits is None or (act_bits == 4 and 4 not in supported):
+    if act_bits is None:
         return weight.act_bits
-    check_choice("act_bits", act_bits, supported)
+    check_choice("act_bits", act_bits, supported_act_bits(weight))
     return act_bits
 
 
@@ -102,6 +102,8 @@ def check_layer_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) ->
     check_range("the number of experts", num_experts, 0, MAX_EXPERTS)
     check_shape("ids", call.ids, T=num_tokens, k=None)
     check_dtype("ids", call.ids, INDICES)
+    check_range("ids' last dimension k", call.ids.shape[1], 0, MAX_EXPERTS)
+    check_range("the number of assignments T k", call.ids.numel(), 0, MAX_ROWS)
     check_shape("weights", call.weights, T=num_tokens, k=call.ids.shape[1])
     check_dtype("weights", call.weights, FLOATS)
     check_choice("activation", call.activation, GATES)

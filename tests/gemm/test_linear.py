@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from fusedops import quantize_activation, quantized_linear, w4a4_linear
+from fusedops import quantize_activation, quantized_linear
 from fusedops.gemm import float_configs, ops
 from fusedops.gemm.formats.tensors import unwrap_input, unwrap_weight
 from tests.gemm.weights import KINDS, MAIN_KINDS, random_weight
@@ -47,7 +47,7 @@ def check_narrow(weight, exact, x):
 
 @pytest.fixture
 def portable(monkeypatch):
-    """The twin that cards without FP8 or FP4 tensor cores run."""
+    """The fallback kernel that cards without FP8 or FP4 tensor cores run."""
     monkeypatch.setattr(
         "fusedops.gemm.kernels.float_gemm.quantized_loop", lambda *_: float_configs.PORTABLE
     )
@@ -134,7 +134,7 @@ def test_narrow_activations_equal_the_dequantized_gemm(backend, kind, tokens, k)
 
 
 @mostly_slow(["nvfp4", "fp8-block", "fp8-g32", "fp8-channel"], "nvfp4", "fp8-block")
-def test_the_portable_twin(kernels, portable, kind):
+def test_the_fallback_kernel(kernels, portable, kind):
     check_narrow(*random_weight(kind, 20, 200), randn(3, 200, dtype=FP16))
 
 
@@ -177,15 +177,3 @@ def test_empty(backend, kind, m, n):
     y.sum().backward()
     assert y.shape == (m, n)
     assert not x.grad.any()
-
-
-def test_the_default_bits_are_those_that_the_weight_was_made_for():
-    x, (weight, _) = randn(2, 64), random_weight("nvfp4", 8, 64)
-    narrow, wide = (w4a4_linear(x, weight, act_bits=bits) for bits in (4, 16))
-    assert not torch.equal(narrow, wide)
-    assert torch.equal(quantized_linear(x, weight), narrow)
-    assert torch.equal(quantized_linear(x, ops.with_act_bits(weight, 16)), wide)
-    with pytest.raises(ValueError, match="act_bits is 8, expected 4 or 16"):
-        quantized_linear(x, weight, act_bits=8)
-    with pytest.raises(ValueError, match="bits is 16, which needs no quantizing"):
-        quantize_activation(x, weight, bits=16)

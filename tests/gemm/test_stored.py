@@ -51,7 +51,12 @@ def test_version_1_means_what_it_says():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("layout", torch.tensor([2, 256, 64, 64, 0]), "layout has format version 2, expected 1"),
+        (
+            "layout",
+            torch.tensor([3, 256, 64, 64, 0]),
+            "layout has format version 3, expected 1 or 2",
+        ),
+        ("layout", torch.tensor([2, 256, 64, 64, 5]), "layout has act_bits 5"),
         ("layout", torch.tensor([1, 256, 48, 16]), "layout has group size 48"),
         (
             "layout",

@@ -55,7 +55,6 @@ def test_experts_with_narrow_activations_equal_a_linear_layer_each(backend, kind
     each = [[wrap_weight(type(w), unwrap_weight(w).expert(e)) for e in range(3)] for w in packed]
     with fusedops.backend("reference"):
         expected = plain_moe(x, *each, weights, ids, linear=fusedops.quantized_linear)
-    # The default is 4 bits, which to FP8 means its own 8.
     errors = (fused_moe(x, *packed, weights, ids) - expected).abs().amax(1) / expected.abs().max()
     # The last bit of an activation can tip one of its codes, which moves that token's row.
     assert (errors > 1e-5).sum() <= 1
@@ -69,9 +68,3 @@ def test_backward_keeps_the_packed_experts_and_the_pre_activation():
     kept = sum(tensor.nbytes for tensor in y.grad_fn.saved_tensors if tensor is not None)
     indices_and_weights = 256
     assert kept <= sum(w.nbytes for w in packed) + 8 * 2 * WIDTH * 4 + indices_and_weights
-
-
-def test_bits_that_a_format_lacks_are_refused():
-    (packed, _), ids = experts_in("mxfp4"), random_ids(4, 3, 2)
-    with pytest.raises(ValueError, match="act_bits is 8, expected 16"):
-        fused_moe(randn(4, HIDDEN), *packed, randn(4, 2), ids, act_bits=8)

@@ -76,7 +76,7 @@ def fp8_weight(
         if list(scales.shape) != expected:
             raise ValueError(f"scales has shape {list(scales.shape)}, expected {expected}")
         check_finite("scales", scales)
-        by_row = scales.float().repeat_interleave(rows, -2)[..., :n, :]
+        by_row = scales.float()[..., torch.arange(n, device=scales.device) // rows, :]
         parts = Unpacked(codes, by_row, None, ones, k, columns).refined(math.gcd(columns, K_BLOCK))
     packed = _FORMAT.pack(parts._replace(input_scale=checked_input_scale(input_scale, codes)))
     return with_act_bits(wrap_weight(QuantizedWeight, packed), act_bits)

@@ -49,10 +49,11 @@ class _Layout(NamedTuple):
     def words(self) -> int:
         return sum(_padded(math.prod(shape)) for _, _, shape in self.tensors)
 
-    def view(self, words: Tensor) -> QuantizedWeight:
+    def view(self, words: Tensor, act_bits: int) -> QuantizedWeight:
         if words.shape != (self.words,):
             raise ValueError(f"codes has shape {list(words.shape)}, expected [{self.words}]")
         fields, start = dict(self.settings), 0
+        fields["_act_bits"] = act_bits
         for field, dtype, shape in self.tensors:
             size = math.prod(shape)
             fields[field] = words[start : start + size].view(_DTYPES[dtype]).view(shape)
@@ -89,8 +90,8 @@ class FrozenWeight(torch.nn.Module):
         self.register_buffer("layout", self._encoded_layout().to(words.device))
 
     def view(self) -> QuantizedWeight:
-        """The weight, which shares this module's memory."""
-        return self._layout.view(self.codes)
+        """The weight, with this module's `act_bits`. It shares the module's memory."""
+        return self._layout.view(self.codes, self.act_bits)
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, act_bits={self.act_bits}"
@@ -146,7 +147,7 @@ class FrozenWeight(torch.nn.Module):
         if codes.dtype != torch.int32:
             raise ValueError(f"codes has dtype {codes.dtype}, expected torch.int32")
         layout, act_bits = _decode(encoded)
-        weight = layout.view(torch.empty(codes.shape, dtype=torch.int32, device="meta"))
+        weight = layout.view(torch.empty(codes.shape, dtype=torch.int32, device="meta"), act_bits)
         if weight.shape != self.shape:
             raise ValueError(
                 f"codes: the weight has shape {list(weight.shape)}, expected {list(self.shape)}"
@@ -162,14 +163,13 @@ class FrozenWeight(torch.nn.Module):
 def _decode(encoded: Tensor) -> tuple[_Layout, int]:
     classes = {"QuantizedWeight": QuantizedWeight, "Int4Weight": Int4Weight}
     try:
-        stored = json.loads(bytes(encoded.tolist()))
+        stored = json.loads(bytes(encoded[:_LAYOUT_BYTES].tolist()))
         if (version := stored["version"]) == _VERSION:
             layout = _Layout(classes[stored["weight_class"]], stored["settings"], stored["tensors"])
-            supported_act_bits(
-                layout.view(torch.empty(layout.words, dtype=torch.int32, device="meta"))
-            )
+            words = torch.empty(layout.words, dtype=torch.int32, device="meta")
+            supported_act_bits(layout.view(words, stored["act_bits"]))
             return layout, stored["act_bits"]
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+    except (ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(f"layout doesn't describe a quantized weight: {error!r}") from None
     raise ValueError(f"layout has format version {version}, expected {_VERSION}")
 

@@ -38,6 +38,7 @@ from fusedops.gemm.formats.tensors import (
     WEIGHT_CONSTANTS,
     QuantizedWeight,
     unwrap_weight,
+    with_act_bits,
     wrap_weight,
 )
 from fusedops.runtime.pytrees import register_pytree
@@ -58,18 +59,19 @@ class Int4Weight(QuantizedWeight):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors in a versioned format, which every later release will read."""
-        return int4_stored.to_state(_unpack(unwrap_weight(self)))
+        return int4_stored.to_state(_unpack(unwrap_weight(self))._replace(act_bits=self.act_bits))
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> Self:
         """The weight that `state_dict` saved. A faulty tensor raises a ValueError that names it."""
-        return wrap_weight(cls, _pack(int4_stored.from_state(state)))
+        parts = int4_stored.from_state(state)
+        return with_act_bits(wrap_weight(cls, _pack(parts)), parts.act_bits)
 
     def __repr__(self) -> str:
         scales = "float" if self._format == FLOAT_SCALES else "integer"
         return (
             f"Int4Weight(shape={list(self.shape)}, group_size={self.group_size}, "
-            f"scales={scales!r}, device={self.device})"
+            f"scales={scales!r}, act_bits={self.act_bits}, device={self.device})"
         )
 
 
@@ -78,7 +80,7 @@ register_pytree(Int4Weight, constants=WEIGHT_CONSTANTS)
 
 def pack_int4(parts: Parts) -> Int4Weight:
     """Pack codes and scales into a weight that shares no tensor with them."""
-    return wrap_weight(Int4Weight, _pack(parts))
+    return with_act_bits(wrap_weight(Int4Weight, _pack(parts)), parts.act_bits)
 
 
 class Int4Format(WeightFormat):

@@ -11,6 +11,9 @@ Version 1, for a weight [..., N, K]:
 
 Row scale times group scale times code, through the orthogonal Hadamard transform of each block (in
 Sylvester's order) and then times the smoothing, is the weight.
+
+Version 1 is a weight for 4-bit activations, unless a folder or a layer around it says otherwise. A
+weight for 8 or 16 bits is stored as version 2, whose ``layout`` has that width as a fifth element.
 """
 
 from collections.abc import Mapping
@@ -24,7 +27,6 @@ from torch import Tensor
 from fusedops.gemm.formats.packing import pack_nibbles, unpack_nibbles
 from fusedops.runtime.sizes import ceil_div
 
-VERSION = 1
 KEYS = ("layout", "codes", "group_scales", "row_scales", "smoothing")
 # The format's own limits: they stay as they are when the kernels' change.
 _GROUP_SIZES = (32, 64, 128)
@@ -42,6 +44,7 @@ class Parts(NamedTuple):
     smoothing: Tensor | None
     group_size: int | None
     rotation: int
+    act_bits: int = 4
 
 
 def count_groups(features: int, group_size: int | None) -> int:
@@ -56,8 +59,9 @@ def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
 def to_state(parts: Parts) -> dict[str, Tensor]:
     features, smoothing = parts.codes.shape[-1], parts.smoothing
     biased = (F.pad(parts.codes, (0, features % 2)) + 8).to(torch.uint8)
+    sizes = [features, parts.group_size or 0, parts.rotation]
     state = {
-        "layout": torch.tensor([VERSION, features, parts.group_size or 0, parts.rotation]),
+        "layout": torch.tensor([1, *sizes] if parts.act_bits == 4 else [2, *sizes, parts.act_bits]),
         "codes": pack_nibbles(biased),
         "group_scales": parts.group_scales,
         "row_scales": parts.row_scales,
@@ -69,9 +73,12 @@ def to_state(parts: Parts) -> dict[str, Tensor]:
 def read_layout(state: Mapping[str, Tensor], prefix: str = "") -> tuple[int, int, int]:
     """K, the group size (0 for none) and the Hadamard block."""
     require, take = partial(_require, prefix), partial(_take, state, prefix)
-    version, *_ = take("layout", None, torch.int64).flatten().tolist() or [None]
-    require("layout", version == VERSION, f"has format version {version}, expected {VERSION}")
-    features, group_size, rotation = take("layout", (4,), torch.int64).tolist()[1:]
+    version, *_ = take("layout", None, torch.int64).flatten()[:1].tolist() or [None]
+    require("layout", version in (1, 2), f"has format version {version}, expected 1 or 2")
+    layout = take("layout", (4 if version == 1 else 5,), torch.int64).tolist()
+    features, group_size, rotation, *act_bits = layout[1:]
+    for bits in act_bits:
+        require("layout", bits in (4, 8, 16), f"has act_bits {bits}, expected 4, 8 or 16")
     require(
         "layout", 0 < features <= _MAX_FEATURES, f"has K={features}, expected 1 to {_MAX_FEATURES}"
     )
@@ -101,9 +108,10 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
         is_inside = ((group_scales >= 1) & (group_scales <= largest)).all()
         require("group_scales", bool(is_inside), f"has a value outside 1 to {largest}")
     smoothing = take("smoothing", (features,), torch.float32)
+    (act_bits,) = state["layout"][4:].tolist() or [4]
     needed = None if (smoothing == 1).all() else smoothing
     codes = nibbles_to_codes(codes, features)
-    return Parts(codes, group_scales, row_scales, needed, group_size or None, rotation)
+    return Parts(codes, group_scales, row_scales, needed, group_size or None, rotation, act_bits)
 
 
 def _require(prefix: str, key: str, holds: bool, fault: str) -> None:

@@ -1,5 +1,6 @@
 """Joining quantized weights, and picking their rows, with no change to any value."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from fusedops.gemm.formats.tensors import (
 
 def can_concatenate(parts: Sequence[QuantizedWeight]) -> bool:
     """Whether `concatenate_weights` takes these, and the result is no larger than they are."""
-    if any(basis_of(part) != basis_of(parts[0]) for part in parts):
+    if any(_traits(part) != _traits(parts[0]) for part in parts):
         return False
     return format_of(parts[0]).share_columns([unwrap_weight(part) for part in parts])
 
@@ -44,6 +45,11 @@ def select_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
     return _like(weight, format_of(weight).select_rows(unwrap_weight(weight), rows))
 
 
+def _traits(weight: QuantizedWeight) -> dict[str, object]:
+    """What weights must agree on to become one."""
+    return basis_of(weight) | {"act_bits": weight.act_bits}
+
+
 def _like(weight: QuantizedWeight, packed: PackedWeight) -> QuantizedWeight:
     return wrap_weight(type(weight), packed, like=weight)
 
@@ -54,14 +60,17 @@ def _checked(name: str, weights: Sequence[QuantizedWeight], shared_dims: int) ->
     packed = [unwrap_weight(weight) for weight in weights]
     # Weights with an act-order are brought to a common group size.
     ignored = {"group_size": None} if any(w.order is not None for w in packed) else {}
-    first, *others = (
-        basis_of(weight) | ignored | {"leading shape": list(weight.shape[:shared_dims])}
+    traits = [
+        _traits(weight) | ignored | {"leading shape": tuple(weight.shape[:shared_dims])}
         for weight in weights
-    )
-    for index, basis in enumerate(others, start=1):
-        for key, value in basis.items():
-            if value != first[key]:
+    ]
+    for key in traits[0]:
+        values = [each[key] for each in traits]
+        ((usual, _),) = Counter(values).most_common(1)
+        for index, value in enumerate(values):
+            if value != usual:
                 raise ValueError(
-                    f"{name}[{index}] has {key} {value!r}, expected {name}[0]'s {first[key]!r}"
+                    f"{name}[{index}] has {key} {value!r}, "
+                    f"expected {name}[{values.index(usual)}]'s {usual!r}"
                 )
     return packed

@@ -14,6 +14,8 @@ from fusedops.gemm.formats.packing import K_BLOCK, MAX_FEATURES, MIN_ABSMAX, own
 from fusedops.runtime.checks import check_dtype, check_range
 from fusedops.runtime.sizes import ceil_div
 
+_MAX_COLUMNS = 2 * MAX_FEATURES  # once small or uneven groups are padded
+
 
 class Unpacked(NamedTuple):
     """A weight with a byte for each code, which is the easiest form to cut and join."""
@@ -103,6 +105,11 @@ class ScaledFormat(WeightFormat):
         padding = -counts % size
         places = torch.arange(len(columns), device="cpu") + (padding.cumsum(0) - padding)[groups]
         width = int((counts + padding).sum())
+        if width > _MAX_COLUMNS:
+            raise ValueError(
+                f"padding {len(counts)} groups to multiples of {size} features takes {width} "
+                f"columns, expected at most {_MAX_COLUMNS}"
+            )
         sources = columns.new_zeros(width).scatter_(0, places, columns)
         order = columns.new_full((width,), -1).scatter_(0, places, features[columns].long())
         parts = parts.with_groups(torch.repeat_interleave((counts + padding) // size), size)

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class QuantizedWeight(_Quantized):
 
     @property
     def act_bits(self) -> int:
-        """The width of the activations that the weight was made for."""
+        """The width of the activations that the weight was made for, and by default runs with."""
         return self._act_bits
 
     @property
@@ -69,6 +69,14 @@ class QuantizedWeight(_Quantized):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in pytree.tree_leaves(self))
+
+    @property
+    def data(self) -> NoReturn:
+        """Raises an AttributeError that says what to do, since PEFT reads this to merge."""
+        raise AttributeError(
+            "a quantized weight has no floats to read or change: to merge an adapter, "
+            "call the model's dequantize() first"
+        )
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same weight on another device."""
