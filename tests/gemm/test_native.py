@@ -1,4 +1,4 @@
-"""The 4-bit tensor cores: their machine code, and their results beside their portable twins'."""
+"""The 4-bit tensor cores: their machine code, and their results beside the fallback kernels'."""
 
 import dataclasses
 
@@ -101,7 +101,7 @@ def test_s4_equals_the_int8_kernel_to_the_bit(kernels, recipe):
 @pytest.mark.gpu
 @pytest.mark.skipif(CAPABILITY not in [(10, 0), (12, 0)], reason="needs FP4 tensor cores")
 @pytest.mark.parametrize(("tokens", "k"), [(3, 1024), (40, 328), (150, 512)])
-def test_nvfp4_equals_its_portable_twin(kernels, tokens, k):
+def test_nvfp4_equals_its_fallback_kernel(kernels, tokens, k):
     from fusedops.gemm.kernels.float_gemm import float_gemm
 
     def both(weight):

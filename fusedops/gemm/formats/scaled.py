@@ -46,7 +46,8 @@ class ScaledFormat(WeightFormat):
     """A format with no smoothing and no rotation."""
 
     @abstractmethod
-    def pack(self, parts: Unpacked) -> PackedWeight: ...
+    def pack(self, parts: Unpacked) -> PackedWeight:
+        """Lay out the codes and group scales, padded to whole K blocks, for `packed`."""
 
     @abstractmethod
     def unpack(self, w: PackedWeight) -> Unpacked:

@@ -45,7 +45,7 @@ class QuantizedWeight(_Quantized):
 
     @property
     def format(self) -> str:
-        """``"int4"``, ``"uint4"``, ``"nvfp4"``, ``"mxfp4"`` or ``"fp8"``."""
+        """Its format as `quantize_weight` names it, such as ``"int4"`` or ``"nvfp4"``."""
         return format_of(self).family
 
     @property

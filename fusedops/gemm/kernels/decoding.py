@@ -14,7 +14,6 @@ from fusedops.gemm.kernels.half_pairs import (
     decode_integers,
     multiply_pairs,
     powers_of_two,
-    words_as_halves,
 )
 
 INT4 = tl.constexpr(int4.INTEGER_SCALES)
@@ -74,10 +73,10 @@ def decode_tile(
     words = tl.load(code_ptrs + FIRST_WORD + tl.arange(0, TILE_K // 2)[None, :])
     if is_int4(FORMAT):
         # A span's even features, and then its odd ones.
-        pairs = decode_integers(words, 8, SPAN_START // 64 * 4 + TILE % 2 * 8, DTYPE, USE_PTX)
+        tile = decode_integers(words, 8, SPAN_START // 64 * 4 + TILE % 2 * 8, DTYPE, USE_PTX)
     elif FORMAT == FP8:
         rebias = powers_of_two(words, BIAS - 7, DTYPE)
-        pairs = decode_floats(words, rebias, TILE % 2 * 8, 8, 3, DTYPE, USE_PTX)
+        tile = decode_floats(words, rebias, TILE % 2 * 8, 8, 3, DTYPE, USE_PTX)
     elif FORMAT == NVFP4:
         # Two features of each word. A group is two words.
         scales = tl.load(scale_ptrs + tl.arange(0, 8)[None, :]).to(tl.int32)  # [ROWS, 8]
@@ -87,17 +86,17 @@ def decode_tile(
         scales = multiply_pairs(scales, rebias, DTYPE, USE_PTX)
         scales = tl.broadcast_to(scales[:, :, None], (words.shape[0], 8, 2))
         scales = tl.reshape(scales, words.shape)
-        pairs = decode_floats(words, scales, 4 * TILE, 4, 1, DTYPE, USE_PTX)
+        tile = decode_floats(words, scales, 4 * TILE, 4, 1, DTYPE, USE_PTX)
     elif FORMAT == MXFP4:
         halvings = (tl.load(scale_ptrs) >> 8 * TILE) & 255  # [ROWS, 1]
         scales = tl.maximum(2 * BIAS - 1 - halvings, 0) * (BOTH_HALVES << DTYPE.fp_mantissa_width)
-        pairs = decode_floats(words, scales, 4 * TILE, 4, 1, DTYPE, USE_PTX)
+        tile = decode_floats(words, scales, 4 * TILE, 4, 1, DTYPE, USE_PTX)
     else:
         tl.static_assert(is_uint4(FORMAT), "decode_tile lacks this format")
         GROUP: tl.constexpr = TILE * TILE_K // spec.GROUP_SIZE
         zeros = tl.load(scale_ptrs + (GROUP if FORMAT == UINT4 else 2 * GROUP + 1) * spec.N)
-        pairs = decode_integers(words, zeros & ZERO_MASK, 4 * TILE, DTYPE, USE_PTX)
-    return words_as_halves(pairs, DTYPE)
+        tile = decode_integers(words, zeros & ZERO_MASK, 4 * TILE, DTYPE, USE_PTX)
+    return tile
 
 
 @triton.jit

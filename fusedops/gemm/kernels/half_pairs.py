@@ -83,12 +83,13 @@ def decode_integers(
     words: tl.tensor, zeros: tl.tensor, BIT: tl.constexpr, DTYPE: tl.constexpr,
     USE_PTX: tl.constexpr,
 ) -> tl.tensor:
-    """code - zero, for the nibbles at `BIT` of each half."""
+    """code - zero as [ROWS, 2 WORDS], for the nibbles at `BIT` of each half of each word."""
     # The float whose last mantissa bit is worth 1, so that a code there is added to it.
     units = powers_of_two(words, DTYPE.fp_mantissa_width, DTYPE)
     biased = and_or(words >> BIT, 15 * BOTH_HALVES, units, USE_PTX)
     offsets = zeros * BOTH_HALVES + (units | _SIGN_BITS)
-    return fma_pairs(biased, powers_of_two(words, 0, DTYPE), offsets, DTYPE, USE_PTX)
+    pairs = fma_pairs(biased, powers_of_two(words, 0, DTYPE), offsets, DTYPE, USE_PTX)
+    return words_as_halves(pairs, DTYPE)
 
 
 @triton.jit
@@ -101,4 +102,4 @@ def decode_floats(
     MAGNITUDES: tl.constexpr = (((1 << (WIDTH - 1)) - 1) << TO) * BOTH_HALVES
     signs = move_bits(words, BIT + WIDTH - 1, 15) & _SIGN_BITS
     widened = and_or(move_bits(words, BIT, TO), MAGNITUDES, signs, USE_PTX)
-    return multiply_pairs(widened, multipliers, DTYPE, USE_PTX)
+    return words_as_halves(multiply_pairs(widened, multipliers, DTYPE, USE_PTX), DTYPE)
