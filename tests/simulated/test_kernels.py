@@ -48,5 +48,5 @@ def test_they_do_on_the_other_cards(card):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("card", "test"), [("3090", "s4_equals"), ("5090", "nvfp4_equals")])
-def test_the_4_bit_tensor_cores_equal_their_portable_twins(card, test):
+def test_the_4_bit_tensor_cores_equal_their_fallback_kernels(card, test):
     assert_passes_on(card, "tests/gemm/test_native.py", "-k", test)
