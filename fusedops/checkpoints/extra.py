@@ -1,4 +1,4 @@
-"""Importing this names a missing library of the `engine` extra. The readers need none."""
+"""Importing this names a missing library of the `engine` extra. The schemes need none."""
 
 try:
     import huggingface_hub  # noqa: F401

@@ -1,14 +1,14 @@
 """Finds a model's files, in a folder or on the Hub."""
 
 import contextlib
-import json
+import glob
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -18,40 +18,55 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from fusedops.checkpoints.errors import blame, one_line
+from fusedops.checkpoints.errors import one_line
+from fusedops.checkpoints.folder import SINGLE_FILE, check_file_sizes, shard_names
 
 # Never a pickle, and never code.
 _SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = "model*.safetensors"
 
 
 class ModelSource:
-    """A model's folder. Weights are fetched last, so that an unusable model is refused early."""
+    """A model's folder. Weights are fetched last, so that an unusable model is refused early.
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self._revision = os.fspath(model), revision
-        self.folder = Path(self.name).expanduser()
-        self._is_on_hub = not self.folder.is_dir()
-        if self.folder.is_file():
+    `hub` holds options for huggingface_hub, such as its `token`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        subfolder: str = "",
+        **hub: Any,
+    ) -> None:
+        self.name, self._revision, self._hub = os.fspath(model), revision, hub
+        self._root = Path(self.name).expanduser()
+        self._is_on_hub = not self._root.is_dir()
+        if self._root.is_file():
             raise NotADirectoryError(f"model {self.name} is a file, expected the folder it is in")
+        self._subfolder = PurePosixPath(subfolder)
         if self._is_on_hub:
             # As in transformers, every file comes from the commit that config.json came from.
+            config = self._subfolder / "config.json"
             with self._naming_hub_errors():
-                path = huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision)
-            self.folder = Path(path).parent
+                path = hf_hub_download(self.name, str(config), revision=revision, **hub)
+            self._root = Path(path).parents[len(config.parts) - 1]
             self._download(_SETTINGS_FILES)
         elif revision is not None:
             warnings.warn(f"{self.name} is a folder, so revision has no effect", stacklevel=5)
+        self.folder = self._root / subfolder
+        check_file_sizes(self.folder)
 
     def fetch_weights(self) -> Path:
         if self._is_on_hub:
-            self._download([_WEIGHT_FILES])
+            self._download([SINGLE_FILE, *map(glob.escape, shard_names(self.folder))])
         return self.folder
 
     def _download(self, patterns: list[str]) -> None:
-        commit = self.folder.name
+        patterns = [str(self._subfolder / pattern) for pattern in patterns]
         with self._naming_hub_errors():
-            huggingface_hub.snapshot_download(self.name, revision=commit, allow_patterns=patterns)
+            snapshot_download(
+                self.name, revision=self._root.name, allow_patterns=patterns, **self._hub
+            )
 
     @contextlib.contextmanager
     def _naming_hub_errors(self) -> Iterator[None]:
@@ -79,13 +94,3 @@ class ModelSource:
                 f"model {self.name} not found: it is not a folder, and the Hub did not supply "
                 f"{wanted} ({one_line(error.__cause__ or error)})"
             ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}")
-    with blame(f"{path} is not valid JSON"):
-        settings = json.loads(path.read_bytes())
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} holds a {type(settings).__name__}, expected a JSON object")
-    return settings

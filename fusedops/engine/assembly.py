@@ -98,11 +98,12 @@ def build_engine(
         dtype, device, act_bits=act_bits, max_model_len=max_model_len, shard=shard
     )
     loader.quantizes_lm_head = options.quantize_lm_head
+    loader.has_fp8_cache = cache_dtype is not None
     tp_group = None
     if world_size > 1:
         tp_group = loader.tp_group = _connect(options, config.hidden_size, loader.dtype, device)
     decoder = Decoder(config, loader)
-    loader.checkpoint.warn_of_unused()
+    loader.checkpoint.check_all_used()
     if tp_group:
         tp_group.check_same("weights", decoder.norm.weight.tolist())
 

@@ -1,16 +1,20 @@
-"""Quantized layers that other libraries pack, each with the matrix that they say it means."""
+"""Layers in every scheme, packed with plain torch, each with the matrix that it means.
+
+The slow tests in tests/checkpoints hold these layouts to the libraries that define them.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import NamedTuple
 
-import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.engine.tiny import edit_json, save_tiny
+
+_E2M1 = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 class Maker(NamedTuple):
@@ -20,13 +24,7 @@ class Maker(NamedTuple):
     act_bits: int = 16
 
 
-def _linear(weight):
-    linear = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(weight, requires_grad=False)
-    return linear
-
-
-def _grid(weight, size, symmetric):
+def integer_grid(weight, size, symmetric):
     """fp16 scales and zero points [N, G]."""
     groups = weight.unflatten(1, (-1, weight.shape[1] if size == -1 else size))
     scales = (groups.abs().amax(-1) / 7).half().float()
@@ -34,120 +32,108 @@ def _grid(weight, size, symmetric):
     return scales, zeros
 
 
+def _integers(weight, scales, zeros, g_idx=None):
+    """Codes from 0 to 15, and what they mean."""
+    features = weight.shape[1]
+    g_idx = torch.arange(features) // (features // scales.shape[1]) if g_idx is None else g_idx
+    scales, zeros = scales[:, g_idx], zeros[:, g_idx]
+    codes = ((weight / scales).round() + zeros).clamp(0, 15)
+    return codes, (codes - zeros) * scales
+
+
+def _words(codes, order=range(8)):
+    """Eight codes of the last dimension to an int32, with `order[0]` in the lowest nibble."""
+    nibbles = F.pad(codes.long(), (0, -codes.shape[-1] % 8)).unflatten(-1, (-1, 8))[..., [*order]]
+    return (nibbles << 4 * torch.arange(8)).sum(-1).int()
+
+
+def _e2m1(values):
+    """The nearest e2m1 codes, two to a byte, and their values."""
+    codes = (values[..., None] - _E2M1).abs().argmin(-1)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), _E2M1[codes]
+
+
+def _largest(weight, rows, columns):
+    """The largest magnitude in each block."""
+    return F.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
+
+
+def _spread(scales, weight, rows, columns):
+    wide = scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    return wide[: len(weight), : weight.shape[1]]
+
+
+def _e4m3(weight, rows, columns):
+    """The values, their blocks' scales, and what they mean."""
+    scales = _largest(weight, rows, columns) / 448
+    each = _spread(scales, weight, rows, columns)
+    values = (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * each
+
+
+def _nvfp4(weight):
+    """The codes, their scales, the scale that multiplies those, and the codes' values."""
+    global_scale = weight.abs().max() / (6 * 448)
+    scales = (_largest(weight, 1, 16) / 6 / global_scale).clamp(max=448).to(torch.float8_e4m3fn)
+    pairs, values = _e2m1(weight / _spread(scales, weight, 1, 16) / global_scale)
+    return pairs, scales, global_scale, values
+
+
 def pack_gptq(weight, size, symmetric, version=1, act_order=False):
-    """AutoRound has AutoGPTQ's layer, for either convention of zero points."""
-    name = "auto_round_extension.torch.qlinear_torch" + "_zp" * (version == 1)
-    (rows, features), module = weight.shape, pytest.importorskip(name)
-    layer = module.QuantLinear(4, size, features, rows, False, g_idx=True)
+    (scales, zeros), features = integer_grid(weight, size, symmetric), weight.shape[1]
     order = torch.randperm(features) if act_order else torch.arange(features)
-    layer.device = "cpu"
-    layer.pack(_linear(weight), *_grid(weight, size, symmetric), device="cpu")
-    layer.g_idx = layer.g_idx[order]
-    tensors = {key: tensor.clone() for key, tensor in layer.state_dict().items()}
-    meaning = []
-    for start in range(0, rows, 32):  # with a g_idx, its forward takes no more outputs than inputs
-        layer.qweight, layer.scales = (
-            tensors[k][:, start : start + 32] for k in ("qweight", "scales")
-        )
-        layer.qzeros, layer.outfeatures = tensors["qzeros"][:, start // 8 :][:, :4], 32
-        meaning.append(layer.float()(torch.eye(features)).T)
-    return tensors, torch.cat(meaning)
+    g_idx = order // (features if size == -1 else size)
+    codes, meaning = _integers(weight, scales, zeros, g_idx)
+    tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T - int(version == 1))}
+    return tensors | {"scales": scales.T.half(), "g_idx": g_idx.int()}, meaning
 
 
 def pack_awq(weight, size):
-    """AutoRound packs it, and compressed-tensors' converter reads it back."""
-    awq = pytest.importorskip("auto_round.export.export_to_awq.utils")
-    converters = pytest.importorskip("compressed_tensors.entrypoints.convert.converters")
-    scales, zeros = (each.T.contiguous() for each in _grid(weight, size, symmetric=False))
-    layer = awq.WQLinear_GEMM.from_linear(_linear(weight), 4, size, False, scales, zeros, "cpu")
-    tensors = dict(layer.state_dict())
-    converted = converters.AutoAWQConverter(group_size=size).process(
-        {f"x.{key}": tensor for key, tensor in tensors.items()}
-    )
-    scheme = _ct_scheme(_int4(strategy="group", group_size=size, symmetric=False), None)
-    return tensors, _ct_decompress({key[2:]: each for key, each in converted.items()}, scheme)
-
-
-def _ct_scheme(weights, inputs):
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    return quantization.QuantizationScheme(
-        targets=["Linear"], weights=weights, input_activations=inputs
-    )
-
-
-def _ct_compressor(scheme):
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.compressors.format import infer_module_format
-
-    return BaseCompressor.get_value_from_registry(
-        infer_module_format(torch.nn.Linear, scheme).value
-    )
-
-
-def _ct_decompress(tensors, scheme):
-    """In fp32, where the library would round to the scales' dtype, or for FP4 to bf16."""
-    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-    from compressed_tensors.quantization import dequantize
-
-    if (packed := tensors.get("weight_packed")) is None or packed.dtype != torch.uint8:
-        wide = tensors | {"weight_scale": tensors["weight_scale"].float()}
-        return _ct_compressor(scheme).decompress(wide, scheme)["weight"]
-    plain = _ct_compressor(scheme).decompress(tensors, scheme)
-    codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
-    scales, global_scale = plain["weight_scale"].float(), tensors.get("weight_global_scale")
-    exact = dequantize(codes, scales, None, scheme.weights, global_scale=global_scale)
-    assert torch.equal(exact.bfloat16(), plain["weight"])
-    return exact
+    (scales, zeros), order = integer_grid(weight, size, False), (0, 2, 4, 6, 1, 3, 5, 7)
+    codes, meaning = _integers(weight, scales, zeros)
+    tensors = {"qweight": _words(codes.T, order), "qzeros": _words(zeros.T, order)}
+    return tensors | {"scales": scales.T.half()}, meaning
 
 
 def pack_compressed(weight, weights, inputs):
-    scheme = _ct_scheme(weights, inputs)
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    args, state = scheme.weights, {"weight": weight}
-    if args.strategy == "tensor":
-        groups = weight.view(1, -1)
-    elif args.strategy == "block":
-        rows, columns = args.block_structure
-        padded = torch.nn.functional.pad(
-            weight, (0, -weight.shape[1] % columns, 0, -len(weight) % rows)
-        )
-        groups = padded.unfold(0, rows, rows).unfold(1, columns, columns).flatten(2)
+    size, (rows, features) = weights.get("group_size"), weight.shape
+    if weights["type"] == "int":
+        scales, zeros = integer_grid(weight, size or -1, weights["symmetric"])
+        codes, meaning = _integers(weight, scales, zeros)
+        tensors = {"weight_packed": _words(codes), "weight_shape": torch.tensor(weight.shape)}
+        if not weights["symmetric"]:
+            tensors["weight_zero_point"] = _words(zeros.T).T
+    elif weights["num_bits"] == 8:
+        blocks = {"tensor": (rows, features), "channel": (1, features)}
+        block = weights.get("block_structure") or blocks[weights["strategy"]]
+        values, scales, meaning = _e4m3(weight, *block)
+        tensors, scales = {"weight": values}, scales[0] if block == (rows, features) else scales
+    elif size == 16:
+        pairs, scales, global_scale, values = _nvfp4(weight)
+        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / global_scale[None]}
+        meaning = values * (_spread(scales, weight, 1, 16) / tensors["weight_global_scale"])
     else:
-        groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
-    if args.strategy == "tensor_group":
-        state["weight_global_scale"] = generate_gparam(*weight.aminmax())
-    state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
-        *groups.aminmax(dim=-1), args, state.get("weight_global_scale")
-    )
+        exponents = _largest(weight, 1, 32).log2().floor() - 2
+        pairs, values = _e2m1(weight / (each := _spread(2**exponents, weight, 1, 32)))
+        tensors, scales = {"weight_packed": pairs}, (exponents + 127).to(torch.uint8)
+        meaning = values * each
     if inputs and inputs["dynamic"] == "local":
-        state["input_global_scale"] = generate_gparam(-8 - torch.rand(()), torch.tensor(8.0))
+        tensors["input_global_scale"] = 6 * 448 / (8 + torch.rand(1))
     elif inputs and not inputs["dynamic"]:
-        state["input_scale"] = (8 + torch.rand(1)) / 448
-    tensors = _ct_compressor(scheme).compress(state, scheme)
-    return tensors, _ct_decompress(tensors, scheme)
+        tensors["input_scale"] = (8 + torch.rand(1)) / 448
+    return tensors | {"weight_scale": scales}, meaning
 
 
 def pack_modelopt(weight):
-    qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
-    packed, scales, scale_2 = qtensor.NVFP4QTensor.quantize(weight, 16)
-    tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": scale_2}
-    meaning = packed.dequantize(scale=scales, double_scale=scale_2, block_sizes={-1: 16})
+    pairs, scales, global_scale, values = _nvfp4(weight)
+    tensors = {"weight": pairs, "weight_scale": scales, "weight_scale_2": global_scale}
+    meaning = values * (_spread(scales, weight, 1, 16) * global_scale)
     return tensors | {"input_scale": (8 + torch.rand(())) / (6 * 448)}, meaning
 
 
 def pack_fp8_blocks(weight, block):
-    """transformers packs whole blocks, so the weight is padded and then cut."""
-    from compressed_tensors.entrypoints.convert.converters import FP8BlockDequantizer
-    from transformers.integrations.finegrained_fp8 import Fp8Quantize
-
-    rows, features = weight.shape
-    padded = torch.nn.functional.pad(weight, (0, -features % block[1], 0, -rows % block[0]))
-    config = transformers.FineGrainedFP8Config(weight_block_size=block)
-    tensors = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"x.weight": padded})
-    tensors["x.weight"] = tensors["x.weight"][:rows, :features].contiguous()
-    dequantizer = FP8BlockDequantizer(targets=["x"], weight_block_size=block, dtype=torch.float32)
-    return {k[2:]: v for k, v in tensors.items()}, dequantizer.process(dict(tensors))["x.weight"]
+    values, scales, meaning = _e4m3(weight, *block)
+    return {"weight": values, "weight_scale_inv": scales}, meaning
 
 
 def pack_gpt_oss(weight):
@@ -192,6 +178,7 @@ MAKERS = {
         partial(pack_awq, size=64),
         "uint4",
     ),
+    "ct-int4": _compressed("int4", "pack-quantized", _int4(strategy="group", group_size=64)),
     "ct-int4-a8": _compressed(
         "int4",
         "int-quantized",
@@ -224,7 +211,7 @@ MAKERS = {
     "ct-nvfp4-a16": _compressed("nvfp4", "nvfp4-pack-quantized", _NVFP4),
     "ct-mxfp4": _compressed("mxfp4", "mxfp4-pack-quantized", _MXFP4, _MXFP4 | {"dynamic": True}),
     "modelopt": Maker(
-        {"quant_method": "modelopt", "quant_algo": "NVFP4"}, pack_modelopt, "nvfp4", 4
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(pack_modelopt), "nvfp4", 4
     ),
     "fp8": Maker(
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},

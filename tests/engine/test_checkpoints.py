@@ -22,7 +22,6 @@ from tests.engine.tiny import (
 )
 from tests.ranks import run_ranks
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
 CPU = torch.device("cpu")
 EACH_FORMAT = ["gptq", "gptq-act-order", "awq", "ct-fp8-static", "ct-nvfp4", "ct-mxfp4", "fp8"]
 

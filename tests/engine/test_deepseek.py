@@ -1,7 +1,5 @@
 """DeepSeek-V3 and GLM-4-MoE: a latent cache, shared experts, and whole experts for each rank."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -13,7 +11,6 @@ from tests.engine.tiny import (
     all_logprobs,
     assert_logprobs_match,
     assert_same_logits,
-    edit_tensors,
     greedy,
     random_prompts,
     save_tiny,
@@ -74,22 +71,10 @@ def test_an_e4m3_cache_stays_close(tmp_path):
         assert 1e-4 < (logprobs[0] - exact).abs().mean() < 0.15
 
 
-def test_the_draft_layer_is_left_out_with_no_warning(tmp_path):
-    save_tiny(tmp_path, "deepseek_v3")
-    edit_tensors(tmp_path, {"model.layers.2.eh_proj.weight": torch.ones(4, 4)})
-    with warnings.catch_warnings(action="error"):
-        LLM(tmp_path)
-    edit_tensors(tmp_path, {"model.layers.3.eh_proj.weight": torch.ones(4, 4)})
-    with pytest.warns(match=r"unused: model.layers.3.eh_proj.weight$"):
-        LLM(tmp_path)
-
-
 def expert_parallel_logprobs(rank, size, folders, prompts, new_weights):
     results = []
     for folder in folders:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*tensors unused")
-            llm = LLM(folder, tensor_parallel_size=size, enable_expert_parallel=True, **ON_CPU)
+        llm = LLM(folder, tensor_parallel_size=size, enable_expert_parallel=True, **ON_CPU)
         moe = engine_of(llm).model.layers[1].mlp
         assert moe.down_proj.weight.shape[::2] == (
             moe.spec.num_experts // size,

@@ -84,7 +84,7 @@ FAULTS = {
     ),
     "integers": (
         lambda f: edit_tensors(f, {K_PROJ: torch.zeros(32, 64, dtype=torch.int8)}),
-        f"{K_PROJ} has dtype I8",
+        f"{K_PROJ} has dtype torch.int8",
     ),
     "tokenizer": (lambda f: (f / "tokenizer.json").write_text("{"), "the tokenizer in"),
 }

@@ -18,8 +18,6 @@ from tests.engine.tiny import (
 )
 from tests.support import counted
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
-
 ROPES = {
     "linear": {"factor": 4.0},
     "llama3": {

@@ -117,7 +117,6 @@ def test_the_tests_cover_every_family():
     assert set(FAMILIES) == set(SUPPORTED)
 
 
-@pytest.mark.filterwarnings("error:.*tensors unused")
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_configs_give_transformers_logits(tmp_path, family, seeds):
@@ -155,12 +154,6 @@ def test_longrope_runs_up_to_its_original_length(tmp_path):
 def folder(tmp_path):
     save_tiny(tmp_path)
     return tmp_path
-
-
-def test_unused_tensors_are_named(folder):
-    edit_json(folder / "config.json", num_hidden_layers=1)
-    with pytest.warns(UserWarning, match=r"unused: model\.layers\.1\.input_layernorm\.weight, "):
-        LLM(folder)
 
 
 def test_a_revision_of_a_folder_is_reported(folder):

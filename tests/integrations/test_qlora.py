@@ -196,3 +196,49 @@ def test_the_kernels_give_the_references_gradients(tmp_path, kernels, family, re
         expected = gradients(with_lora(from_quantized(folder)), TOKENS[:1])
     actual = gradients(with_lora(from_quantized(folder, device_map=DEVICE)), TOKENS[:1].to(DEVICE))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_device=False)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize(("made_for", "trained"), [(4, 16), (16, 8)])
+def test_an_adapter_reloads_with_the_activations_it_had(tmp_path, family, made_for, trained):
+    folder, saved = our_folder(tmp_path, family, act_bits=made_for), tmp_path / "adapter"
+    model = with_lora(from_quantized(folder, act_bits=trained))
+    model.base_model.model.model.layers[0].self_attn.o_proj.base_layer.act_bits = 4
+    model.save_pretrained(saved)
+    for loaded in (
+        peft.AutoPeftModelForCausalLM.from_pretrained(saved),
+        transformers.AutoModelForCausalLM.from_pretrained(saved),
+        peft.PeftModel.from_pretrained(from_quantized(folder), saved),
+    ):
+        assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    chosen = peft.PeftModel.from_pretrained(from_quantized(folder, act_bits=made_for), saved)
+    assert chosen.base_model.model.model.layers[0].self_attn.q_proj.base_layer.act_bits == made_for
+
+    other = load(folder)
+    other.add_adapter(peft.LoraConfig(target_modules=ATTENTION))
+    other.save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="were trained with different activation bits"):
+        loaded.load_adapter(tmp_path / "other", "other")
+
+
+@pytest.mark.slow
+def test_another_library_may_not_run_an_adapter_with_other_activations(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    folder = our_folder(tmp_path, recipe="nvfp4", act_bits=4)
+    with_lora(from_quantized(folder, act_bits=16)).save_pretrained(tmp_path / "adapter")
+    options = transformers.CompressedTensorsConfig(run_compressed=False)
+    with pytest.warns(UserWarning, match="already has a `quantization_config`"):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=options
+        )
+    with pytest.raises(ValueError, match="trained with 16-bit activations, and this model has 4"):
+        peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+def test_merging_into_packed_weights_names_the_way(tmp_path, merge):
+    model = with_lora(load(our_folder(tmp_path)))
+    expected = model(TOKENS).logits
+    with pytest.raises(AttributeError, match=r"dequantize\(\)"):
+        getattr(model, merge)()
+    assert torch.equal(model(TOKENS).logits, expected)

@@ -133,6 +133,7 @@ def test_a_quantized_router_and_head(tmp_path, name):
     torch.testing.assert_close(logits, plain(tokens).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "act_bits"), [("llama", 4), ("phi3", 16), ("gemma3_text", 16)])
 def test_compressed_tensors_reads_our_nvfp4_folder(tmp_path, family, act_bits):
     pytest.importorskip("compressed_tensors")
@@ -150,6 +151,12 @@ def test_compressed_tensors_reads_our_nvfp4_folder(tmp_path, family, act_bits):
     if family == "llama":  # vLLM fuses these, and keeps one global scale
         block = theirs.model.layers[0].self_attn
         assert block.q_proj.weight_global_scale == block.v_proj.weight_global_scale
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "mixtral"])
+def test_our_nvfp4_folder_gives_the_engines_logits(tmp_path, family):
+    folder = our_folder(tmp_path, family, "nvfp4")
+    assert_the_engines_logits(folder, from_quantized(folder))
 
 
 def test_loading_options(tmp_path):
@@ -179,14 +186,17 @@ def test_a_quantized_layer_that_the_model_omits_is_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
-        ({"self_attn.o_proj.weight_scale_inv": None}, "o_proj.weight has dtype F8_E4M3"),
+        (
+            {"self_attn.o_proj.weight_scale_inv": None},
+            "o_proj.weight has dtype torch.float8_e4m3fn",
+        ),
         (
             {
                 f"block_sparse_moe.experts.{expert}.w{number}.weight_scale_inv": None
                 for expert in range(2)
                 for number in (1, 2, 3)
             },
-            "experts.0.w1.weight has dtype F8_E4M3",
+            "experts.0.w1.weight has dtype torch.float8_e4m3fn",
         ),
         ({"input_layernorm.weight": torch.ones(1)}, r"input_layernorm.weight has shape \[1\]"),
     ],
@@ -207,7 +217,7 @@ def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not serializable"):
         load(folder).save_pretrained(tmp_path / "copy")
     edit_tensors(folder, {"model.embed_tokens.codes": torch.zeros(2, dtype=torch.uint8)})
-    with pytest.raises(ValueError, match=r"tensor model\.embed_tokens\.codes is quantized"):
+    with pytest.raises(ValueError, match=r"these tensors: model\.embed_tokens\.codes"):
         load(folder)
     edit_tensors(folder, {"model.layers.0.mlp.down_proj.codes": torch.zeros(2, dtype=torch.uint8)})
     with pytest.raises(

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.errors import require
 from fusedops.checkpoints.schemes.awq import AwqReader
 from fusedops.checkpoints.schemes.base import SchemeReader
 from fusedops.checkpoints.schemes.compressed_tensors import CompressedTensorsReader
 from fusedops.checkpoints.schemes.fp8_blocks import Fp8BlockReader
 from fusedops.checkpoints.schemes.gptq import GptqReader
-from fusedops.checkpoints.schemes.layer import StoredLayer, TensorsInMemory
+from fusedops.checkpoints.schemes.layer import StoredLayer
 from fusedops.checkpoints.schemes.modelopt import ModelOptReader
 from fusedops.checkpoints.schemes.mxfp4 import Mxfp4Reader
 from fusedops.checkpoints.schemes.native import NativeReader
@@ -43,6 +44,8 @@ def reader_for(quantization_config: object) -> SchemeReader | None:
     if method in (None, "modelopt_fp4") and is_modelopt:  # its older releases name no method
         method = "modelopt"
     require("quantization method", method, READERS)
+    if quantization_config.get("kv_cache_scheme") and not quantization_config.get("config_groups"):
+        return None  # compressed-tensors calibrated the KV cache alone
     return READERS[method](quantization_config)
 
 
@@ -52,7 +55,8 @@ def load_quantized_weight(
     """Read one layer of a quantized checkpoint. The weight stays packed, and keeps its values.
 
     It reads GPTQ, AWQ, compressed-tensors, ModelOpt's NVFP4, FP8 in blocks, GPT-OSS's MXFP4 and
-    our own folders. Any other scheme, and a faulty tensor, raises a ValueError that names it.
+    our own folders. Any other scheme, and a tensor that is faulty or that the scheme has no
+    use for, raises a ValueError that names it. A bias is passed over.
 
     Args:
         tensors: the layer's tensors, by the last part of their names, such as ``"qweight"`` or
@@ -69,4 +73,10 @@ def load_quantized_weight(
     prefixes = [name.removesuffix("blocks") for name in tensors if name.endswith("_blocks")]
     if len(prefixes) > 1:
         raise ValueError(f"tensors has {'blocks and '.join(prefixes)}blocks, expected one weight")
-    return reader.read_alone(StoredLayer(TensorsInMemory(tensors), "".join(prefixes)))
+    checkpoint = Checkpoint(tensors)
+    weight = reader.read_alone(StoredLayer(checkpoint, "".join(prefixes)))
+    # A bias is the caller's to add, and so are a block's other projections.
+    own = {name for name in tensors if name.startswith("".join(prefixes))}
+    checkpoint.unused &= {name for name in own if not name.endswith("bias")}
+    checkpoint.check_all_used()
+    return weight

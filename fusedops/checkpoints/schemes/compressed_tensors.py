@@ -73,8 +73,13 @@ class CompressedTensorsReader(SchemeReader):
 
     def __init__(self, quantization_config: Mapping[str, Any]) -> None:
         config = quantization_config
-        for extra in ("kv_cache_scheme", "transform_config"):
-            self._require(extra, config.get(extra) or None, [None])
+        self._require("transform_config", config.get("transform_config") or None, [None])
+        if cache := self._require_object("kv_cache_scheme", config.get("kv_cache_scheme")):
+            if (cache.get("type"), cache.get("num_bits")) != ("float", 8):
+                raise ValueError(
+                    f"{self.quant_method} kv_cache_scheme {cache!r} is not supported; use FP8"
+                )
+            self.has_cache_scales = not cache.get("dynamic")
         sparsity = self._require_object("sparsity_config", config.get("sparsity_config"))
         self._require("sparsity", sparsity.get("format"), (None, "dense"))
         groups = self._require_object("config_groups", config.get("config_groups")) or {"": {}}
@@ -101,7 +106,12 @@ class CompressedTensorsReader(SchemeReader):
         return rows, columns * 2 * layer.unchecked("weight_packed").itemsize
 
     def decode(self, layer: StoredLayer, n: Sequence[Span], k: Span) -> QuantizedWeight:
-        scheme = self._scheme_of(layer, total_size(n), k.size)
+        shape = [total_size(n), k.size]
+        if "weight_shape" in layer:
+            stored = layer.read("weight_shape", [2], torch.int64, torch.int32).tolist()
+            if stored != shape:
+                layer.fail("weight_shape", f"is {stored}, expected {shape}")
+        scheme = self._scheme_of(layer, *shape)
         return _DECODERS[scheme.weight_format](layer, scheme, n, k)
 
     def _parse(self, group: Mapping[str, Any], default_layout: object) -> _Scheme:

@@ -73,7 +73,8 @@ def read_fp8(
     else:
         # A rank's rows, or a projection's, may start inside a block.
         k = whole_groups(k, block[1])
-        scales = take_rows(scales.repeat_interleave(block[0], 0)[:rows, k.as_slice(block[1])], n)
+        blocks = torch.arange(rows, device=scales.device) // block[0]
+        scales = take_rows(scales[blocks, k.as_slice(block[1])], n)
         block = (1, block[1])
     values = take_rows(values[:, k.as_slice()], n)
     return fp8_weight(values, scales, block=block, input_scale=input_scale, act_bits=act_bits)

@@ -82,6 +82,6 @@ def integer_weight(
         )
     else:
         small = min(size, _INT4_GROUP_SIZES[-1])
-        repeated = scales.repeat_interleave(size // small, 1)[:, : ceil_div(k.length, small)]
+        repeated = scales[:, torch.arange(0, k.length, small, device=scales.device) // size]
         parts = Parts(signed, repeated, scales.new_ones(len(scales)), None, small, 1)
     return with_act_bits(pack_int4(parts), act_bits)

@@ -1,64 +1,33 @@
-"""One quantized layer's stored tensors, read with checks that name the file and the tensor."""
+"""One quantized layer's stored tensors, by the last parts of their names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.sharding import Span, take_spans, whole
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
-
-class TensorSource(Protocol):
-    """Named tensors, such as a `Checkpoint`."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def read_unchecked(self, name: str) -> Tensor: ...
-
-    def path_of(self, name: str) -> Path | None: ...
-
-
-@dataclass
-class TensorsInMemory:
-    """A `TensorSource` with no file behind it."""
-
-    tensors: Mapping[str, Tensor]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors
-
-    def read_unchecked(self, name: str) -> Tensor:
-        if not isinstance(tensor := self.tensors[name], Tensor):
-            raise TypeError(f"tensors[{name!r}] is a {type(tensor).__name__}, expected a tensor")
-        return tensor.detach()
-
-    def path_of(self, name: str) -> None:
-        return None
 
 
 @dataclass
 class StoredLayer:
     """The tensors whose names are `prefix` and then a key, such as "qweight"."""
 
-    source: TensorSource
+    checkpoint: Checkpoint
     prefix: str
 
     def __contains__(self, key: str) -> bool:
-        return self.prefix + key in self.source
+        return self.prefix + key in self.checkpoint
 
     def fail(self, key: str, fault: str) -> NoReturn:
-        path = self.source.path_of(self.prefix + key)
-        raise ValueError(f"{f'{path}: ' if path else ''}tensor {self.prefix}{key} {fault}")
+        self.checkpoint.fail(self.prefix + key, fault)
 
     def unchecked(self, key: str) -> Tensor:
-        if key not in self:
-            self.fail(key, "is missing from the checkpoint")
-        return self.source.read_unchecked(self.prefix + key)
+        return self.checkpoint.read_unchecked(self.prefix + key)
 
     def matrix_shape(self, key: str) -> tuple[int, int]:
         shape = self.unchecked(key).shape
@@ -68,12 +37,7 @@ class StoredLayer:
 
     def read(self, key: str, shape: Sequence[int], *dtypes: torch.dtype) -> Tensor:
         """Return a tensor that must have this shape and one of these dtypes."""
-        tensor = self.unchecked(key)
-        if tensor.dtype not in dtypes:
-            self.fail(key, f"has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
-        if list(tensor.shape) != list(shape):
-            self.fail(key, f"has shape {list(tensor.shape)}, expected {list(shape)}")
-        return tensor
+        return self.checkpoint.read(self.prefix + key, *shape, dtypes=dtypes)
 
     def scales(self, key: str, shape: Sequence[int], *dtypes: torch.dtype) -> Tensor:
         """As `read`, for finite floats."""

@@ -14,10 +14,7 @@ _ACT_BITS = {"NVFP4": 4, "W4A16_NVFP4": 16}
 
 
 class ModelOptReader(SchemeReader):
-    """`weight` [N, K / 2], `weight_scale` [N, K / 16], `weight_scale_2` and `input_scale`.
-
-    The scales for a quantized KV cache go unused, since `kv_cache_dtype` decides what ours is.
-    """
+    """`weight` [N, K / 2], `weight_scale` [N, K / 16], `weight_scale_2` and `input_scale`."""
 
     quant_method = "modelopt"
     marker_keys = ("weight_scale", "weight_scale_2")

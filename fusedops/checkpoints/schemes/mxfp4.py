@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.schemes.base import SchemeReader
 from fusedops.checkpoints.schemes.floats import MXFP4_GROUP, read_mxfp4
-from fusedops.checkpoints.schemes.layer import StoredLayer, TensorSource
+from fusedops.checkpoints.schemes.layer import StoredLayer
 from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.runtime.sizes import ceil_div
@@ -24,8 +25,8 @@ class Mxfp4Reader(SchemeReader):
     def __init__(self, quantization_config: Mapping[str, Any]) -> None:
         """The scheme has no settings."""
 
-    def layer(self, source: TensorSource, module: str) -> StoredLayer:
-        return StoredLayer(source, f"{module}_")
+    def layer(self, checkpoint: Checkpoint, module: str) -> StoredLayer:
+        return StoredLayer(checkpoint, f"{module}_")
 
     def shape_of(self, layer: StoredLayer) -> tuple[int, ...]:
         shape = layer.unchecked("blocks").shape

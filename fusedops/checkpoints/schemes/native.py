@@ -3,11 +3,12 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.errors import require
 from fusedops.checkpoints.schemes.base import SchemeReader
 from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
@@ -21,9 +22,6 @@ from fusedops.gemm.ops import (
     with_act_bits,
 )
 from fusedops.runtime.sizes import ceil_div
-
-if TYPE_CHECKING:
-    from fusedops.checkpoints.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 # transformers skips a quantization method that it doesn't know, and would give every layer random
@@ -57,7 +55,7 @@ class NativeReader(SchemeReader):
         shape = (num_experts, total_size(n), k.size)
         return with_act_bits(_read(layer, shape, n, k), self.act_bits)
 
-    def k_groups(self, checkpoint: "Checkpoint", sizes: Collection[int]) -> set[tuple[int, int]]:
+    def k_groups(self, checkpoint: Checkpoint, sizes: Collection[int]) -> set[tuple[int, int]]:
         names = (n for n in checkpoint if n.endswith(("o_proj.layout", "down_proj.layout")))
         layouts = (_layout(StoredLayer(checkpoint, name.removesuffix("layout"))) for name in names)
         # Two codes share a byte.
@@ -98,8 +96,7 @@ def _naming_the_file(layer: StoredLayer, key: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        path = layer.source.path_of(layer.prefix + key)
-        raise ValueError(f"{path}: {error}" if path else error) from None
+        raise layer.checkpoint.error(layer.prefix + key, str(error)) from None
 
 
 def _layout(layer: StoredLayer) -> tuple[int, int, int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from fusedops.checkpoints.errors import blame, require
-from fusedops.checkpoints.source import read_json
+from fusedops.checkpoints.settings import read_settings, refuse_adapter
 from fusedops.engine.loading.families import FAMILIES
 from fusedops.engine.model.config import ModelConfig
 
@@ -21,12 +21,8 @@ _UNSUPPORTED: dict[str, list[object]] = {
 def read_hf_config(folder: Path) -> PreTrainedConfig:
     """Parse config.json with transformers, which knows each field's default and old spellings."""
     path = folder / "config.json"
-    if (adapter := folder / "adapter_config.json").exists():
-        raise ValueError(
-            f"{adapter}: a PEFT or LoRA adapter is not supported; "
-            "merge it with PEFT's merge_and_unload, and save that model to a folder of its own"
-        )
-    settings = read_json(path)
+    refuse_adapter(folder)
+    settings = read_settings(folder)
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         settings["model_type"] = "ministral"  # as AutoConfig does
     with blame(str(path)):

@@ -206,7 +206,7 @@ def _with_deepseek_experts(
     )
     layers = range(hf.num_hidden_layers)
     mlps = [_mlp(hf) if index < hf.first_k_dense_replace else moe for index in layers]
-    return replace(_model(hf, attention, mlps), num_draft_layers=hf.num_mtp_layers or 0)
+    return _model(hf, attention, mlps)
 
 
 def _attention(hf: PreTrainedConfig, rope: RopeSpec | None = None) -> AttentionSpec:

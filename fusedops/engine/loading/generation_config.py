@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedops.checkpoints.errors import blame
-from fusedops.checkpoints.source import read_json
+from fusedops.checkpoints.folder import read_json
 from fusedops.engine.params import SamplingParams
 
 # From transformers' name to that of `SamplingParams`.

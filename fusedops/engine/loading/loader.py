@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.cache_scales import read_cache_scales
 from fusedops.checkpoints.checkpoint import Checkpoint
-from fusedops.checkpoints.schemes.base import SchemeReader
+from fusedops.checkpoints.schemes.base import MIN_HEAD_ACT_BITS, SchemeReader
 from fusedops.checkpoints.sharding import Modules, Shard, Span, take_spans, total_size, whole
 from fusedops.engine.model.linear import (
     DenseLinear,
@@ -20,9 +21,7 @@ from fusedops.engine.model.linear import (
 )
 from fusedops.engine.model.rope import RopeSpec, RopeTable
 from fusedops.engine.parallel.group import TpGroup
-from fusedops.gemm.ops import QuantizedWeight, quantize_weight, supported_act_bits
-
-_LM_HEAD_ACT_BITS = 8  # no later layer averages its error out
+from fusedops.gemm.ops import QuantizedWeight, quantize_weight
 
 
 @dataclass
@@ -40,6 +39,7 @@ class CheckpointLoader:
     tp_group: TpGroup | None = None
     repacks: bool = True  # the quantizer needs float weights as plain tensors
     quantizes_lm_head: bool = False
+    has_fp8_cache: bool = False
     weight_format: str = "int4"  # what float weights are quantized to
     _rope_tables: dict[RopeSpec, RopeTable] = field(default_factory=dict)
 
@@ -56,16 +56,14 @@ class CheckpointLoader:
     def float_weight(
         self, module: str, n: Span, k: Span, dtype: torch.dtype | None = None
     ) -> Tensor:
-        modules = {module: [n]}
-        if not self._quantized_modules(modules):
+        if not (reader := self._reader_of(module)):
             return self.tensor(f"{module}.weight", n, k, dtype=dtype)
-        weight = self._read_quantized(modules, k)
-        assert weight is not None
+        weight = reader.read_one(self.checkpoint, module, [n], k)
         return self._concatenate([weight.dequantize()], dtype=dtype)
 
     def vocabulary_table(self, name: str, vocab_size: int, hidden_size: int) -> Tensor:
         module = name.removesuffix(".weight")
-        if self.reader and self.reader.is_quantized(self.checkpoint, module):
+        if self._reader_of(module):
             raise ValueError(f"{self.checkpoint.folder}: a quantized {module} is not supported")
         span = self.shard.vocabulary(vocab_size)
         rows = self.checkpoint.read(name, vocab_size, hidden_size)[span.as_slice()]
@@ -73,20 +71,20 @@ class CheckpointLoader:
 
     def lm_head(self, source: str | Tensor, vocab_size: int, hidden_size: int) -> Linear:
         if isinstance(source, str):
-            modules = {source.removesuffix(".weight"): [self.shard.vocabulary(vocab_size)]}
-            if self._quantized_modules(modules):
-                return self._stored_lm_head(modules, vocab_size, hidden_size)
+            if reader := self._reader_of(source):
+                return self._stored_lm_head(reader, source, vocab_size, hidden_size)
             source = self.vocabulary_table(source, vocab_size, hidden_size)
         if not self.quantizes_lm_head:
             return fastest_dense_linear(source)
-        act_bits = max(self.act_bits or 0, _LM_HEAD_ACT_BITS)
+        act_bits = max(self.act_bits or 0, MIN_HEAD_ACT_BITS)
         return QuantizedLinear(_quantize("lm_head", source), None, act_bits)
 
     def linear(self, prefix: str, layouts: Sequence[Modules], k: Span, has_bias: bool) -> Linear:
         named = [{f"{prefix}.{name}": n for name, n in layout.items()} for layout in layouts]
         modules = next((each for each in named if self.has(next(iter(each)))), named[0])
-        if quantized := self._quantized_modules(modules):
-            weight = self._read_quantized(modules, k) if quantized == list(modules) else None
+        if any(readers := list(map(self._reader_of, modules))):
+            reader = readers[0] if all(readers) else None
+            weight = reader.read(self.checkpoint, modules, k) if reader else None
             if weight is None:
                 own_layouts = ({name.removeprefix(f"{prefix}."): n} for name, n in modules.items())
                 return SplitLinear([self.linear(prefix, [m], k, has_bias) for m in own_layouts])
@@ -110,8 +108,8 @@ class CheckpointLoader:
             bias_name = f"{name}.bias" if f"{name}.bias" in self.checkpoint else f"{name}_bias"
             stored = self.checkpoint.read(bias_name, num_experts, total_size(n))[own]
             bias = self._concatenate(take_spans(stored, n, 1), dim=1) if k.start == 0 else None
-        if self.reader and self.reader.is_quantized(self.checkpoint, name):
-            weight = self.reader.read_stacked(self.checkpoint, name, num_experts, n, k)
+        if reader := self._reader_of(name):
+            weight = reader.read_stacked(self.checkpoint, name, num_experts, n, k)
             weight = weight.shard(0, experts.start // experts.length, num_experts // experts.length)
             return self._quantized_linear(weight, bias)
         if is_transposed:
@@ -122,16 +120,20 @@ class CheckpointLoader:
         return self._float_linear(name, self._concatenate(parts, dim=1), bias)
 
     def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
-        if not (quantized := self._quantized_modules(modules)):
-            floats = self._read_floats(modules, k).unflatten(0, (num_experts, -1))
-            return self._float_linear(f"{next(iter(modules))} or another expert", floats, None)
-        is_whole = len(quantized) == len(modules)
-        if not is_whole or (weight := self._read_quantized(modules, k, num_experts)) is None:
-            raise ValueError(
-                f"{self.checkpoint.folder}: {quantized[0]} and the layer's other experts are "
-                "quantized differently, which is not supported"
-            )
-        return self._quantized_linear(weight, None)
+        reader = self.reader
+        weight = reader.read_experts(self.checkpoint, modules, k, num_experts) if reader else None
+        if weight is not None:
+            return self._quantized_linear(weight, None)
+        floats = self._read_floats(modules, k).unflatten(0, (num_experts, -1))
+        return self._float_linear(f"{next(iter(modules))} or another expert", floats, None)
+
+    def cache_scales(self, attention: str, heads: Span) -> tuple[Tensor, Tensor] | None:
+        if not self.has_fp8_cache:
+            return None
+        is_required = self.reader is not None and self.reader.has_cache_scales
+        if (scales := read_cache_scales(self.checkpoint, attention, heads, is_required)) is None:
+            return None
+        return scales[0].to(self.device), scales[1].to(self.device)
 
     def rope_table(self, spec: RopeSpec) -> RopeTable:
         if spec not in self._rope_tables:
@@ -143,28 +145,22 @@ class CheckpointLoader:
         """What a quantized checkpoint left in floats stays so."""
         return self.act_bits is not None and self.reader is None
 
-    def _quantized_modules(self, modules: Modules) -> list[str]:
-        reader = self.reader
-        return [name for name in modules if reader and reader.is_quantized(self.checkpoint, name)]
+    def _reader_of(self, module: str) -> SchemeReader | None:
+        """Return the reader if this module is quantized."""
+        is_quantized = self.reader and self.reader.is_quantized(self.checkpoint, module)
+        return self.reader if is_quantized else None
 
-    def _read_quantized(
-        self, modules: Modules, k: Span, num_experts: int | None = None
-    ) -> QuantizedWeight | None:
-        assert self.reader is not None
-        return self.reader.read(self.checkpoint, modules, k, num_experts)
-
-    def _stored_lm_head(self, modules: Modules, vocab_size: int, hidden_size: int) -> Linear:
+    def _stored_lm_head(
+        self, reader: SchemeReader, name: str, vocab_size: int, hidden_size: int
+    ) -> Linear:
         if vocab_size % self.shard.world_size:
             raise ValueError(
                 f"tensor_parallel_size is {self.shard.world_size}, which doesn't divide the "
                 f"{vocab_size} rows of a quantized lm_head"
             )
-        weight = self._read_quantized(modules, whole(hidden_size))
-        assert weight is not None
-        assert self.reader is not None
-        wanted = self.act_bits or self.reader.choose_act_bits(weight, self.device, None)
-        least = max(wanted, _LM_HEAD_ACT_BITS)
-        act_bits = min(bits for bits in supported_act_bits(weight) if bits >= least)
+        rows = self.shard.vocabulary(vocab_size)
+        weight = reader.read_one(self.checkpoint, name, [rows], whole(hidden_size))
+        act_bits = reader.choose_head_act_bits(weight, self.device, self.act_bits)
         return QuantizedLinear(weight.to(self.device), None, act_bits)
 
     def _quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> QuantizedLinear:

@@ -7,8 +7,9 @@ import torch
 import fusedops.checkpoints.extra  # noqa: F401
 from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.folder import open_checkpoint
 from fusedops.checkpoints.schemes import reader_for
-from fusedops.checkpoints.settings import find_quantization_config
+from fusedops.checkpoints.settings import find_quantization_config, skip_draft_layers
 from fusedops.checkpoints.sharding import Shard
 from fusedops.checkpoints.source import ModelSource
 from fusedops.engine.loading.config import model_config, read_hf_config
@@ -17,6 +18,8 @@ from fusedops.engine.loading.generation_config import GenerationConfig
 from fusedops.engine.loading.loader import CheckpointLoader
 from fusedops.engine.loading.tokenizer import load_tokenizer
 from fusedops.engine.placement import auto_dtype
+
+_MAX_ROPE_VALUES = 2**28  # 1 GiB of cosines and sines
 
 
 class OpenedModel:
@@ -28,7 +31,7 @@ class OpenedModel:
         self.is_dummy = is_dummy
         self.source = ModelSource(model, revision)
         folder = self.source.folder
-        hf = read_hf_config(folder)
+        self._hf = hf = read_hf_config(folder)
         with blame(str(folder / "config.json")):
             self.model_type, self.config = hf.model_type, model_config(hf)
         path, scheme = find_quantization_config(folder, hf)
@@ -47,7 +50,15 @@ class OpenedModel:
         if requested is not None and requested > longest:
             reason = ": longrope's long_factor is not supported" if self._is_length_capped else ""
             raise ValueError(f"max_model_len is {requested}, expected 1 to {longest}{reason}")
-        return requested or longest
+        length = requested or longest
+        ropes = (layer.attention.rope for layer in self.config.layers)
+        widest = max((2 * len(rope.inv_freq) for rope in ropes if rope), default=1)
+        if length * widest > _MAX_ROPE_VALUES:
+            raise ValueError(
+                f"max_model_len is {length}, past the limit of {_MAX_ROPE_VALUES // widest} for "
+                "this model's RoPE table: set it below max_position_embeddings"
+            )
+        return length
 
     def loader(
         self,
@@ -71,7 +82,8 @@ class OpenedModel:
                 weight_format, act_bits = reader.weight_format, act_bits or reader.act_bits
             reader = None
         else:
-            checkpoint = Checkpoint(self.source.fetch_weights())
+            checkpoint = open_checkpoint(self.source.fetch_weights())
+            skip_draft_layers(checkpoint, self._hf)
         if shard.world_size > 1:
             sizes = {block.row_parallel_k for block in config.blocks}
             k_groups = reader.k_groups(checkpoint, sizes) if reader else set()

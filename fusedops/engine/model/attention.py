@@ -89,6 +89,8 @@ class AttentionSpec:
             is_per_head, head = self.qk_norm == "per_head", whole(self.head_dim)
             block.q_norm = norm.load(loader, f"{prefix}.q_norm", head if is_per_head else q)
             block.k_norm = norm.load(loader, f"{prefix}.k_norm", head if is_per_head else kv)
+        if scales := loader.cache_scales(prefix, shard.part(self.num_kv_heads)):
+            block.k_scale, block.v_scale = scales
         if self.sinks:
             heads = shard.part(self.num_heads)
             block.sinks = loader.tensor(f"{prefix}.sinks", heads, dtype=torch.float32)
@@ -109,6 +111,8 @@ class Attention:
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
     sinks: Tensor | None = None
+    k_scale: Tensor | None = None  # [Hkv], for an fp8 cache
+    v_scale: Tensor | None = None
 
     @property
     def input_linear(self) -> Linear:
@@ -169,7 +173,7 @@ class Attention:
         attended = paged_attention(
             q, k_cache, v_cache, batch.page_tables[cache.group], batch.cu_seqlens_q,
             batch.seqlens_k, causal=True, plan=batch.plans.get(key), scale=self.spec.scale,
-            window=key.window, sinks=self.sinks,
+            window=key.window, sinks=self.sinks, k_scale=self.k_scale, v_scale=self.v_scale,
         )  # fmt: skip
         return self.o_proj(attended.flatten(1), out)
 
@@ -187,14 +191,14 @@ class Attention:
                 q, k, v, k_cache, v_cache, slots, batch.positions, table.cos, table.sin,
                 q_weight=q_norm.weight if q_norm else None,
                 k_weight=k_norm.weight if k_norm else None,
-                eps=q_norm.spec.eps if q_norm else 0.0,
+                eps=q_norm.spec.eps if q_norm else 0.0, k_scale=self.k_scale, v_scale=self.v_scale,
             )  # fmt: skip
         # The fused kernel rotates whole heads, so partial RoPE and NoPE take separate ops.
         if q_norm and k_norm:
             q, k = q_norm(q), k_norm(k)
         if table:
             q, k = rope(q, k, batch.positions, table.cos, table.sin)
-        append_kv(k, v, k_cache, v_cache, slots)
+        append_kv(k, v, k_cache, v_cache, slots, k_scale=self.k_scale, v_scale=self.v_scale)
         return q
 
     def _norm_across_heads(self, heads: Tensor, norm: RmsNorm) -> Tensor:

@@ -50,7 +50,6 @@ class ModelConfig:
     residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    num_draft_layers: int = 0  # stored after the others, for multi-token prediction, and not run
 
     @property
     def blocks(self) -> list[AttentionSpec | LatentAttentionSpec | MlpSpec | MoeSpec]:

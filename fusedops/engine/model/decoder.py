@@ -68,8 +68,6 @@ class Decoder:
         self._head_is_from_table = source is table
         self.norm = config.norm.load(loader, _FINAL_NORM, whole(config.hidden_size))
         self.layers = [DecoderLayer.load(config, loader, i) for i in range(len(config.layers))]
-        for index in range(config.num_draft_layers):
-            loader.skip(f"model.layers.{len(config.layers) + index}")
         self._has_run = False
 
     @property

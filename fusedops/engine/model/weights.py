@@ -55,5 +55,8 @@ class WeightLoader(Protocol):
     def separate_experts(self, modules: Modules, num_experts: int, k: Span) -> ExpertLinear:
         """Load a projection of all experts from a module for each, given in the experts' order."""
 
+    def cache_scales(self, attention: str, heads: Span) -> tuple[Tensor, Tensor] | None:
+        """Load these KV heads' scales for K and V, if the cache is fp8 and they were calibrated."""
+
     def rope_table(self, spec: RopeSpec) -> RopeTable:
         """Return the cos and sin tables, which layers with equal specs share."""

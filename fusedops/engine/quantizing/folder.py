@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fusedops.checkpoints.folder import read_json, without_boms
 from fusedops.checkpoints.schemes.native import FORMAT_VERSION, TRIPWIRE, NativeReader
-from fusedops.checkpoints.source import read_json
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.runtime.files import write_json
@@ -27,11 +27,12 @@ _KEPT_FILES = (
 
 def write_settings(source: Path, folder: Path, scheme: dict[str, Any]) -> None:
     """Copy the source's tokenizer, templates and licence, and write the new config.json."""
-    for pattern in _KEPT_FILES:
-        for path in filter(Path.is_file, source.glob(pattern)):
-            copy = folder / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+    with without_boms(source) as plain:
+        for pattern in _KEPT_FILES:
+            for path in filter(Path.is_file, plain.glob(pattern)):
+                copy = folder / path.relative_to(plain)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
     write_json(
         folder / "config.json", read_json(source / "config.json") | {"quantization_config": scheme}
     )

@@ -5,10 +5,13 @@ from itertools import chain
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from fusedops.engine.corpus import check_token_ids
 from fusedops.engine.llm import LLM
+from fusedops.engine.loading.loader import CheckpointLoader
 from fusedops.engine.loading.opened import OpenedModel
+from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.decoder import outer_tensor_names
 from fusedops.engine.model.latent_attention import LatentAttentionSpec
 from fusedops.engine.model.layer import DecoderLayer
@@ -78,12 +81,26 @@ def quantize_model(
         dtype = torch.float32 if device.type == "cpu" else None
         loader = opened.loader(dtype, device, max_model_len=size)
         loader.repacks = False
-        outer = {
-            name: loader.checkpoint.read_unchecked(stored)
-            for name, stored in outer_tensor_names(config, loader).items()
-        }
+        outer = _outer_tensors(config, loader)
+        if text is not None:  # or else `LLM` has checked the checkpoint already
+            _check_layers(config, loader)
         layers = quantized_layers(config, loader, windows, RECIPES[recipe], act_bits)
         tensors = map(layout.layer_tensors, progress(layers, len(config.layers)))
         folder.write_tensors(chain([outer], tensors), draft)
-        loader.checkpoint.warn_of_unused()
         folder.write_settings(opened.source.folder, draft, layout.quantization_config())
+
+
+def _outer_tensors(config: ModelConfig, loader: CheckpointLoader) -> dict[str, Tensor]:
+    """The embedding, the final norm and the LM head, which stay as they are stored."""
+    tensors = {}
+    for name, stored in outer_tensor_names(config, loader).items():
+        rows = [] if name.endswith("norm.weight") else [config.vocab_size]
+        tensors[name] = loader.checkpoint.read(stored, *rows, config.hidden_size)
+    return tensors
+
+
+def _check_layers(config: ModelConfig, loader: CheckpointLoader) -> None:
+    """Load and drop each layer, so that a faulty one is refused before hours of calibration."""
+    for index in range(len(config.layers)):
+        DecoderLayer.load(config, loader, index)
+    loader.checkpoint.check_all_used()

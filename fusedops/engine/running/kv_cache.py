@@ -13,7 +13,7 @@ from fusedops.engine.scheduling.layout import CacheLayout, group_layers
 _HOST_BUDGET = 4 * 2**30
 _GPU_SHARE = 0.9  # of the memory that is free once the weights are loaded
 
-# Unscaled, as vLLM's is by default. Keys and values past the dtype's range saturate.
+# Unscaled unless the checkpoint has scales. Keys and values past the dtype's range saturate.
 CACHE_DTYPES = {
     "auto": None,
     "fp8": torch.float8_e4m3fn,

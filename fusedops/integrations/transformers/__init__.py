@@ -36,7 +36,8 @@ def from_quantized(
     Args:
         model: a Hub name, or a folder of safetensors.
         act_bits: 4, 8 or 16. By default it is what `LLM` would choose.
-        model_class: ``AutoModelForCausalLM`` by default.
+        model_class: ``AutoModelForCausalLM`` by default, or ``AutoModelForImageTextToText`` for
+            a vision model that has no such class.
         options: for its ``from_pretrained``, such as ``dtype`` and ``device_map``.
     """
     register()

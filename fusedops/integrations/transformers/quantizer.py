@@ -4,25 +4,47 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.core_model_loading import WeightRenaming
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
-from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.errors import blame
+from fusedops.checkpoints.folder import (
+    INDEX_FILE,
+    files_with_bom,
+    open_checkpoint,
+    weight_files,
+    without_boms,
+)
 from fusedops.checkpoints.schemes import reader_for
 from fusedops.checkpoints.schemes.native import NativeReader
-from fusedops.checkpoints.settings import SIDE_FILES, find_quantization_config
+from fusedops.checkpoints.settings import (
+    find_quantization_config,
+    read_settings,
+    skip_draft_layers,
+)
+from fusedops.checkpoints.source import ModelSource
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
-from fusedops.integrations.transformers.quantized_layers import LayerReader, SplitLinear
+from fusedops.integrations.transformers.quantized_layers import (
+    LayerReader,
+    LoadingLinear,
+    QuantizedConv1D,
+    SplitLinear,
+)
+from fusedops.integrations.transformers.quantized_names import StoredNames, native_renamings
 from fusedops.nn import QuantizedLinear
 from fusedops.runtime.checks import check_choice
 
@@ -46,10 +68,15 @@ class FusedopsQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         settings = quantization_config.to_dict()
         self._reader = reader_for(settings.get("scheme") or settings)
-        self._act_bits = settings.get("act_bits")
+        self._act_bits, self._key_mapping = settings.get("act_bits"), settings.get("key_mapping")
+        # Whether the caller of `from_quantized` set them, which no adapter then overrides.
+        self.has_chosen_act_bits = "scheme" in settings and self._act_bits is not None
         self._renamings: list[WeightRenaming] = []
         self._held: dict[str, dict[str, Tensor]] = {}  # each new module's state, while loading
         self._routers: dict[str, Tensor] = {}
+        self._classes: dict[nn.Module, type] = {}  # of each `LoadingLinear`, once it is loaded
+        self._renamed: dict[str, Tensor] = {}  # as meta tensors
+        self._ignored: tuple[Any, Any] = None, None  # the model's own patterns, while loading
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
@@ -85,8 +112,12 @@ class FusedopsQuantizer(HfQuantizer):
             raise NotImplementedError("fusedops' quantized layers don't take a tp_plan: use LLM")
         assert self._reader is not None
         paths = list(map(Path, checkpoint_files))
-        checkpoint = Checkpoint(paths[0].parent, paths)
-        layers = LayerReader(model, checkpoint, self._reader, self._act_bits)
+        checkpoint = open_checkpoint(paths[0].parent, paths)
+        skip_draft_layers(checkpoint, model.config)
+        if isinstance(self._reader, NativeReader):
+            self._renamings = native_renamings(model)
+        names = StoredNames(model, checkpoint, self._key_mapping, self._renamings)
+        layers = LayerReader(model, checkpoint, names, self._reader, self._act_bits)
         device = _compute_device(device_map)
         with _plain_defaults():
             for name, module in list(model.named_modules()):
@@ -98,26 +129,27 @@ class FusedopsQuantizer(HfQuantizer):
                     model.set_submodule(name, new.to("meta"))
                     for each in new.modules():
                         each._is_hf_initialized = True  # type: ignore[assignment]
-        left = _left_to_transformers(model, checkpoint)
-        self._check_nothing_is_left(model, checkpoint, left)
-        self._rename_experts_tensors(model)
-        filled = {_ending(f"{name}.{key}") for name, state in self._held.items() for key in state}
-        filled |= {_ending(f"{name}.weight") for name in self._routers}
-        model._keys_to_ignore_on_load_missing = {
-            *(model._keys_to_ignore_on_load_missing or ()),
-            *filled,
-        }
-        # By their endings, since transformers may have renamed them before it reports them.
-        read = {_ending(name) for name in checkpoint if name not in checkpoint.unused}
-        if any(isinstance(module, QuantizedExperts) for module in model.modules()):
-            read.add(r"experts\.(gate_up|down)_proj")
-        model._keys_to_ignore_on_load_unexpected = {
-            *(model._keys_to_ignore_on_load_unexpected or ()),
-            *read,
-        }
-        _check_floats(model, checkpoint, left)
+                        if isinstance(each, QuantizedLinear):
+                            self._classes[each], each.__class__ = type(each), LoadingLinear
+        _untie(model, self._held)
+        filled = {f"{name}.{key}" for name, state in self._held.items() for key in state}
+        filled |= {f"{name}.weight" for name in self._routers}
+        names.check_the_rest(filled | layers.float_experts)
+        self._renamed = {k: v for k, v in model.state_dict().items() if k in names.renamed}
+        # transformers is left to report a new head alone.
+        self._ignored = (
+            model._keys_to_ignore_on_load_missing,
+            model._keys_to_ignore_on_load_unexpected,
+        )
+        model._keys_to_ignore_on_load_missing = {*(self._ignored[0] or ()), *map(_ending, filled)}
+        model._keys_to_ignore_on_load_unexpected = {"."}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        model._keys_to_ignore_on_load_missing = self._ignored[0]
+        model._keys_to_ignore_on_load_unexpected = self._ignored[1]
+        while self._classes:
+            layer, own_class = self._classes.popitem()
+            layer.__class__ = own_class
         while self._held:
             name, state = self._held.popitem()
             model.get_submodule(name).load_state_dict(state, strict=False)
@@ -125,6 +157,8 @@ class FusedopsQuantizer(HfQuantizer):
             name, weight = self._routers.popitem()
             router = model.get_submodule(name)
             router.weight = nn.Parameter(weight.to(router.weight.device))
+        while self._renamed:
+            _finish_renamed(model, *self._renamed.popitem())
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):
@@ -132,86 +166,72 @@ class FusedopsQuantizer(HfQuantizer):
                 model.set_submodule(name, module.dequantized(dtype or model.dtype))
             elif isinstance(module, QuantizedLinear | SplitLinear) and ".parts." not in name:
                 model.set_submodule(name, _float_linear(module, dtype or model.dtype))
+                if isinstance(module, QuantizedConv1D) and ".base_layer" in name:
+                    # This tells an adapter that the weight under it is now [K, N].
+                    model.get_submodule(name.rpartition(".")[0]).fan_in_fan_out = True
         model._weight_conversions = None  # so that it is saved under its family's usual names
         return model
-
-    def _check_nothing_is_left(self, model: Any, checkpoint: Checkpoint, left: list[str]) -> None:
-        """Refuse a quantized module with no place in the model, whose own would be random."""
-        assert self._reader is not None
-        endings = tuple(f"{dot}{key}" for key in self._reader.marker_keys for dot in "._")
-        for name in left:
-            if name.endswith(endings):
-                raise ValueError(
-                    f"{checkpoint.path_of(name)}: tensor {name} is quantized, and is not in a "
-                    f"linear layer or the experts of {type(model).__name__}"
-                )
-
-    def _rename_experts_tensors(self, model: Any) -> None:
-        """Our folders name the router and the experts' biases alike in every family."""
-        if not isinstance(self._reader, NativeReader):
-            return
-        for name, module in model.named_modules():
-            if isinstance(module, QuantizedExperts):
-                parent = model.get_submodule(name.rpartition(".")[0])
-                block, router = name.split(".")[-2], "gate" if hasattr(parent, "gate") else "router"
-                renamed = {
-                    rf"mlp\.gate\.{key}": f"{block}.{router}.{key}" for key in ("weight", "bias")
-                }
-                for projection in ("gate_up_proj", "down_proj"):
-                    renamed[rf"experts\.{projection}\.bias"] = f"experts.{projection}_bias"
-                self._renamings = [WeightRenaming(old, new) for old, new in renamed.items()]
-                return
 
 
 def load_model(
     model: str | os.PathLike[str], act_bits: int | None, model_class: Any, options: dict[str, Any]
-) -> nn.Module:
+) -> Any:
     """Call `from_pretrained` with the checkpoint's scheme wrapped, for our quantizer to get."""
     check_choice("act_bits", act_bits, (None, 4, 8, 16))
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(model, **hub)
-    for key in [key for key in options if key != "dtype" and hasattr(config, key)]:
-        setattr(config, key, options.pop(key))  # as `from_pretrained` does if it reads the config
-    for name in SIDE_FILES:
-        cached_file(model, name, _raise_exceptions_for_missing_entries=False, **hub)
-    path, scheme = find_quantization_config(
-        Path(cached_file(model, "config.json", **hub)).parent, config
-    )
-    with blame(str(path)):
-        if reader_for(scheme) is None:
-            raise ValueError("the model isn't quantized; run `fusedops quantize` on it first")
-    config.quantization_config = {
-        "quant_method": QUANT_METHOD,
-        "scheme": scheme,
-        "act_bits": act_bits,
-    }
-    options = {"use_safetensors": True} | options
-    return (model_class or AutoModelForCausalLM).from_pretrained(model, config=config, **options)
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    source = ModelSource(model, **hub)
+    read_settings(folder := source.folder)
+    if (folder / INDEX_FILE).exists():
+        weight_files(folder)
+    if files_with_bom(folder):
+        source.fetch_weights()
+    with without_boms(folder) as plain:
+        place, hub = (os.path.expanduser(model), hub) if plain == folder else (str(plain), {})
+        config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(
+            place, trust_remote_code=options.get("trust_remote_code", False), **hub
+        )
+        for key in [key for key in options if key != "dtype" and hasattr(config, key)]:
+            setattr(config, key, options.pop(key))  # as `from_pretrained` does without a config
+        path, scheme = find_quantization_config(folder, config)
+        with blame(str(path)):
+            if reader_for(scheme) is None:
+                raise ValueError("the model isn't quantized; run `fusedops quantize` on it first")
+        config.quantization_config = {
+            "quant_method": QUANT_METHOD,
+            "scheme": scheme,
+            "act_bits": act_bits,
+            "key_mapping": options.get("key_mapping"),
+        }
+        is_vision = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "vision_config" in config
+        model_class = model_class or (
+            AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+        )
+        options = {"use_safetensors": True} | hub | options
+        result = model_class.from_pretrained(place, config=config, **options)
+    if plain != folder:  # an adapter will record this name
+        loaded = result[0] if isinstance(result, tuple) else result
+        loaded.name_or_path = loaded.config.name_or_path = source.name
+    return result
 
 
-def _left_to_transformers(model: Any, checkpoint: Checkpoint) -> list[str]:
-    """Name the unread tensors, but for parts that the model omits, as DeepSeek's MTP layer."""
-    omitted = [*(model._keys_to_ignore_on_load_unexpected or ())]
-    if model.get_output_embeddings() is None:
-        omitted.append(r"^lm_head\.")
-    patterns = list(map(re.compile, omitted))
-    return sorted(n for n in checkpoint.unused if not any(each.search(n) for each in patterns))
+def _untie(model: Any, replaced: Collection[str]) -> None:
+    """As in `LLM`, a head that is stored quantized is used, even if the config ties it."""
+    for name in replaced:
+        if model.all_tied_weights_keys.pop(f"{name}.weight", None):
+            model.config.tie_word_embeddings = False
 
 
-def _check_floats(model: Any, checkpoint: Checkpoint, names: list[str]) -> None:
-    """Under a quantizer, transformers takes any shape, and FP8 without its scales for floats."""
-    prefix = "" if model.base_model is not model else f"{model.base_model_prefix}."
-    # It may transpose stacked experts as it loads them.
-    shapes = {
-        prefix + name: parameter.shape
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if parameter.is_floating_point() and parameter.ndim <= 2
-    }
-    for name in names:
-        if name in shapes:
-            checkpoint.read(name, *shapes[name])
-        elif name.endswith(".weight"):  # which it renames, so only the dtype is known
-            checkpoint.read(name, *checkpoint.read_unchecked(name).shape)
+def _finish_renamed(model: Any, name: str, expected: Tensor) -> None:
+    """Under a quantizer, transformers neither checks nor casts a tensor that it has renamed."""
+    tensor, dtype = model.get_parameter_or_buffer(name), expected.dtype
+    if tensor.shape != expected.shape:
+        raise ValueError(
+            f"{model.name_or_path}: the tensors for {name} make up the shape {list(tensor.shape)}, "
+            f"and config.json implies {list(expected.shape)}"
+        )
+    if tensor.is_floating_point() and tensor.dtype != dtype:
+        keeps_fp32 = any(re.search(each, name) for each in model._get_dtype_plan(dtype))
+        tensor.data = tensor.data.to(torch.float32 if keeps_fp32 else dtype)
 
 
 def _ending(name: str) -> str:
@@ -239,10 +259,13 @@ def _plain_defaults() -> Iterator[None]:
         torch.set_default_dtype(dtype)
 
 
-def _float_linear(module: Any, dtype: torch.dtype) -> nn.Linear:
+def _float_linear(module: Any, dtype: torch.dtype) -> nn.Module:
     parts: Any = module.parts if isinstance(module, SplitLinear) else [module]
     linear = nn.Linear(module.in_features, module.out_features, False, device="meta")
     weight = torch.cat([part.weight.dequantize() for part in parts])
+    if isinstance(module, QuantizedConv1D):
+        with torch.device("meta"):
+            linear, weight = Conv1D(*weight.shape), weight.T.contiguous()
     linear.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
     if (bias := parts[0].bias) is not None:
         linear.bias = nn.Parameter(

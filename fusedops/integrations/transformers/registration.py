@@ -8,6 +8,7 @@ from transformers.quantizers.auto import (
     register_quantizer,
 )
 
+from fusedops.integrations.transformers import adapters
 from fusedops.integrations.transformers.attention import attention_forward
 from fusedops.integrations.transformers.experts import experts_forward
 from fusedops.integrations.transformers.masks import create_key_flags
@@ -29,3 +30,4 @@ def register() -> None:
     if QUANT_METHOD not in AUTO_QUANTIZER_MAPPING:  # transformers refuses a second entry
         register_quantization_config(QUANT_METHOD)(FusedopsConfig)
         register_quantizer(QUANT_METHOD)(FusedopsQuantizer)
+    adapters.register()

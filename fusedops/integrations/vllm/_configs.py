@@ -49,8 +49,10 @@ class FloatExpertsConfig(_Config):
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
+        from fusedops.integrations.vllm import _loading
         from fusedops.integrations.vllm._experts import FloatExperts
 
+        _loading.install()
         if isinstance(layer, RoutedExperts):
             return FloatExperts(layer.moe_config)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -80,20 +82,20 @@ class QuantizedFolderConfig(_Config):
     ) -> None:
         from fusedops.integrations.vllm._folder import QuantizedFolder
 
-        self.folder = QuantizedFolder(model_name, revision, hf_config.model_type, self.scheme)
-
-    def get_checkpoint_weight_mapper(self) -> Any:
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        return WeightsMapper(weights_transforms=[self.folder.float_tensors])
+        self.folder = QuantizedFolder(model_name, revision, hf_config, self.scheme)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        from vllm.config import get_current_vllm_config
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
+        from fusedops.integrations.vllm import _loading
         from fusedops.integrations.vllm._experts import QuantizedExperts
         from fusedops.integrations.vllm._linear import QuantizedLinearMethod
+        from fusedops.integrations.vllm._refusals import check_folder_options
 
+        check_folder_options(get_current_vllm_config())
+        _loading.install()
         if isinstance(layer, RoutedExperts):
             return QuantizedExperts(layer.moe_config, self.folder, self.folder.stored_name(prefix))
         if not isinstance(layer, LinearBase):

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from fusedops.checkpoints.sharding import Shard, Span, whole
 from fusedops.gemm.ops import QuantizedWeight
 from fusedops.integrations.vllm._folder import QuantizedFolder
+from fusedops.integrations.vllm._refusals import check_all_to_all
 from fusedops.moe.ops import fused_moe, route
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "gpt_oss"}
@@ -34,6 +35,7 @@ class _Experts(FusedMoEMethodBase):
             raise ValueError(f"fusedops' experts don't have the activation {moe.activation.value}")
         if moe.is_lora_enabled:
             raise ValueError("fusedops' experts can't be used with --enable-lora")
+        check_all_to_all(moe.moe_parallel_config)
         self._activation = _ACTIVATIONS[moe.activation.value]
         self._is_interleaved = self._activation == "gpt_oss"
         self._routes = False
@@ -135,7 +137,9 @@ class QuantizedExperts(_Experts):
         weight, bias = self._folder.experts(module, count, n, k), None
         if self._own.length < count:
             weight = weight.shard(0, self._own.start // self._own.length, count // self._own.length)
-        if self.moe.has_bias and k.start == 0:  # of the ranks that sum their outputs, one adds it
+        if not self.moe.has_bias:
+            self._folder.check_no_bias(module)
+        elif k.start == 0:  # of the ranks that sum their outputs, one adds it
             bias = self._folder.bias(module, n, count)[self._own.as_slice()]
             bias = bias.to(self._device, self.moe.in_dtype)
         return weight.to(self._device), bias

@@ -2,7 +2,7 @@
 
 vLLM puts a step's decodes first, and folds the up-projections into their queries, which
 `mla_attention` then takes. For prefill we expand the latents into whole heads, the cached ones a
-bounded number at a time. Where that would be wrong, prefills go the way of decodes.
+bounded number at a time. Where that would be wrong or cost more, prefills go the way of decodes.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
@@ -18,10 +18,12 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from fusedops.attention.checks import MAX_HEAD_DIM, MAX_ROPE_DIM
 from fusedops.attention.ops import append_kv, merge_attention, mla_attention, packed_attention
+from fusedops.integrations.vllm._mla_costs import count_absorbed
+from fusedops.integrations.vllm._refusals import check_mla_model
 from fusedops.integrations.vllm._steps import FP8_CACHES, Step, StepBuilder, typed_cache
 from fusedops.runtime.checks import check_range
 
-_MAX_DECODE_TOKENS = 8  # a sequence with more new tokens is a prefill
+_MAX_DECODE_TOKENS = 8  # up to here a sequence is always absorbed, so that it can be in a graph
 
 
 class ContextChunk(NamedTuple):
@@ -59,6 +61,7 @@ class LatentStepBuilder(StepBuilder):
         context = vllm_config.compilation_config.static_forward_context
         layers = [context[name] for name in layer_names]
         self.expands_prefills = all(map(_can_expand, layers))
+        self._dims = layers[0].kv_lora_rank, layers[0].qk_nope_head_dim, layers[0].v_head_dim
         # vLLM sets memory aside for so many expanded keys, and we hold a second copy of K.
         self.max_expanded_keys = max(layers[0].chunked_prefill_workspace_size // 2, 1)
 
@@ -66,6 +69,13 @@ class LatentStepBuilder(StepBuilder):
         lengths = self._host_lengths(common)
         threshold = self.reorder_batch_threshold if self.expands_prefills else common.max_query_len
         decodes, prefills, decode_tokens, _ = split_decodes_and_prefills(common, threshold)
+        new = lengths.cu_seqlens_q.diff()
+        cached = (lengths.seqlens_k - new).clamp(min=0)
+        if prefills:
+            decodes = count_absorbed(new, cached, decodes, *self._dims)
+            prefills = common.num_reqs - decodes
+            # Rows of padding go with the last part.
+            decode_tokens = int(new[:decodes].sum()) if prefills else common.num_actual_tokens
         step = LatentStep(
             common.num_actual_tokens, decodes, prefills, decode_tokens, None, None, context=[]
         )
@@ -74,8 +84,8 @@ class LatentStepBuilder(StepBuilder):
         if prefills:
             starts = common.query_start_loc[decodes : common.num_reqs + 1]
             step.prefill_cu_seqlens = starts - decode_tokens
-            cached = (lengths.seqlens_k - lengths.cu_seqlens_q.diff())[decodes:].clamp(min=0)
-            step.context = self._context_chunks(common.block_table_tensor[decodes:], cached)
+            page_table = common.block_table_tensor[decodes:]
+            step.context = self._context_chunks(page_table, cached[decodes:])
         return step
 
     def _context_chunks(self, page_table: Tensor, cached: Tensor) -> list[ContextChunk]:
@@ -124,6 +134,7 @@ class LatentAttentionImpl(MLAAttentionImpl):
         kv_b_proj: torch.nn.Module,
         **_: Any,
     ) -> None:
+        check_mla_model(get_current_vllm_config().model_config.architectures)
         check_range("kv_lora_rank", kv_lora_rank, 1, MAX_HEAD_DIM)
         check_range("qk_rope_head_dim", qk_rope_head_dim, 1, MAX_ROPE_DIM)
         self.num_heads, self.num_kv_heads = num_heads, 1

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import (
     QKVParallelLinear,
     RowParallelLinear,
 )
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from fusedops.checkpoints.sharding import Shard, Span, whole
 from fusedops.gemm.ops import quantized_linear
@@ -18,9 +19,14 @@ from fusedops.integrations.vllm._folder import QuantizedFolder
 from fusedops.nn import QuantizedLinear
 
 
+class _PackedParts(torch.nn.ModuleList, WeightReloadValidator):
+    def validate_weight_reload(self) -> None:
+        raise ValueError("the weights of a folder from `fusedops quantize` can't be reloaded")
+
+
 class QuantizedLinearMethod(LinearMethodBase):
     def __init__(self, folder: QuantizedFolder, modules: list[str]) -> None:
-        self._folder, self._modules = folder, modules
+        self.folder, self._modules = folder, modules
 
     def create_weights(self, layer: LinearBase, *args: Any, **options: Any) -> None:
         # It marks the layer's device, which vLLM's LoRA looks for under this name.
@@ -30,12 +36,15 @@ class QuantizedLinearMethod(LinearMethodBase):
         n, k = _spans(layer)
         rows = [n] if len(self._modules) == 1 else [n[:2], n[2:]]  # Q and K, then V
         parts = list(zip(self._modules, rows, strict=True))
-        layer.parts = torch.nn.ModuleList(
-            QuantizedLinear(self._folder.weight(module, spans, k)).to(layer.qweight.device)
+        layer.parts = _PackedParts(
+            QuantizedLinear(self.folder.weight(module, spans, k)).to(layer.qweight.device)
             for module, spans in parts
         )
         if layer.bias is not None:
-            layer.bias.data.copy_(torch.cat([self._folder.bias(*part) for part in parts]))
+            layer.bias.data.copy_(torch.cat([self.folder.bias(*part) for part in parts]))
+        else:
+            for module in self._modules:
+                self.folder.check_no_bias(module)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(layer.parts) == 1:

@@ -8,14 +8,14 @@ from fusedops.engine.loading.opened import OpenedModel
 from fusedops.engine.model.linear import QuantizedLinear, SplitLinear
 from tests.engine.test_tensor_parallel import assert_shards_make_up_the_whole
 from tests.engine.tiny import greedy, save_tiny
-from tests.support import slow_after
 
-quantization = pytest.importorskip("compressed_tensors.quantization")
-compressors = pytest.importorskip("compressed_tensors.compressors")
+pytestmark = pytest.mark.slow
 
 
 def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
     """Returns the weights that the checkpoint stands for."""
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    compressors = pytest.importorskip("compressed_tensors.compressors")
     model = save_tiny(folder, hidden_size=256, intermediate_size=512, num_hidden_layers=1)
     inputs = act_bits and {
         "num_bits": act_bits,
@@ -45,16 +45,14 @@ def save_compressed(folder, ignore=("lm_head",), act_bits=None, **weights):
     return {name.rpartition(".")[2]: weight for name, weight in expected.items()}
 
 
-@pytest.mark.filterwarnings("error:.*tensors unused")
 @pytest.mark.parametrize(
     ("weights", "act_bits"),
-    slow_after(
-        1,
+    [
         ({"strategy": "group", "group_size": 128}, 4),
         ({"strategy": "group", "group_size": 32}, None),
         ({"strategy": "group", "group_size": 256}, 8),
         ({"strategy": "channel"}, None),
-    ),
+    ],
     ids=["128-a4", "32", "256-a8", "channel"],
 )
 def test_the_weights_are_read_exactly(tmp_path, backend, weights, act_bits):

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from fusedops import LLM
 from tests.engine.tiny import add_byte_tokenizer, all_logprobs, save_tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*tensors unused")]
+pytestmark = pytest.mark.slow
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 288}
 PROMPT = [5, 9, 30, 2, 17]
 

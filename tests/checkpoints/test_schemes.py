@@ -1,4 +1,4 @@
-"""`load_quantized_weight`, on single layers that other libraries pack."""
+"""`load_quantized_weight`, on single layers of every scheme."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fusedops import load_quantized_weight, quantize_weight, quantized_linear
-from tests.engine.makers import GPT_OSS, MAKERS
+from tests.engine.makers import GPT_OSS, MAKERS, pack_gptq
 
 
 def layer(name, rows=160, features=192):
@@ -16,7 +16,11 @@ def layer(name, rows=160, features=192):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_layer_means_what_its_makers_say(name):
-    maker, (tensors, expected) = MAKERS[name], layer(name)
+    assert_means(name, *layer(name))
+
+
+def assert_means(name, tensors, expected):
+    maker = MAKERS[name]
     with torch.device("meta"):  # the default device must not matter
         weight = load_quantized_weight(tensors, maker.config)
     assert (weight.format, weight.act_bits) == (maker.format, maker.act_bits)
@@ -62,6 +66,13 @@ def test_a_gptq_zero_point_of_0(settings, word):
     assert load_quantized_weight(tensors, config).dequantize()[:, 0].tolist() == [*range(0, -8, -1)]
 
 
+def test_compressed_tensors_with_a_byte_for_each_code():
+    codes, scales = torch.randint(-8, 8, (8, 64), dtype=torch.int8), torch.rand(8, 2).half()
+    tensors, config = {"weight": codes, "weight_scale": scales}, MAKERS["ct-int4-a8"].config
+    expected = codes * scales.float().repeat_interleave(32, 1)
+    assert torch.equal(load_quantized_weight(tensors, config).dequantize(), expected)
+
+
 def test_compressed_tensors_with_act_order():
     """Its older releases wrote `weight_g_idx`, which means what GPTQ's does."""
     (tensors, in_order), config = (
@@ -105,6 +116,8 @@ WEIGHTS, INPUTS = "config_groups.g.weights", "config_groups.g.input_activations"
         ("gptq", "checkpoint_format", "marlin"),
         ("gptq", "pack_dtype", "int16"),
         ("gptq", "group_size", 0),
+        ("gptq", "group_size", 2**40),
+        ("fp8", "weight_block_size", [2**40, 128]),
         ("gptq", "rotation", "hadamard"),
         ("awq", "version", "gemv"),
         ("awq", "bits", 3),
@@ -152,3 +165,45 @@ def test_gptq_settings_for_some_modules():
 def test_transformers_own_config_objects():
     (tensors, expected), config = layer("awq"), transformers.AwqConfig(bits=4, group_size=64)
     assert torch.equal(load_quantized_weight(tensors, config.to_dict()).dequantize(), expected)
+
+
+@pytest.mark.parametrize("size", [256, -1])
+def test_symmetric_groups_larger_than_the_kernels_stay_int4(size):
+    tensors, expected = pack_gptq(torch.randn(8, 512), size, symmetric=True)
+    weight = load_quantized_weight(tensors, MAKERS["gptq"].config | {"group_size": size})
+    assert (weight.format, torch.equal(weight.dequantize(), expected)) == ("int4", True)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize("writer", [{}, {"pack_dtype": "int32"}], ids=["autogptq", "gptqmodel"])
+@pytest.mark.parametrize(("version", "label"), [(1, "gptq_v2"), (2, "gptq")])
+def test_symmetric_gptq_has_zero_point_8_under_either_label(version, label, writer, act_order):
+    tensors, expected = pack_gptq(torch.randn(16, 128), 64, True, version, act_order)
+    config = MAKERS["gptq"].config | writer | {"checkpoint_format": label, "desc_act": act_order}
+    assert torch.equal(load_quantized_weight(tensors, config).dequantize(), expected)
+    with pytest.raises(ValueError, match=f"qzeros is not stored as checkpoint_format '{label}'"):
+        load_quantized_weight(tensors, config | {"dynamic": {".*o_proj": {"sym": False}}})
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "message"),
+    [
+        ("gptq-asymmetric", {"sym": True}, "qzeros has zero points other than 8"),
+        ("ct-asymmetric", {"symmetric": True}, "no place for these tensors: weight_zero_point"),
+    ],
+)
+def test_zero_points_in_a_symmetric_scheme_are_refused(name, setting, message):
+    config = copy.deepcopy(MAKERS[name].config)
+    (config["config_groups"]["g"]["weights"] if "config_groups" in config else config).update(
+        setting
+    )
+    with pytest.raises(ValueError, match=message):
+        load_quantized_weight(layer(name)[0], config)
+
+
+def test_a_layers_other_tensors_are_harmless_or_refused():
+    (tensors, expected), config = layer("ct-int4"), MAKERS["ct-int4"].config
+    tensors |= {"bias": torch.ones(160), "weight_zero_point": torch.zeros(160, 3, dtype=torch.int8)}
+    assert torch.equal(load_quantized_weight(tensors, config).dequantize(), expected)
+    with pytest.raises(ValueError, match="no place for these tensors: pre_quant_scale"):
+        load_quantized_weight(tensors | {"pre_quant_scale": torch.ones(192)}, config)

@@ -1,0 +1,114 @@
+"""Makes a saved adapter remember the activations' bits that it was trained with.
+
+PEFT has no hook for saving or loading, so the methods that do either are wrapped. The record goes
+in adapter_config.json under `auto_mapping`, the one free-form field that PEFT reads back.
+"""
+
+import functools
+import importlib.util
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from fusedops.checkpoints.folder import read_json
+from fusedops.checkpoints.settings import ADAPTER_ACT_BITS
+from fusedops.gemm.ops import FrozenWeight, supported_act_bits
+from fusedops.integrations.transformers.quantizer import FusedopsQuantizer
+from fusedops.runtime.files import write_json
+
+_ANY_LAYER = "*"
+
+
+@functools.cache
+def register() -> None:
+    if importlib.util.find_spec("peft") is None:
+        return
+    from peft import PeftModel
+
+    for owner in (PeftModel, PreTrainedModel):
+        _follow(owner, "save_pretrained", _record_act_bits)
+        _follow(owner, "load_adapter", _restore_act_bits)
+
+
+def _follow(owner: type, name: str, after: Callable[[Any, dict[str, Any]], None]) -> None:
+    """After each call of this method on a model with adapters, give `after` the model and arguments."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **options: Any) -> Any:
+        result = method(self, *args, **options)
+        if getattr(self, "peft_config", None):
+            call = inspect.signature(method).bind(self, *args, **options)
+            call.apply_defaults()
+            after(self, call.arguments)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def _weights(model: Any) -> dict[str, FrozenWeight]:
+    """The packed weights, by names that are the same with and without PEFT's wrappers."""
+    base = model if isinstance(model, PreTrainedModel) else model.get_base_model()
+    modules = ((name.replace(".base_layer", ""), each) for name, each in base.named_modules())
+    return {name: each for name, each in modules if isinstance(each, FrozenWeight)}
+
+
+def _record_act_bits(model: Any, arguments: dict[str, Any]) -> None:
+    if not isinstance(getattr(model, "hf_quantizer", None), FusedopsQuantizer):
+        return
+    bits = {name: weight.act_bits for name, weight in _weights(model).items()}
+    if not bits or not arguments["is_main_process"]:
+        return
+    ((usual, _),) = Counter(bits.values()).most_common(1)
+    record = {_ANY_LAYER: usual} | {name: each for name, each in bits.items() if each != usual}
+    folder = Path(arguments["save_directory"])
+    names = arguments.get("selected_adapters") or model.peft_config
+    for name in names if not isinstance(model, PreTrainedModel) else ["default"]:
+        path = (folder if name == "default" else folder / name) / "adapter_config.json"
+        if path.is_file():  # under torch.distributed, transformers writes on one rank
+            config = read_json(path)
+            config["auto_mapping"] = (config.get("auto_mapping") or {}) | {ADAPTER_ACT_BITS: record}
+            write_json(path, config)
+
+
+def _restore_act_bits(model: Any, arguments: dict[str, Any]) -> None:
+    records = {
+        name: record
+        for name, config in model.peft_config.items()
+        if (record := (getattr(config, "auto_mapping", None) or {}).get(ADAPTER_ACT_BITS))
+    }
+    name, quantizer = arguments["adapter_name"] or "default", getattr(model, "hf_quantizer", None)
+    if (record := records.get(name)) is None:
+        return
+    if not isinstance(quantizer, FusedopsQuantizer):
+        _check_other_library(model, min(record.values()))
+    elif not quantizer.has_chosen_act_bits:
+        if others := [other for other, each in records.items() if each != record]:
+            raise ValueError(
+                f"adapters {name!r} and {others[0]!r} were trained with different activation "
+                "bits: choose one setting, with from_quantized(act_bits=...)"
+            )
+        for layer, weight in _weights(model).items():
+            bits = record.get(layer, record[_ANY_LAYER])
+            if bits != weight.act_bits:
+                if bits not in supported_act_bits(weight.view()):
+                    raise ValueError(
+                        f"adapter {name!r} was trained with {bits}-bit activations, which {layer} "
+                        "can't run with: choose others, with from_quantized(act_bits=...)"
+                    )
+                weight.act_bits = bits
+
+
+def _check_other_library(model: Any, trained_bits: int) -> None:
+    """Plain `from_pretrained` gives an NVFP4 folder to compressed-tensors, which keeps its bits."""
+    for module in model.modules():
+        inputs = getattr(getattr(module, "quantization_scheme", None), "input_activations", None)
+        if inputs is not None and inputs.num_bits < trained_bits:
+            raise ValueError(
+                f"the adapter was trained with {trained_bits}-bit activations, and this model has "
+                f"{inputs.num_bits}: load the model with from_quantized"
+            )
