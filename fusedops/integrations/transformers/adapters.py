@@ -35,7 +35,7 @@ def register() -> None:
 
 
 def _follow(owner: type, name: str, after: Callable[[Any, dict[str, Any]], None]) -> None:
-    """After each call of this method on a model with adapters, give `after` the model and arguments."""
+    """Run `after` behind each call of this method on a model that has adapters."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
