@@ -7,17 +7,16 @@ from torch import Tensor
 
 from fusedops.activation.reference import GATES
 from fusedops.gemm.formats.packing import MAX_FEATURES
-from fusedops.gemm.formats.tensors import unwrap_weight, wrap_weight
 from fusedops.gemm.ops import (
     STATE_KEYS,
     FrozenWeight,
-    Int4Weight,
     QuantizedActivation,
     QuantizedWeight,
     from_state,
     pack_int4,
     quantize_weight,
     quantized_linear,
+    select_rows,
     supported_act_bits,
 )
 from fusedops.moe.configs import MAX_EXPERTS
@@ -209,14 +208,10 @@ class W4A4Linear(QuantizedLinear):
     ) -> None:
         check_range("in_features", in_features, 1, MAX_FEATURES)
         # Every row is alike, so one is quantized and repeated.
-        row = unwrap_weight(quantize_weight(torch.zeros(1, in_features, device=device)))
-        repeated = row._replace(
-            codes=row.codes.repeat(out_features, 1),
-            row_scales=row.row_scales.repeat(out_features),
-            group_scales=row.group_scales.repeat(1, out_features),
-        )
+        row = quantize_weight(torch.zeros(1, in_features, device=device))
+        weight = select_rows(row, torch.zeros(out_features, dtype=torch.long, device=device))
         zeros = torch.zeros(out_features, device=device, dtype=dtype) if bias else None
-        super().__init__(wrap_weight(Int4Weight, repeated), zeros, act_bits=act_bits)
+        super().__init__(weight, zeros, act_bits=act_bits)
 
     @classmethod
     def from_linear(

@@ -6,7 +6,7 @@ from torch import Tensor
 from fusedops.gemm import reference
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.runtime.checks import FLOATS, check_dtype, check_shape
-from fusedops.runtime.gradients import Grads
+from fusedops.runtime.gradients import Gradient, Grads
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
@@ -17,9 +17,13 @@ def check_bias(w: PackedWeight, bias: Tensor | None) -> None:
         check_dtype("bias", bias, FLOATS)
 
 
-def backward_gemm(
-    w: PackedWeight, bias_dtype: torch.dtype, grad_y: Tensor, needed: set[str]
-) -> Grads:
+def _save(
+    y: Tensor, x: object, w: PackedWeight, bias: Tensor | None, *_: object
+) -> tuple[PackedWeight, torch.dtype]:
+    return w, (y if bias is None else bias).dtype
+
+
+def _backward(w: PackedWeight, bias_dtype: torch.dtype, grad_y: Tensor, needed: set[str]) -> Grads:
     grads = {}
     if "bias" in needed:
         grads["bias"] = grad_y.float().sum_to_size(grad_y.shape[-1:]).to(bias_dtype)
@@ -28,6 +32,8 @@ def backward_gemm(
         grads[name] = _input_grad(grad_y, w)
     return grads
 
+
+STRAIGHT_THROUGH = Gradient(_save, _backward)
 
 _input_grad = register(
     Op(

@@ -45,6 +45,12 @@ def even_splits(k: int) -> list[int]:
     return [1, *(n for n in range(2, 9) if k % (256 * n) == 0 and k >= 512 * n)]
 
 
+def choose_split_k(tiles: int, k: int, facts: DeviceFacts) -> int:
+    """The least even split that gives the SMs one and a half programs each."""
+    choices = even_splits(k)
+    return next((each for each in choices if 2 * tiles * each >= 3 * facts.num_sms), choices[-1])
+
+
 def unsplit_config(m: int, float_scales: int, facts: DeviceFacts) -> GemmConfig:
     if m < 128:
         # Bound by reading the weights: narrow tiles spread them over many SMs.
@@ -71,9 +77,7 @@ def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> Gemm
     config = unsplit_config(m, float_scales, facts)
     if m >= 128:
         return config
-    tiles, choices = ceil_div(n, config.block_n), even_splits(k)
-    enough = (n for n in choices if 2 * tiles * n >= 3 * facts.num_sms)
-    return replace(config, split_k=next(enough, choices[-1]))
+    return replace(config, split_k=choose_split_k(ceil_div(n, config.block_n), k, facts))
 
 
 def _alternatives(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fusedops.gemm.configs import even_splits, round_m
+from fusedops.gemm.configs import choose_split_k, even_splits, round_m
 from fusedops.gemm.formats.base import FP4_MMA, FP8_MMA, WEIGHT_ONLY, PackedWeight
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.sizes import ceil_div
@@ -83,9 +83,7 @@ def _rule(
     if m >= 128:
         # From 1,024 tokens, writing the weights out once costs less than decoding for every tile.
         return replace(config, dequantize=loop == WEIGHT_ONLY and (m == 256 or x_bits == 32))
-    tiles, choices = ceil_div(n, config.block_n), even_splits(k)
-    enough = (each for each in choices if 2 * tiles * each >= 3 * facts.num_sms)
-    return replace(config, split_k=next(enough, choices[-1]))
+    return replace(config, split_k=choose_split_k(ceil_div(n, config.block_n), k, facts))
 
 
 def _alternatives(

@@ -3,11 +3,10 @@
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.backward_ops import backward_gemm, check_bias
+from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
 from fusedops.gemm.float_configs import float_config_for, quantized_loop
 from fusedops.gemm.formats.base import FORMATS, FP4_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
 from fusedops.runtime.devices import DeviceFacts
-from fusedops.runtime.gradients import Gradient
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
@@ -29,9 +28,7 @@ weight_only_linear = register(
         fake=lambda x, w, bias: x.new_empty(*x.shape[:-1], w.shape[0]),
         check=lambda x, w, bias: check_bias(w, bias),
         flops=lambda x, w, bias: 2 * x.numel() * w.shape[0],
-        gradient=Gradient(
-            lambda y, x, w, bias: (w, x.dtype if bias is None else bias.dtype), backward_gemm
-        ),
+        gradient=STRAIGHT_THROUGH,
     )
 )
 
@@ -66,9 +63,6 @@ float_gemm = register(
         ),
         check=lambda x, w, bias, dtype, source: check_bias(w, bias),
         flops=lambda x, w, bias, dtype, source: 2 * x.row_scales.numel() * w.shape.numel(),
-        gradient=Gradient(
-            lambda y, x, w, bias, dtype, source: (w, dtype if bias is None else bias.dtype),
-            backward_gemm,
-        ),
+        gradient=STRAIGHT_THROUGH,
     )
 )

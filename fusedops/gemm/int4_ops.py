@@ -1,16 +1,14 @@
 """The private ops behind the int4 format: its activation quantizers and its GEMMs."""
 
-import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
-from fusedops.gemm.backward_ops import backward_gemm, check_bias
+from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
 from fusedops.gemm.configs import config_for, fuses_quantizer, uses_s4
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import QuantParams, empty_input, quant_params
 from fusedops.norm.ops import check_norm
 from fusedops.runtime.devices import DeviceFacts
-from fusedops.runtime.gradients import Gradient
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -36,7 +34,7 @@ norm_quantize = register(
     Op(
         "_norm_quantize",
         reference.norm_quantize,
-        [Implementation("fusedops.gemm.kernels.norm_quantize:norm_quantize")],
+        [Implementation("fusedops.gemm.kernels.quantize_integers:norm_quantize")],
         fake=_fake_norm,
         check=lambda x, residual, weight, eps, params: check_norm(x, residual, weight, eps),
     )
@@ -46,7 +44,7 @@ swiglu_quantize = register(
     Op(
         "_swiglu_quantize",
         reference.swiglu_quantize,
-        [Implementation("fusedops.gemm.kernels.swiglu_quantize:swiglu_quantize")],
+        [Implementation("fusedops.gemm.kernels.quantize_integers:swiglu_quantize")],
         fake=lambda gate_up, params: empty_input(gate_up, gate_up.shape[-1] // 2, params),
     )
 )
@@ -72,18 +70,6 @@ def _is_tuned_for_gluon(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_:
     return config_for(x.row_scales.numel(), w, facts).gluon and suits_tma
 
 
-def _save_gemm(
-    y: Tensor,
-    x: PackedInput,
-    w: PackedWeight,
-    bias: Tensor | None,
-    act_bits: int,
-    dtype: torch.dtype,
-    source: Tensor | None,
-) -> tuple[PackedWeight, torch.dtype]:
-    return w, dtype if bias is None else bias.dtype
-
-
 _GEMM = Op(
     "_int4_gemm",
     reference.int4_gemm,
@@ -104,7 +90,7 @@ _GEMM = Op(
     ),
     check=lambda x, w, bias, act_bits, dtype, source: check_bias(w, bias),
     flops=lambda x, w, bias, act_bits, dtype, source: 2 * x.values.numel() * w.shape[0],
-    gradient=Gradient(_save_gemm, backward_gemm),
+    gradient=STRAIGHT_THROUGH,
 )
 int4_gemm = register(_GEMM)
 
@@ -121,16 +107,6 @@ def _fuses_quantizer(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: object)
     return fuses_quantizer(x.shape[:-1].numel(), w, facts)
 
 
-def _save_linear(
-    y: Tensor, x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int
-) -> tuple[PackedWeight, torch.dtype]:
-    return w, x.dtype if bias is None else bias.dtype
-
-
-def _linear_flops(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> int:
-    return 2 * x.shape[:-1].numel() * w.columns * w.shape[0]
-
-
 int4_linear = register(
     Op(
         "_int4_linear",
@@ -141,7 +117,7 @@ int4_linear = register(
         ],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
         check=lambda x, w, bias, act_bits: check_bias(w, bias),
-        flops=_linear_flops,
-        gradient=Gradient(_save_linear, backward_gemm),
+        flops=lambda x, w, bias, act_bits: 2 * x.shape[:-1].numel() * w.columns * w.shape[0],
+        gradient=STRAIGHT_THROUGH,
     )
 )

@@ -5,7 +5,7 @@ from fusedops.gemm.formats.fp8 import fp8_weight
 from fusedops.gemm.formats.frozen import FrozenWeight
 from fusedops.gemm.formats.int4 import Int4Weight, pack_int4
 from fusedops.gemm.formats.int4_stored import KEYS as STATE_KEYS
-from fusedops.gemm.formats.int4_stored import Parts, from_state, nibbles_to_codes, read_layout
+from fusedops.gemm.formats.int4_stored import Parts, from_state, read_layout
 from fusedops.gemm.formats.joining import (
     can_concatenate,
     concatenate_weights,
@@ -41,7 +41,6 @@ __all__ = [
     "gated_linear",
     "has_tensor_cores",
     "mxfp4_weight",
-    "nibbles_to_codes",
     "norm_quantize",
     "nvfp4_parts",
     "nvfp4_weight",

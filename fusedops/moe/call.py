@@ -1,5 +1,6 @@
 """The arguments and results of the MoE ops, by name."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -66,6 +67,16 @@ class MoeGrads(NamedTuple):
     weights: Any
     gate_up_bias: Any
     down_bias: Any
+
+
+def empty_grads(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, needed: Sequence[bool]
+) -> MoeGrads:
+    inputs = x, w_gate_up, w_down, call.weights, call.gate_up_bias, call.down_bias
+    return MoeGrads._make(
+        tensor.new_empty(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
+        for tensor, is_needed in zip(inputs, needed, strict=True)
+    )
 
 
 def is_transposed(w: Tensor) -> bool:

@@ -16,6 +16,7 @@ from fusedops.moe.call import (
     MoeGrads,
     MoeResult,
     SortedAssignments,
+    empty_grads,
     is_transposed,
 )
 from fusedops.moe.configs import MAX_EXPERTS, MAX_ROWS
@@ -130,22 +131,9 @@ def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, for_backward: b
     return MoeResult(x.new_empty(x.shape), pre_activation, *indices)
 
 
-def _save(
-    result: MoeResult,
-    x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
-    call: MoeCall,
-    for_backward: bool,
-) -> tuple[Any, ...]:
-    return (
-        x,
-        w_gate_up,
-        w_down,
-        call,
-        result.pre_activation if for_backward else None,
-        result.assignments,
-    )
+def _save(result: MoeResult, *arguments: Any) -> tuple[Any, ...]:
+    *inputs, for_backward = arguments
+    return *inputs, result.pre_activation if for_backward else None, result.assignments
 
 
 def _backward(
@@ -178,24 +166,11 @@ def _backward(
 
 
 def _fake_backward(
-    x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
-    call: MoeCall,
-    pre_activation: Tensor,
-    assignments: SortedAssignments,
-    grad_y: Tensor,
-    needed: Sequence[bool],
-    transposed: Sequence[bool],
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, *rest: Any
 ) -> MoeGrads:
-    matrices = (
-        w.mT if flag else w for w, flag in zip((w_gate_up, w_down), transposed, strict=True)
-    )
-    inputs = x, *matrices, call.weights, call.gate_up_bias, call.down_bias
-    return MoeGrads._make(
-        tensor.new_empty(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
-        for tensor, is_needed in zip(inputs, needed, strict=True)
-    )
+    *_, needed, transposed = rest
+    gate_up, down = (w.mT if t else w for w, t in zip((w_gate_up, w_down), transposed, strict=True))
+    return empty_grads(x, gate_up, down, call, needed)
 
 
 def projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
@@ -204,17 +179,7 @@ def projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
     return 2 * call.ids.numel() * hidden * width
 
 
-def _backward_flops(
-    x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
-    call: MoeCall,
-    pre_activation: Tensor,
-    assignments: SortedAssignments,
-    grad_y: Tensor,
-    needed: Sequence[bool],
-    transposed: Sequence[bool],
-) -> int:
+def _backward_flops(w_down: Tensor | PackedWeight, call: MoeCall, needed: Sequence[bool]) -> int:
     needs = MoeGrads(*needed)
     return (1 + 2 * needs.x + 2 * needs.w_gate_up + needs.w_down) * projection_flops(w_down, call)
 
@@ -239,25 +204,18 @@ _fused_moe_backward = register(
         reference.fused_moe_backward,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_backward")],
         fake=_fake_backward,
-        flops=_backward_flops,
+        flops=lambda x, w_gate_up, w_down, call, *rest: _backward_flops(w_down, call, rest[-2]),
         is_backward=True,
         sharding=always_whole,
     )
 )
 
 
-def _save_quantized(
-    result: MoeResult,
-    x: Tensor,
-    w_gate_up: PackedWeight,
-    w_down: PackedWeight,
-    call: MoeCall,
-    bits: ActBits,
-    for_backward: bool,
-) -> tuple[Any, ...]:
+def _save_quantized(result: MoeResult, x: Tensor, *arguments: Any) -> tuple[Any, ...]:
+    *inputs, for_backward = arguments
     # Frozen weights need no x, except to run forward again.
     saved = (None, result.pre_activation) if for_backward else (x, None)
-    return w_gate_up, w_down, call, bits, *saved, result.assignments
+    return *inputs, *saved, result.assignments
 
 
 def _backward_quantized(
@@ -278,21 +236,6 @@ def _backward_quantized(
     return _fused_moe_quantized_backward(
         grad_y, w_gate_up, w_down, call, pre_activation, assignments, flags
     )._asdict()
-
-
-def _fake_quantized_backward(
-    grad_y: Tensor,
-    w_gate_up: PackedWeight,
-    w_down: PackedWeight,
-    call: MoeCall,
-    pre_activation: Tensor,
-    assignments: SortedAssignments,
-    needed: Sequence[bool],
-) -> MoeGrads:
-    unused = grad_y  # a frozen weight's gradient is never needed
-    return _fake_backward(
-        grad_y, unused, unused, call, pre_activation, assignments, grad_y, needed, (False, False)
-    )
 
 
 _fused_moe_quantized = register(
@@ -318,9 +261,12 @@ _fused_moe_quantized_backward = register(
         "_fused_moe_quantized_backward",
         reference.fused_moe_quantized_backward,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized_backward")],
-        fake=_fake_quantized_backward,
+        # A frozen weight's gradient is never needed, so grad_y stands in for both weights.
+        fake=lambda grad_y, w_gate_up, w_down, call, pre_activation, assignments, needed: (
+            empty_grads(grad_y, grad_y, grad_y, call, needed)
+        ),
         flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, assignments, needed: (
-            (1 + 2 * MoeGrads(*needed).x) * projection_flops(w_down, call)
+            _backward_flops(w_down, call, needed)
         ),
         is_backward=True,
     )

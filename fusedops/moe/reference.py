@@ -11,7 +11,15 @@ from torch import Tensor
 from fusedops.activation.reference import gate_and_up, gated, gated_backward
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.reference import quantized_linear
-from fusedops.moe.call import ActBits, MoeCall, MoeGrads, MoeResult, Router, SortedAssignments
+from fusedops.moe.call import (
+    ActBits,
+    MoeCall,
+    MoeGrads,
+    MoeResult,
+    Router,
+    SortedAssignments,
+    empty_grads,
+)
 from fusedops.runtime.precision import widen
 
 # From an expert's rows and its index, one of its projections.
@@ -142,11 +150,7 @@ def fused_moe_backward(
 ) -> MoeGrads:
     """`needed` has a flag for each of `MoeGrads`, and `transposed` one for each weight."""
     needs, top_k = MoeGrads(*needed), call.ids.shape[1]
-    inputs = x, w_gate_up, w_down, call.weights, call.gate_up_bias, call.down_bias
-    grads = MoeGrads._make(
-        tensor.new_zeros(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
-        for tensor, is_needed in zip(inputs, needs, strict=True)
-    )
+    grads = MoeGrads._make(t.zero_() for t in empty_grads(x, w_gate_up, w_down, call, needed))
     grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, call.weights))
     for expert, rows in _groups(assignments.offsets):
         own = assignments.assignment_of_row[rows].long()

@@ -51,11 +51,6 @@ def count_groups(features: int, group_size: int | None) -> int:
     return ceil_div(features, group_size) if group_size else 1
 
 
-def nibbles_to_codes(pairs: Tensor, features: int) -> Tensor:
-    """Unpack int8 codes from uint8 [..., at least K / 2], lower feature first."""
-    return unpack_nibbles(pairs)[..., :features].view(torch.int8) - 8
-
-
 def to_state(parts: Parts) -> dict[str, Tensor]:
     features, smoothing = parts.codes.shape[-1], parts.smoothing
     biased = (F.pad(parts.codes, (0, features % 2)) + 8).to(torch.uint8)
@@ -72,25 +67,19 @@ def to_state(parts: Parts) -> dict[str, Tensor]:
 
 def read_layout(state: Mapping[str, Tensor], prefix: str = "") -> tuple[int, int, int]:
     """K, the group size (0 for none) and the Hadamard block."""
-    require, take = partial(_require, prefix), partial(_take, state, prefix)
+    require, take = partial(_require, prefix, "layout"), partial(_take, state, prefix)
     version, *_ = take("layout", None, torch.int64).flatten()[:1].tolist() or [None]
-    require("layout", version in (1, 2), f"has format version {version}, expected 1 or 2")
+    require(version in (1, 2), f"has format version {version}, expected 1 or 2")
     layout = take("layout", (4 if version == 1 else 5,), torch.int64).tolist()
     features, group_size, rotation, *act_bits = layout[1:]
     for bits in act_bits:
-        require("layout", bits in (4, 8, 16), f"has act_bits {bits}, expected 4, 8 or 16")
+        require(bits in (4, 8, 16), f"has act_bits {bits}, expected 4, 8 or 16")
+    require(0 < features <= _MAX_FEATURES, f"has K={features}, expected 1 to {_MAX_FEATURES}")
     require(
-        "layout", 0 < features <= _MAX_FEATURES, f"has K={features}, expected 1 to {_MAX_FEATURES}"
-    )
-    require(
-        "layout",
-        group_size in (0, *_GROUP_SIZES),
-        f"has group size {group_size}, expected 32, 64 or 128",
+        group_size in (0, *_GROUP_SIZES), f"has group size {group_size}, expected 32, 64 or 128"
     )
     is_block = 0 < rotation <= (group_size or _MAX_ROTATION) and rotation.bit_count() == 1
-    require(
-        "layout", is_block and features % rotation == 0, f"has a bad Hadamard block, {rotation}"
-    )
+    require(is_block and features % rotation == 0, f"has a bad Hadamard block, {rotation}")
     return features, group_size, rotation
 
 
@@ -110,7 +99,7 @@ def from_state(state: Mapping[str, Tensor], prefix: str = "") -> Parts:
     smoothing = take("smoothing", (features,), torch.float32)
     (act_bits,) = state["layout"][4:].tolist() or [4]
     needed = None if (smoothing == 1).all() else smoothing
-    codes = nibbles_to_codes(codes, features)
+    codes = unpack_nibbles(codes)[..., :features].view(torch.int8) - 8
     return Parts(codes, group_scales, row_scales, needed, group_size or None, rotation, act_bits)
 
 

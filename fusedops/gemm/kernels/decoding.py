@@ -17,7 +17,6 @@ from fusedops.gemm.kernels.half_pairs import (
 )
 
 INT4 = tl.constexpr(int4.INTEGER_SCALES)
-INT4_FLOAT_SCALES = tl.constexpr(int4.FLOAT_SCALES)
 UINT4, UINT4_FP32_SCALES = tl.constexpr(uint4.UINT4), tl.constexpr(uint4.UINT4_FP32_SCALES)
 NVFP4, MXFP4, FP8 = tl.constexpr(nvfp4.NVFP4), tl.constexpr(mxfp4.MXFP4), tl.constexpr(fp8.FP8)
 ZERO_MASK = tl.constexpr(uint4.ZERO_MASK)

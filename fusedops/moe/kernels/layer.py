@@ -1,6 +1,6 @@
 """The MoE layer as launches: the sort, the gate/up GEMM, the down GEMM and the combine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -24,15 +24,13 @@ def fused_moe(
     x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
 ) -> MoeResult:
     max_rows = choose_block_m(call.ids.numel(), len(w_down), len(x))
-    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, w_gate_up.shape[1])
-    operands = float_operands(
-        x, w_gate_up, max_rows, is_gathered=True, has_halves=not call.interleaved
+    has_halves, has_bias = not call.interleaved, call.down_bias is not None
+    return _forward(
+        x,
+        lambda x: float_operands(x, w_gate_up, max_rows, is_gathered=True, has_halves=has_halves),
+        lambda hidden: float_operands(hidden, w_down, max_rows, has_bias=has_bias),
+        call, for_backward,
     )
-    saved = pre_activation if for_backward else None
-    hidden, assignments = _sort_and_gate_up(operands, x, call, saved)
-    operands = float_operands(hidden, w_down, max_rows, has_bias=call.down_bias is not None)
-    y = _down_and_combine(operands, hidden, call, assignments)
-    return MoeResult(y, pre_activation, *assignments)
 
 
 def fused_moe_quantized(
@@ -42,13 +40,31 @@ def fused_moe_quantized(
     """Except in decode, each GEMM's input is quantized in one more launch."""
     (num_tokens, top_k), num_experts = call.ids.shape, w_down.shape[0]
     max_rows = choose_block_m(num_tokens * top_k, num_experts, num_tokens)
-    fuses_quantizer = is_decode(num_tokens, top_k, num_experts)
-    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, w_gate_up.shape[1])
-    operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows, fuses_quantizer)
+    tiling = max_rows, is_decode(num_tokens, top_k, num_experts)
+    return _forward(
+        x, lambda x: quantized_operands(x, w_gate_up, bits.gate_up_bits, *tiling),
+        lambda hidden: quantized_operands(hidden, w_down, bits.down_bits, *tiling),
+        call, for_backward,
+    )
+
+
+def _forward(
+    x: Tensor, gate_up_operands: Callable[[Tensor], Operands],
+    down_operands: Callable[[Tensor], Operands], call: MoeCall, for_backward: bool,
+) -> MoeResult:
+    operands = gate_up_operands(x)
+    num_experts, gate_up_size = operands.spec.EXPERTS.value, operands.spec.N.value
+    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, gate_up_size)
     saved = pre_activation if for_backward else None
-    hidden, assignments = _sort_and_gate_up(operands, x, call, saved)
-    operands = quantized_operands(hidden, w_down, bits.down_bits, max_rows, fuses_quantizer)
-    y = _down_and_combine(operands, hidden, call, assignments)
+    if is_decode(len(x), call.ids.shape[1], num_experts):
+        hidden, assignments = decode.sort_and_gate_up(operands, x, call, saved)
+        y = decode.down_and_combine(down_operands(hidden), hidden, call, assignments)
+    else:
+        assignments = sort_assignments(call.ids, num_experts)
+        hidden = gate_up(operands, x, call, assignments, saved)
+        operands = down_operands(hidden)
+        expert_out = launch_grouped_gemm(operands, call.down_bias, assignments.offsets, hidden)
+        y = combine(expert_out, assignments.row_of_assignment.view(call.ids.shape), call.weights)
     return MoeResult(y, pre_activation, *assignments)
 
 
@@ -102,22 +118,3 @@ def fused_moe_backward(
     if call.down_bias is not None and needs.down_bias:
         grads["down_bias"] = bias_grad(grad_y, assignments, call.weights, call.down_bias.dtype)
     return MoeGrads(*(grads.get(name, grad_y.new_empty(0)) for name in MoeGrads._fields))
-
-
-def _sort_and_gate_up(
-    operands: Operands, x: Tensor, call: MoeCall, pre_activation: Tensor | None
-) -> tuple[Tensor, SortedAssignments]:
-    num_experts = operands.spec.EXPERTS.value
-    if is_decode(len(call.ids), call.ids.shape[1], num_experts):
-        return decode.sort_and_gate_up(operands, x, call, pre_activation)
-    assignments = sort_assignments(call.ids, num_experts)
-    return gate_up(operands, x, call, assignments, pre_activation), assignments
-
-
-def _down_and_combine(
-    operands: Operands, hidden: Tensor, call: MoeCall, assignments: SortedAssignments
-) -> Tensor:
-    if is_decode(len(call.ids), call.ids.shape[1], operands.spec.EXPERTS.value):
-        return decode.down_and_combine(operands, hidden, call, assignments)
-    expert_out = launch_grouped_gemm(operands, call.down_bias, assignments.offsets, hidden)
-    return combine(expert_out, assignments.row_of_assignment.view(call.ids.shape), call.weights)
