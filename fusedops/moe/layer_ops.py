@@ -166,9 +166,10 @@ def _backward(
 
 
 def _fake_backward(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, *rest: Any
-) -> MoeGrads:
-    *_, needed, transposed = rest
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, pre_activation: Tensor,
+    assignments: SortedAssignments, grad_y: Tensor, needed: Sequence[bool],
+    transposed: Sequence[bool],
+) -> MoeGrads:  # fmt: skip
     gate_up, down = (w.mT if t else w for w, t in zip((w_gate_up, w_down), transposed, strict=True))
     return empty_grads(x, gate_up, down, call, needed)
 

@@ -68,7 +68,7 @@ def test_nvfp4_compiles_to_the_block_scaled_instruction(arch, tokens, opcode):
 @slow
 def test_a_rewrite_that_matches_nothing_is_an_error(monkeypatch):
     monkeypatch.setattr("fusedops.gemm.kernels.sm80_s4_gemm._S8_TO_S4", ("m16n8k33", ""))
-    with pytest.raises(RuntimeError, match="couldn't rewrite m16n8k33 in the PTX of w4a4_s4"):
+    with pytest.raises(RuntimeError, match="PTX has no m16n8k33 to rewrite"):
         compiled("sm_86", 4096, **APEX4["mixed"])
 
 
