@@ -30,7 +30,7 @@ class BaseCommunicator:
     def check(self) -> None:
         """Wait for the device, and raise `RuntimeError` if a call has missed a rank.
 
-        After that every result is NaN: make a new communicator.
+        That call's results are NaN, and later calls raise: make a new communicator.
         """
         if fault := self._link.fault():
             raise RuntimeError(f"on rank {self.rank}: {fault}")
@@ -96,6 +96,8 @@ def connect(
         if link.obstacle:
             link.regions = None
             link.failure.zero_()
+            torch.cuda.synchronize(device)
+            link.failure_on_host.zero_()
 
 
 def _checked_device(
@@ -128,5 +130,8 @@ def _check_alike(ranks: Ranks, settings: dict[str, Any]) -> None:
 def _gpu_obstacle(device: torch.device) -> str | None:
     if not gpu_supports_kernels(device.index):
         return "the GPU is older than the kernels need"
-    prepare_triton(device.index)
+    try:
+        prepare_triton(device.index)
+    except RuntimeError as error:  # the reference backend can still use the collective
+        return str(error)
     return None

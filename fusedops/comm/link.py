@@ -12,6 +12,7 @@ import torch
 from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS, POLLS_PER_SECOND, prefers_one_shot
 from fusedops.comm.memory import Regions
 from fusedops.comm.ranks import RankFailure, Ranks, absent
+from fusedops.runtime import compat
 
 _LINKS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -42,6 +43,12 @@ class Link(Generic[Layout]):
         self.rounds = torch.zeros(MAX_PROGRAMS, dtype=torch.int64, device=self.device)
         # 0, or 1 + the first rank that a kernel missed, + MAX_RANKS if it made another call.
         self.failure = torch.zeros(1, dtype=torch.int32, device=self.device)
+        # Kernels also store it in the host's memory, where it is read with no wait for the device.
+        is_gpu = self.device.type == "cuda"
+        self.failure_on_host = torch.zeros(
+            1, dtype=torch.int32, device="cpu" if is_gpu else self.device, pin_memory=is_gpu
+        )
+        self._stream: torch.cuda.Stream | None = None  # of the last call
         self.name = f"link {next(_NUMBERS)}"
         _LINKS[self.name] = self
 
@@ -75,12 +82,34 @@ class Link(Generic[Layout]):
             if not torch.equal(other, own):
                 raise RankFailure(self.out_of_step(rank))
 
+    def begin_call(self) -> None:
+        """Raise if an earlier call is known to have failed. It doesn't wait for the device."""
+        if self.device.type == "meta":
+            return
+        if fault := self._describe(int(self.failure_on_host)):
+            raise RankFailure(f"on rank {self.ranks.rank}: {fault}")
+        if self.device.type == "cuda":
+            self._follow_last_call()
+
     def fault(self) -> str | None:
         """Describe the first failure, or return None. It waits for the device."""
-        if self.host_failure or not (code := int(self.failure)):
+        return self.host_failure or self._describe(int(self.failure))
+
+    def _describe(self, code: int) -> str | None:
+        if self.host_failure or not code:
             return self.host_failure
         has_come, rank = divmod(code - 1, MAX_RANKS)
         return self.out_of_step(rank) if has_come else absent(rank, self.timeout)
+
+    def _follow_last_call(self) -> None:
+        """Calls share their buffers, so one on another stream must not overtake the last."""
+        last = self._stream
+        if last is not None and last.cuda_stream == compat.current_raw_stream(self.device.index):
+            return
+        if not torch.cuda.is_current_stream_capturing():
+            self._stream = torch.cuda.current_stream(self.device)
+            if last is not None:
+                self._stream.wait_stream(last)
 
     def close(self) -> None:
         _LINKS.pop(self.name, None)
@@ -93,6 +122,7 @@ class AllReduceLink(Link[Regions]):
     MUST_AGREE = "number of tokens"
 
     has_multimem: bool = False
+    gradients_compared: int = 0
 
     def resolve(self, algorithm: str, tokens: int, is_sharded: bool = False) -> str:
         """The algorithm that "auto" stands for, which is the same on every rank."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedops.comm.configs import MAX_PROGRAMS, MAX_RANKS
+from fusedops.comm.peer_atomics import why_no_peer_atomics
 from fusedops.comm.ranks import Ranks
 from fusedops.runtime import compat
 from fusedops.runtime.sizes import ceil_div
@@ -18,7 +19,7 @@ FLAG_BYTES = 2 * MAX_PROGRAMS * MAX_RANKS * 8
 
 
 class NoPeerMemory(Exception):
-    """The ranks can't map one another's memory. All raise it together, with the same reason."""
+    """The ranks can't safely use one another's memory. All raise it, with the same reason."""
 
 
 class Regions(NamedTuple):
@@ -26,14 +27,14 @@ class Regions(NamedTuple):
 
     flags: tuple[Tensor, ...]  # int64 [2, programs, ranks]
     inputs: tuple[Tensor, ...]  # the partial sums that two-shot reads
-    # One-shot's two slots. Two-shot's results, which may be fp32, use the same bytes: a peer
+    # One-shot's two buffers. Two-shot's results, which may be fp32, use the same bytes: a peer
     # writes them only after a barrier, which no rank reaches before its last call is over.
     scratch: dict[torch.dtype, tuple[Tensor, ...]]
     multicast: tuple[int, int] | None  # addresses of `inputs` and `scratch` on all ranks at once
 
 
 def bytes_needed(values: int, dtype: torch.dtype) -> int:
-    return FLAG_BYTES + 3 * slot_bytes(values, dtype)
+    return FLAG_BYTES + 3 * region_bytes(values, dtype)
 
 
 def regions_of(memories: list[Tensor], dtype: torch.dtype, multicast: int = 0) -> Regions:
@@ -68,7 +69,7 @@ def share_memory(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list[
     return _between_processes(ranks, nbytes), 0
 
 
-def slot_bytes(values: int, dtype: torch.dtype) -> int:
+def region_bytes(values: int, dtype: torch.dtype) -> int:
     """The size of a region, rounded up so that the next is aligned."""
     return ceil_div(values * dtype.itemsize, 512) * 512
 
@@ -102,6 +103,7 @@ def _between_processes(ranks: Ranks, nbytes: int) -> list[Tensor]:
 
 
 def _between_gpus(ranks: Ranks, nbytes: int, device: torch.device) -> tuple[list[Tensor], int]:
+    _agree(ranks, why_no_peer_atomics(ranks, device))
     complaint = None
     try:
         own = compat.empty_symmetric(nbytes, device)

@@ -33,12 +33,12 @@ def all_reduce_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """``new_residual = residual + the sum of x over the ranks`` and its RMSNorm, in one kernel.
 
-    Both results are bit-equal on all ranks. If a peer doesn't arrive they are NaN, and
-    ``comm.check()`` raises.
+    Both results are bit-equal on all ranks. If a peer doesn't arrive they are NaN, and the next
+    call and ``comm.check()`` raise.
 
     Backward takes every rank to hold the same loss, as after Megatron's row-parallel layers.
     **To train, pass** ``y`` **through** `copy_to_ranks` **once before the column-parallel layers.**
-    Without it the gradients of everything earlier are wrong.
+    Without it the ranks' gradients of ``y`` differ, and the first backward raises.
 
     Args:
         x: [..., H], this rank's partial sums, in ``comm``'s dtype: up to ``max_tokens`` rows.
@@ -113,6 +113,8 @@ class _AllReduceRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
         new_residual, weight = ctx.saved_tensors
         comm, options = ctx.comm, (None,) * 4
+        if comm.world_size > 1:
+            _check_replicated(grad_y, comm._name)
         if not ctx.is_sharded:
             grad, grad_weight = rms_norm_backward(
                 grad_y, grad_residual, new_residual, weight, ctx.eps
@@ -200,6 +202,17 @@ _all_reduce = register(
         reference.all_reduce,
         [Implementation("fusedops.comm.kernels.exchange:all_reduce")],
         fake=lambda x, name: x.new_empty(x.shape),
+        is_backward=True,
+        is_ordered=True,
+    )
+)
+
+_check_replicated = register(
+    Op(
+        "_check_replicated_grad",
+        reference.check_replicated,
+        [Implementation("fusedops.comm.reference:check_replicated")],
+        fake=lambda grad, name: None,
         is_backward=True,
         is_ordered=True,
     )

@@ -13,14 +13,51 @@ from fusedops.comm.ranks import RankFailure
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.precision import widen
 
+_GRADIENTS_TO_COMPARE = 16
+
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
-    return _sum_in_fp32(x, AllReduceLink.named(name)).to(x.dtype)
+    link = AllReduceLink.named(name)
+    link.begin_call()
+    return _sum_in_fp32(x, link).to(x.dtype)
+
+
+def check_replicated(grad: Tensor, name: str) -> None:
+    """Raise on all ranks if their gradients differ, as they do where `copy_to_ranks` is missing.
+
+    It waits for the device, and so it stops after a communicator's first few layers.
+    """
+    link = AllReduceLink.named(name)
+    if grad.is_meta or link.gradients_compared >= _GRADIENTS_TO_COMPARE:
+        return
+    if grad.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    link.gradients_compared += 1
+    rows = grad.reshape(-1, link.hidden)
+    sums = rows.sum(0, dtype=torch.float32)
+    size = torch.maximum(torch.linalg.vector_norm(rows, dtype=torch.float32), sums.norm())
+    summary = torch.cat([sums, size[None]]).cpu()
+    link.begin_call()
+    try:
+        link.meet("backward")
+        first, *others = link.ranks.gather(summary, link.timeout)
+    except RankFailure as error:
+        link.host_failure = str(error)
+        raise
+    for rank, other in enumerate(others, 1):
+        # Far more than rounding explains. NaN and infinity pass, for a loss scaler to find.
+        if (other - first)[:-1].norm() > 0.25 * torch.maximum(first[-1], other[-1]):
+            raise RuntimeError(
+                f"the gradient of all_reduce_rms_norm's y differs between ranks 0 and {rank}: pass "
+                "y through copy_to_ranks before column-parallel layers, and give every rank the "
+                "same loss"
+            )
 
 
 def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
     if call.link.ranks.size == 1 or call.resolved_algorithm == "collective":
         return collective_then_norm(call)
+    call.link.begin_call()
     if call.is_sharded:
         return _with_sharded_residual(_sum_in_fp32, widen(call.x), call)
     summed = _sum_in_fp32(call.x, call.link) + call.residual
@@ -30,6 +67,7 @@ def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
 
 def collective_then_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
     """torch.distributed's all_reduce, then the norm op: the fallback on every backend."""
+    call.link.begin_call()
     if call.is_sharded:
         return _with_sharded_residual(collective, call.x.to(call.residual.dtype), call)
     reduced = call.x if call.link.ranks.size == 1 else collective(call.x, call.link)

@@ -12,7 +12,7 @@ from fusedops.comm.call import AllReduceCall
 from fusedops.comm.link import AllReduceLink, Link, share_of
 from fusedops.comm.reference import collective_then_norm
 
-ROUNDS = 3  # the third reuses the first's slot, where a stale read would show
+ROUNDS = 3  # the third reuses the first's buffer, where a stale read would show
 _TIMEOUT = 60.0  # ranks compile at their own pace
 
 

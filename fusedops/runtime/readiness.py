@@ -9,8 +9,8 @@ import warnings
 from typing import NoReturn
 
 import torch
-from torch.torch_version import TorchVersion
 
+from fusedops.runtime import proxy_fences
 from fusedops.runtime.devices import query_gpu
 
 _OLDEST_CAPABILITY = 80  # bf16 tensor cores and cp.async came with Ampere
@@ -60,11 +60,11 @@ def prepare_triton(index: int) -> None:
         )
     facts = query_gpu(index)
     is_blackwell = facts.is_nvidia and facts.capability >= _BLACKWELL
-    if is_blackwell and TorchVersion(triton.__version__) < "3.7.1":
-        warnings.warn(
-            f"Triton {triton.__version__} leaves out a fence that {facts.arch} needs, so results "
-            "may be wrong and differ between runs: install Triton 3.7.1 or later",
-            stacklevel=2,
+    if is_blackwell and proxy_fences.are_left_out():
+        raise RuntimeError(
+            f"Triton {triton.__version__} leaves out a fence that {facts.arch} needs for right "
+            "results: install Triton 3.7.1 (pip install triton==3.7.1), or set "
+            "FUSEDOPS_BACKEND=reference"
         )
     if triton.knobs.build.impl is None and (fault := toolchain_fault()):
         # Raised only if Triton has to build, since its cache may hold all that it needs.

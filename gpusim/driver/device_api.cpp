@@ -1,4 +1,5 @@
 // The part of libcuda that describes the device. There is one context, which is always current.
+#include <cstdlib>
 #include <map>
 
 #include "driver/errors.h"
@@ -45,6 +46,16 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     if (!attributes.contains(attribute))
       fail("device attribute ", int(attribute), " is not implemented");
     *value = attributes.at(attribute);
+  });
+}
+
+CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute attribute, CUdevice source,
+                                 CUdevice target) {
+  if (source == target) return CUDA_ERROR_INVALID_DEVICE;
+  return guarded([&] {
+    if (attribute != CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)
+      fail("peer attribute ", int(attribute), " is not implemented");
+    *value = !std::getenv("GPUSIM_PCIE");
   });
 }
 

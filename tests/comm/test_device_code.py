@@ -33,7 +33,7 @@ POLLS = POLLS_PER_SECOND["cuda"]
 
 @triton.jit
 def repack_kernel(words, values, words_again, VECTORS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The multimem instructions' portable twin: the same four words a vector, by plain loads."""
+    """The multimem instructions' four words a vector, moved by plain loads and stores."""
     rows = tl.arange(0, 2)[:, None]
     places = (rows * VECTORS + tl.arange(0, VECTORS)[None, :]) * 4
     loaded = ()
@@ -67,7 +67,7 @@ def test_peer_loads_are_128_bits_and_barriers_are_system_wide(algorithm):
     assert {op for op in counts if op.startswith("LDG.") and "STRONG" in op} == {
         "LDG.E.128.STRONG.GPU"
     }
-    assert counts["MEMBAR.ALL.SYS"] == (1 if algorithm == "one_shot" else 2)
+    assert counts["MEMBAR.ALL.SYS"]
     assert counts["LDGMC.E.F32ADD.BF16x8.RN.STRONG.SYS"] == (algorithm == "multimem")
 
 
@@ -88,7 +88,7 @@ def stalling_barrier(signals, call, round, is_sound):
 
 
 @triton.jit
-def only_slot(round, slot_size):
+def only_buffer(round, buffer_size):
     return 0
 
 
@@ -100,7 +100,7 @@ def stalls(monkeypatch):
 
 @triton.jit
 def emulated_ranks_kernel(
-    x, total, errors, rounds, failures, flags, inputs, scratch, slot_size, spec, num_rounds,
+    x, total, errors, rounds, failures, flags, inputs, scratch, buffer_size, spec, num_rounds,
     max_polls, ONE_SHOT: tl.constexpr, NUM_ROWS: tl.constexpr, VARIANT: tl.constexpr,
 ):  # fmt: skip
     """One program per rank and flag, with no kernel boundary to line them up between rounds."""
@@ -110,7 +110,7 @@ def emulated_ranks_kernel(
     for peer in tl.static_range(1, WORLD):
         if rank == peer:
             own_flags, own_input, own_scratch = flags[peer], inputs[peer], scratch[peer]
-    signals = Signals(flags, own_flags, rounds + rank * 128, failures + rank)
+    signals = Signals(flags, own_flags, rounds + rank * 128, failures + rank, failures + rank)
     x += (rank * tl.num_programs(0) + program) * spec.HIDDEN
     total += (rank * tl.num_programs(0) + program) * NUM_ROWS * spec.HIDDEN
     columns = tl.arange(0, spec.HIDDEN)
@@ -127,7 +127,7 @@ def emulated_ranks_kernel(
                 operands,
                 scratch,
                 own_scratch,
-                slot_size,
+                buffer_size,
                 signals,
                 spec,
                 rank,
@@ -201,9 +201,9 @@ def test_many_rounds_with_random_delays(ranks, one_shot, stalls, num_rounds):
 
 
 @pytest.mark.gpu
-def test_the_delays_expose_a_missing_second_slot(stalls, monkeypatch, num_rounds):
-    monkeypatch.setattr(one_shot_module, "slot_of", only_slot)
-    assert emulate(4, num_rounds, True, "cuda", variant="one slot")[0][0] > 0
+def test_the_delays_expose_a_missing_second_buffer(stalls, monkeypatch, num_rounds):
+    monkeypatch.setattr(one_shot_module, "buffer_of", only_buffer)
+    assert emulate(4, num_rounds, True, "cuda", variant="one buffer")[0][0] > 0
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Ranks that disagree, stop or die; bad input; and proof that the tests can see a race."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -15,7 +16,7 @@ import fusedops as fo
 from fusedops.comm import memory, trial
 from tests.comm.test_all_reduce import HIDDEN, call_and_check, communicator, every_backend
 from tests.ranks import run_ranks
-from tests.support import needs_triton
+from tests.support import needs_triton, slow_except
 
 
 def disagree(rank, size):
@@ -52,18 +53,23 @@ def one_stops(rank, size, algorithm, dies):
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     if rank != 1:
-        for _ in range(2):
-            results = fo.all_reduce_rms_norm(x, x, x[0], comm, algorithm=algorithm)
-            assert all(result.isnan().all() for result in results)
-        with pytest.raises(RuntimeError, match="rank 1 has stopped, or did not arrive"):
+        results = fo.all_reduce_rms_norm(x, x, x[0], comm, algorithm=algorithm)
+        assert all(result.isnan().all() for result in results)
+        for each in ("one_shot", "two_shot", "collective"):
+            with pytest.raises(RuntimeError, match="rank 1 has stopped, or did not arrive"):
+                fo.all_reduce_rms_norm(x, x, x[0], comm, algorithm=each)
+        with pytest.raises(RuntimeError, match="rank 1 has stopped"):
+            fo.copy_to_ranks(x.requires_grad_(), comm).sum().backward()
+        with pytest.raises(RuntimeError, match="rank 1 has stopped"):
             comm.check()
     if not dies:
         dist.barrier()
     if rank == 1:
         # Too late. Its first call may still be right, and no call may be silently wrong.
-        for _ in range(2):
-            _, total = fo.all_reduce_rms_norm(x, x, x[0], comm, algorithm=algorithm)
-            assert (total.isnan() | (total == size + 1)).all()
+        with contextlib.suppress(RuntimeError):
+            for _ in range(2):
+                _, total = fo.all_reduce_rms_norm(x, x, x[0], comm, algorithm=algorithm)
+                assert (total.isnan() | (total == size + 1)).all()
         with pytest.raises(RuntimeError, match="did not arrive"):
             comm.check()
 
@@ -89,6 +95,24 @@ def other_calls(rank, size):
 @every_backend
 def test_calls_that_differ_give_no_result(backend):
     run_ranks(other_calls, 2, backend=backend)
+
+
+def forgets_copy_to_ranks(rank, size, compiler):
+    x, up = torch.randn(5, HIDDEN, requires_grad=True), torch.randn(size, HIDDEN, HIDDEN)[rank]
+    comm = communicator()
+
+    def model(x):
+        y, residual = fo.all_reduce_rms_norm(x, x, x[0], comm)
+        return fo.all_reduce_rms_norm(y @ up, residual, x[0], comm)[0]
+
+    run = torch.compile(model, fullgraph=True, backend=compiler) if compiler else model
+    with pytest.raises(RuntimeError, match="between ranks 0 and 1: pass y through copy_to_ranks"):
+        run(x).backward(torch.randn_like(x))
+
+
+@pytest.mark.parametrize("compiler", slow_except([None, "aot_eager"], None))
+def test_gradients_that_lack_the_other_ranks_share_are_refused(compiler):
+    run_ranks(forgets_copy_to_ranks, 2, compiler)
 
 
 def on_two_nodes(rank, size):
@@ -146,8 +170,8 @@ def sabotaged(rank, size, fault):
         return is_sound
 
     one_shot.barrier = two_shot.barrier = no_barrier if fault == "no barrier" else stalling
-    if fault == "one slot":
-        one_shot.slot_of = lambda round, slot_size: 0
+    if fault == "one buffer":
+        one_shot.buffer_of = lambda round, buffer_size: 0
     verdicts = {}
     for algorithm in ("one_shot", "two_shot"):
         comm, is_right = communicator(max_sms=1), True
@@ -163,9 +187,9 @@ def sabotaged(rank, size, fault):
 @needs_triton
 @pytest.mark.parametrize(
     ("fault", "expected"),
-    [(None, [True, True]), ("no barrier", [False, False]), ("one slot", [False, True])],
+    [(None, [True, True]), ("no barrier", [False, False]), ("one buffer", [False, True])],
 )
-def test_results_are_wrong_without_the_barrier_or_the_second_slot(fault, expected):
+def test_results_are_wrong_without_the_barrier_or_the_second_buffer(fault, expected):
     verdicts = run_ranks(sabotaged, 2, fault, backend="triton")
     assert [all(each[name] for each in verdicts) for name in verdicts[0]] == expected
 

@@ -1,15 +1,19 @@
 """What a first user is told about a machine that isn't ready."""
 
+import contextlib
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from fusedops.engine.placement import choose_device
-from fusedops.runtime import readiness
+from fusedops.runtime import backends, readiness
 from fusedops.runtime.devices import KNOWN_DEVICES
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
@@ -69,13 +73,26 @@ def test_a_first_launch_without_a_compiler_fails_in_one_line(monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("arch", "version", "num_warnings"),
+    ("arch", "version", "is_refused"),
     [("sm_100", "3.6.0", 1), ("sm_120", "3.7.0", 1), ("sm_100", "3.7.1", 0), ("sm_90", "3.6.0", 0)],
 )
-def test_blackwell_warns_of_a_triton_without_the_fence(monkeypatch, arch, version, num_warnings):
+def test_blackwell_refuses_a_triton_without_the_fence(monkeypatch, arch, version, is_refused):
     monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
     monkeypatch.setattr(readiness, "query_gpu", lambda _: KNOWN_DEVICES[arch])
     monkeypatch.setattr(readiness, "toolchain_fault", lambda: None)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        readiness.prepare_triton.__wrapped__(0)
-    assert ["3.7.1 or later" in str(each.message) for each in caught] == [True] * num_warnings
+    monkeypatch.setattr(backends, "gpu_supports_kernels", lambda _: True)
+    monkeypatch.setattr(backends, "prepare_triton", readiness.prepare_triton.__wrapped__)
+    refusal = pytest.raises(RuntimeError, match=f"Triton {version} .* install Triton 3.7.1")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert backends.runs_kernels(torch.device("cuda", 0))
+    with backends.backend("reference"):
+        assert not backends.runs_kernels(torch.device("cuda", 0))
+
+
+def test_only_tested_versions_of_triton_are_installed():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (triton,) = (
+        each for each in map(Requirement, project["dependencies"]) if each.name == "triton"
+    )
+    versions = ["3.5.1", "3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0"]
+    assert list(triton.specifier.filter(versions)) == ["3.6.0", "3.7.1", "3.8.0"]

@@ -134,11 +134,13 @@ def test_two_launches_move_one_row_each_way_for_a_remote_slot():
 @pytest.mark.parametrize("max_resident", [None, 1])
 def test_an_absent_rank_gives_nan_and_is_named(max_resident):
     first, absent, last = comms = connected(3, timeout=1e-4)
-    layers = draw_rounds(comms, 2)
+    layers = draw_rounds(comms, 2)  # the second is queued before the first has failed
     for comm, results in zip(
         (first, last), run_together([first, last], layers, 0, max_resident), strict=True
     ):
         assert all(y.isnan().all() for y in results)
+        with pytest.raises(RuntimeError, match="rank 1 has stopped"):
+            run_together([comm], layers)
         with pytest.raises(RuntimeError, match="rank 1 has stopped"):
             comm.check()
     assert run_together([absent], layers[:1])[0][0].isnan().all()

@@ -21,6 +21,7 @@ class Signals(NamedTuple):
     own_flags: tl.tensor
     rounds: tl.tensor
     failure: tl.tensor
+    failure_on_host: tl.tensor
 
 
 class Call(NamedTuple):
@@ -36,6 +37,13 @@ class Call(NamedTuple):
 def has_no_failure(signals: Signals) -> tl.tensor:
     # Atomic, so that one thread reads for all: warps that disagreed would hang at a barrier.
     return tl.atomic_or(signals.failure, 0, sem="relaxed") == 0
+
+
+@triton.jit
+def report_failure(signals: Signals, code: tl.tensor) -> None:
+    """Keep the first failure. The host's copy takes a plain store, since PCIe has no atomics."""
+    earlier = tl.atomic_cas(signals.failure, 0, code, sem="relaxed")
+    tl.store(signals.failure_on_host, code, earlier == 0)
 
 
 @triton.jit
@@ -85,7 +93,7 @@ def wait_for_ranks(signals: Signals, call: Call, round: tl.tensor, channel: tl.t
         bad_rank = tl.min(tl.where((seen != stamp) & (lanes < WORLD), verdicts, 2 * _RANKS))
         polls += 1
     if bad_rank != 2 * _RANKS:
-        tl.atomic_cas(signals.failure, 0, bad_rank + 1, sem="relaxed")
+        report_failure(signals, bad_rank + 1)
     return bad_rank == 2 * _RANKS
 
 

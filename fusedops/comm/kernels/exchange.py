@@ -1,6 +1,5 @@
 """Launches the one-shot or two-shot AllReduce over peer memory."""
 
-
 from torch import Tensor
 
 from fusedops.comm.call import AllReduceCall
@@ -20,6 +19,7 @@ _KINDS = {"one_shot": 1, "two_shot": 2, "multimem": 3}
 
 def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
     x, link = call.x, call.link
+    link.begin_call()
     assert link.regions is not None
     buffer = link.regions.inputs[link.ranks.rank]
     residual, weight = (
@@ -36,6 +36,7 @@ def all_reduce_rms_norm(call: AllReduceCall) -> tuple[Tensor, Tensor]:
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
     link = AllReduceLink.named(name)
+    link.begin_call()
     tokens = x.numel() // link.hidden
     fits = x.shape[-1:] == (link.hidden,) and x.dtype == link.dtype and tokens <= link.max_tokens
     algorithm = link.resolve("auto", tokens) if fits else "collective"
@@ -54,7 +55,9 @@ def _launch(operands: Operands, link: AllReduceLink, algorithm: str, is_sharded:
         Spec, HIDDEN=link.hidden, BLOCK_ROWS=config.block_rows,
         BLOCK_HIDDEN=next_power_of_2(link.hidden),
     )
-    signals = Signals(regions.flags, regions.flags[rank], link.rounds, link.failure)
+    signals = Signals(
+        regions.flags, regions.flags[rank], link.rounds, link.failure, link.failure_on_host
+    )
     results = regions.scratch[link.dtype if is_sharded else operands.reduced.dtype]
     is_wide = results[0].dtype != x.dtype
     signature = len(x) << 4 | _KINDS[algorithm] << 2 | is_sharded << 1 | is_wide
@@ -65,10 +68,10 @@ def _launch(operands: Operands, link: AllReduceLink, algorithm: str, is_sharded:
         return (clamp(ceil_div(rows, config.block_rows), 1, link.max_programs),)
 
     if algorithm == "one_shot":
-        slots = regions.scratch[link.dtype]
+        buffers = regions.scratch[link.dtype]
         launch(
-            one_shot_kernel, grid(len(x)), operands, slots, slots[rank], len(slots[rank]) // 2,
-            signals, spec, *call, num_warps=config.num_warps,
+            one_shot_kernel, grid(len(x)), operands, buffers, buffers[rank],
+            len(buffers[rank]) // 2, signals, spec, *call, num_warps=config.num_warps,
         )
         return
     own_input = regions.inputs[rank]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops.comm.configs import MAX_RANKS
 from fusedops.comm.link import Link
-from fusedops.comm.memory import FLAG_BYTES, slot_bytes
+from fusedops.comm.memory import FLAG_BYTES, region_bytes
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.parallel.configs import MIN_BLOCK_M
 
@@ -49,11 +49,11 @@ class ExpertLink(Link[ExpertRegions]):
 
     @property
     def peer_bytes(self) -> int:
-        return sum(slot_bytes(*region) for region in self._region_sizes())
+        return sum(region_bytes(*region) for region in self._region_sizes())
 
     def regions_of(self, memories: list[Tensor]) -> ExpertRegions:
         sizes = self._region_sizes()
-        bounds = pairwise(accumulate((slot_bytes(*region) for region in sizes), initial=0))
+        bounds = pairwise(accumulate((region_bytes(*region) for region in sizes), initial=0))
         return ExpertRegions._make(
             tuple(memory[start:end].view(dtype) for memory in memories)
             for (start, end), (_, dtype) in zip(bounds, sizes, strict=True)

@@ -42,7 +42,7 @@ def expert_parallel_moe(
 
     Rank r of W holds experts r E / W to (r + 1) E / W - 1. Every rank must make the call, even
     with no tokens, and likewise its backward. No token is dropped. If a peer doesn't arrive the
-    result is NaN, and ``comm.check()`` raises.
+    result is NaN, and the next call and ``comm.check()`` raise.
 
     Args:
         x: [T, H], in ``comm``'s dtype. T may differ between ranks, from 0 to ``max_tokens``.

@@ -66,6 +66,7 @@ def all_to_all_moe(
             act_bits=act_bits,
         )  # fmt: skip
 
+    link.begin_call()
     if link.ranks.size == 1:
         return experts(x, call.weights, call.ids)
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -96,12 +97,23 @@ def _find_routes(
     """Sort the assignments, and tell the ranks their counts. After a failure no row is sent."""
     rank, size, num_own = link.ranks.rank, link.ranks.size, w_down.shape[0]
     assignments = _sort_assignments(call.ids, size * num_own)
-    header = [layer_signature(w_down, call), x_needs_grad, experts_need_grad]
+    header = [
+        layer_signature(w_down, call),
+        x_needs_grad,
+        experts_need_grad,
+        torch.is_grad_enabled(),
+    ]
     # Of one length whatever E is, so that ranks which disagree on E still learn of it.
     offsets = F.pad(assignments.offsets, (1, MAX_EXPERTS - size * num_own))
     headers, offsets = _gather(torch.cat([offsets.new_tensor(header), offsets]), link).tensor_split(
         [len(header)], dim=1
     )
+    needs, records_grad = headers[:, 1:3].any(0).tolist(), headers[:, 3].tolist()
+    if any(needs) and not all(records_grad):
+        raise ValueError(
+            f"rank {records_grad.index(0)} needs no gradient and another rank does: every rank "
+            "takes part in backward, and so must pass a tensor that requires one"
+        )
     counts = offsets[:, : size * num_own + 1].diff().view(size, size, num_own)  # [from, to, E / W]
     sent, arriving = counts[rank].sum(-1).tolist(), counts[:, rank]
     expert_of_row = torch.arange(num_own, dtype=torch.int32, device="cpu").repeat(size)
@@ -113,7 +125,7 @@ def _find_routes(
         sent,
         arriving.sum(-1).tolist(),
         expert_of_row.repeat_interleave(arriving.flatten()).to(link.device),
-        *headers[:, 1:].any(0).tolist(),
+        *needs,
     )
 
 
@@ -142,7 +154,7 @@ def _gather(message: Tensor, link: ExpertLink) -> Tensor:
 def _all_to_all(
     rows: Tensor, sent: list[int], received: list[int], link: ExpertLink, step: str
 ) -> Tensor:
-    """Exchange runs of rows with every rank. After a failure, those that arrive are NaN."""
+    """Exchange rows with every rank. After a failure, those that arrive are NaN."""
     arrived = rows.new_empty(sum(received), rows.shape[1])
     arguments = arrived, rows.contiguous(), received, sent, link.ranks.group
     if link.host_failure is None and not rows.is_cpu:
@@ -170,6 +182,7 @@ class _Dispatch(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_rows: Tensor) -> tuple[Tensor, None]:
         routes = ctx.routes
+        routes.link.begin_call()
         grads = _all_to_all(grad_rows, routes.received, routes.sent, routes.link, "x's gradient")
         return _sum_by_token(grads, routes, None), None
 
@@ -188,6 +201,7 @@ class _Combine(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (weights, returned), routes = ctx.saved_tensors, ctx.routes
+        routes.link.begin_call()
         assignments, grad_results, grad_weights = routes.assignment_of_row, None, None
         grad_rows = widen(grad_y.index_select(0, assignments // routes.link.top_k))
         if ctx.needs_input_grad[0]:

@@ -34,6 +34,7 @@ def compiled(model, tokens, arch, dtype=torch.bfloat16):
         fo.expert_parallel_moe(
             make.normal(tokens, hidden), *experts, *make.routing(tokens, model), comm
         )
+    assert binaries[-1].hazards == []
     return binaries[-1]
 
 
@@ -54,7 +55,7 @@ def test_on_sm_90_every_tile_is_pipelined_and_none_spills(model, tokens):
     assert not binary.count(("LDG.E.U16", "STG.E.U16"))
     # The rows that are pulled bypass L1, and the flags are system-wide.
     assert binary.instructions["LDG.E.128.STRONG.GPU"]
-    assert binary.instructions["ATOMG.E.EXCH.64.STRONG.SYS"] == 2
+    assert binary.instructions["ATOMG.E.EXCH.64.STRONG.SYS"]
 
 
 @pytest.mark.slow

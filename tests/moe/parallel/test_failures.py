@@ -49,8 +49,10 @@ def one_stops(rank, size, algorithm, dies):
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     if rank != 1:
-        for each in (algorithm, "fused", "all_to_all"):
-            assert layer.run(comm, each).isnan().all()
+        assert layer.run(comm, algorithm).isnan().all()
+        for each in ("fused", "all_to_all"):
+            with pytest.raises(RuntimeError, match="rank 1 has stopped, or did not arrive"):
+                layer.run(comm, each)
         with pytest.raises(RuntimeError, match="rank 1 has stopped, or did not arrive"):
             comm.check()
     if not dies:
@@ -97,19 +99,27 @@ def skips_backward(rank, size):
     y = fo.expert_parallel_moe(x.requires_grad_(), w_gate_up.requires_grad_(), *others, comm)
     comm._link.timeout = 0.3
     if rank == 0:
-        y.sum().backward()
-        assert x.grad.isnan().all()
-        assert w_gate_up.grad.isnan().any()
         with pytest.raises(RuntimeError, match="rank 1 has stopped"):
-            comm.check()
-        # A training loop goes on until it checks.
-        y = fo.expert_parallel_moe(x, w_gate_up, *others, comm)
-        assert torch.autograd.grad(y.sum(), x)[0].isnan().all()
+            y.sum().backward()
+        with pytest.raises(RuntimeError, match="rank 1 has stopped"):
+            fo.expert_parallel_moe(x, w_gate_up, *others, comm)
     dist.barrier()
 
 
-def test_a_rank_that_misses_backward_gives_nan_gradients():
+def test_a_rank_that_misses_backward_is_named():
     run_ranks(skips_backward, 2)
+
+
+def trains_alone(rank, size):
+    comm = communicator()
+    x, *others = Layer.draw(comm, [4, 4]).arguments(rank)
+    with pytest.raises(ValueError, match="rank 1 needs no gradient and another rank does"):
+        fo.expert_parallel_moe(x.requires_grad_(rank == 0), *others, comm)
+    call_and_check(comm, [3, 5], algorithm="all_to_all")
+
+
+def test_a_rank_that_would_miss_backward_is_refused_on_all():
+    run_ranks(trains_alone, 2)
 
 
 def other_experts(rank, size):

@@ -37,8 +37,7 @@ def expert_parallel_moe(
 def launch_fused(
     x: Tensor, w_gate_up: Experts, w_down: Experts, call: MoeCall, link: ExpertLink
 ) -> Tensor:
-    if link.host_failure:
-        return x.new_full(x.shape, torch.nan)
+    link.begin_call()
     regions, rank, world_size = link.regions, link.ranks.rank, link.ranks.size
     assert regions is not None
     num_own, hidden, width = w_down.shape
@@ -69,7 +68,7 @@ def launch_fused(
         as_matrix(x), gate_up.x, gate_up.w, strided_or_none(call.gate_up_bias),
         down.x, down.w, strided_or_none(call.down_bias), strided(call.weights), assignments, y,
         Peers(*buffers), Own(*(each[rank] for each in buffers)), scratch,
-        Signals(flags, flags[rank], link.rounds, link.failure), link.counters,
+        Signals(flags, flags[rank], link.rounds, link.failure, link.failure_on_host), link.counters,
         pull, gate_up.spec, down.spec, gating, _sizes(config, link),
         link.max_tokens, NUM_LAUNCH_COUNTERS + link.max_rows // config.block_m + num_own,
         *Call(rank, len(x), layer_signature(w_down, call), link.max_polls),

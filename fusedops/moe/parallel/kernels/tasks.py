@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedops.comm.kernels.barrier import Call, Signals, has_no_failure
+from fusedops.comm.kernels.barrier import Call, Signals, has_no_failure, report_failure
 from fusedops.moe.kernels.operands import Spec
 from fusedops.moe.kernels.schedule import Place
 from fusedops.moe.parallel.link import NUM_LAUNCH_COUNTERS
@@ -58,7 +58,7 @@ def wait_for_tasks(counter: tl.tensor, count: tl.tensor, signals: Signals, call:
         is_ready = tl.atomic_add(counter, 0, sem="acquire") >= count
         polls += 1
     if ~is_ready:
-        tl.atomic_cas(signals.failure, 0, call.rank + 1, sem="relaxed")
+        report_failure(signals, call.rank + 1)
     return is_ready
 
 
