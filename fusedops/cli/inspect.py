@@ -45,6 +45,11 @@ def inspect(
     else:
         # Wide enough that no figure is ever cut short.
         Console(width=200).print(_table(rows))
+        for row in rows:
+            for hazard in row["hazards"]:
+                print(f"Hazard in {row['kernel']} ({row['shape']}, {row['case']}): {hazard}")
+    if any(row["hazards"] for row in rows):
+        raise typer.Exit(1)
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

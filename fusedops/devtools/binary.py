@@ -2,22 +2,19 @@
 
 import functools
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import triton
-
+from fusedops.devtools import sass
+from fusedops.devtools.hazards import find_hazards
 from fusedops.runtime.devices import KIB, DeviceFacts
+from fusedops.runtime.proxy_fences import unfenced_wgmmas
 from fusedops.runtime.sizes import ceil_div
 
 REGISTERS_PER_SM = 65536
 # Warps and programs, where an SM holds fewer than a data-centre card's.
 _SM_CAPACITY = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
-_SASS_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _AMDGCN_LINE = re.compile(r"^\t((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", re.MULTILINE)
 _WGMMA = ("HGMMA", "IGMMA", "QGMMA")
 _TCGEN05 = ("UTCHMMA", "UTCIMMA", "UTCQMMA", "UTCOMMA")
@@ -88,18 +85,33 @@ class Binary:
         """Opcodes, with their modifiers, and how often each stands in the code."""
         if not self.facts.is_nvidia:
             return Counter(_AMDGCN_LINE.findall(self.assembly))
-        return Counter(opcode for _, opcode, _ in _SASS_LINE.findall(self.assembly))
+        return Counter(instruction.opcode for instruction in self._code)
+
+    @functools.cached_property
+    def hazards(self) -> list[str]:
+        """What could make a wgmma give wrong results on a card, and not in the interpreter."""
+        ptx = self.compiled.asm["ptx"] if self.facts.has_wgmma else ""
+        if "wgmma" not in ptx:
+            return []
+        unfenced = [
+            f"no proxy fence follows cp.async before line {index + 1} of the PTX"
+            for index in sorted(unfenced_wgmmas(ptx.split("\n")))
+        ]
+        if not self.uses_wgmma:
+            return [*unfenced, "the PTX has a wgmma, and none was found in the machine code"]
+        tables = sass.jump_tables(self.compiled.asm["cubin"]) if self.count(("BRX",)) else {}
+        return unfenced + find_hazards(self._code, tables)
+
+    @functools.cached_property
+    def _code(self) -> list[sass.Instruction]:
+        return sass.parse(self.assembly)
 
     @functools.cached_property
     def _loops(self) -> dict[tuple[int, int], Loop]:
         """By their first and last address. None are found on AMD."""
-        lines = [(int(at, 16), op, rest) for at, op, rest in _SASS_LINE.findall(self.assembly)]
-        jumps = [
-            (int(target[1], 16), address)
-            for address, opcode, operands in lines
-            if opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)\s*$", operands))
-        ]
-        opcodes = {address: opcode for address, opcode, _ in lines}
+        branches = (each for each in self._code if each.opcode.startswith("BRA"))
+        jumps = [(each.target, each.address) for each in branches if each.target is not None]
+        opcodes = {each.address: each.opcode for each in self._code}
         return {
             (start, end): _every_step(opcodes, start, end, jumps)
             for start, end in jumps
@@ -172,16 +184,7 @@ class Binary:
         return int(re.findall(pattern, self._resource_usage)[0])
 
     def _cuobjdump(self, flag: str) -> str:
-        tool = Path(triton.knobs.nvidia.cuobjdump.path)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(self.compiled.asm["cubin"])
-            cubin.flush()
-            # cuobjdump looks for nvdisasm on the PATH, and Triton ships the matching one.
-            environment = {"PATH": str(tool.parent)}
-            command = [str(tool), flag, cubin.name]
-            return subprocess.check_output(
-                command, text=True, env=environment, stderr=subprocess.PIPE
-            )
+        return sass.cuobjdump(self.compiled.asm["cubin"], flag)
 
 
 def _every_step(

@@ -35,5 +35,6 @@ def _describe(workload: Workload, binary: Binary) -> dict[str, Any]:
         "main_loop_instructions": binary.main_loop.total() or None,
         "tile_fill": tile and round(workload.rows / (ceil_div(workload.rows, tile) * tile), 3),
         "waves": resident and round(binary.programs / (resident * binary.facts.num_sms), 2),
+        "hazards": binary.hazards,
         "instructions": dict(binary.instructions),
     }

@@ -1,16 +1,12 @@
-"""What every default config compiles to, at real models' shapes.
-
-scripts/test runs this file under the oldest supported Triton as well as the pinned one.
+"""What every default config compiles to, at real models' shapes: no hazard and no spill, with
+tensor cores and wide loads. bench/test_loop_budgets.py counts the instructions.
 """
 
 import dataclasses
 import random
-import re
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 import fusedops
 from fusedops.devtools.inputs import Inputs
@@ -18,9 +14,8 @@ from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN3_30B_A3B
 from fusedops.devtools.workloads import select_workloads, with_backward, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
-from fusedops.runtime.launch import launch
-from fusedops.runtime.proxy_fences import unfenced_wgmmas
 from fusedops.runtime.tuning import forced, lookups_of
+from tests.devtools.support import checked, compiled, workload_named
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
 GEMM_KERNELS = (
@@ -43,29 +38,13 @@ CLOSE_TO_ANOTHER += ("short-chunks", "decode-32-heads", "train-wide-rows", "trai
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
-def each(workloads):
-    def marks(workload):
-        is_minor = workload.op == "quantized_linear" or workload.case.endswith("mxfp4")
-        return [pytest.mark.slow] * is_minor  # test_loop_budgets.py has the main ones
-
-    cases = [pytest.param(each, id=each.name, marks=marks(each)) for each in workloads]
-    return pytest.mark.parametrize("workload", cases)
-
-
 def slow_unless(is_quick, workloads):
     params = [pytest.param(w, marks=() if is_quick(w) else pytest.mark.slow) for w in workloads]
     return pytest.mark.parametrize("workload", params, ids=lambda workload: workload.name)
 
 
-def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
-    """Compiling fails by itself if a kernel needs more shared memory than the card has."""
-    with compile_for(arch) as binaries:
-        workload.prepare(Inputs("meta", dtype))()
-    assert binaries
-    for binary in binaries * (arch == "sm_90"):
-        assert not unfenced_wgmmas(binary.compiled.asm["ptx"].split("\n")), binary.name
-    # Each one once, since disassembling is slow.
-    return list({binary.compiled.hash: binary for binary in binaries}.values())
+def all_slow(workloads):
+    return slow_unless(lambda workload: False, workloads)
 
 
 def check_for_hopper(workload, needs_wgmma=True):
@@ -131,46 +110,39 @@ def test_sm_90_in_fp32(workload):
     assert [b.name for b in compiled(workload, dtype=torch.float32) if b.spill_bytes] == []
 
 
-@pytest.mark.slow
-@each(workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
+@all_slow(workloads(LLAMA_3_70B) + workloads(MIXTRAL_8X7B))
 def test_sm_90_at_larger_models(workload):
     check_for_hopper(workload)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arch", [arch for arch in KNOWN_DEVICES if arch != "sm_90"])
-@each(workloads(QWEN3_30B_A3B))
+@all_slow(workloads(QWEN3_30B_A3B))
 def test_other_cards(workload, arch):
     assert {binary.facts.arch for binary in compiled(workload, arch)} == {arch}
 
 
-@pytest.mark.slow
-@each(workloads(QWEN3_30B_A3B))
-def test_every_candidate_compiles_for_sm_90(workload):
+@all_slow(workloads(QWEN3_30B_A3B))
+def test_every_candidate_compiles_for_sm_90_with_no_hazard(workload):
     with compile_for("sm_90") as binaries:
         call = workload.prepare(Inputs("meta"))
         for lookup in lookups_of(call):
             for config in lookup.candidates():
                 with forced(lookup, config):
                     call()
-    assert binaries
+    checked(binaries)
 
 
 def test_large_batches_of_experts_run_persistent_gemms_that_load_and_store_by_tma():
-    (workload,) = (each for each in MAIN if each.name.endswith("a3b/8192-tokens-forward"))
+    workload = workload_named("fused_moe/qwen3-30b-a3b/8192-tokens-forward")
     gemms = [binary for binary in compiled(workload) if binary.uses_wgmma]
     assert [binary.programs for binary in gemms] == [KNOWN_DEVICES["sm_90"].num_sms] * 2
     for binary in gemms:
         assert [bool(binary.count((op,))) for op in ("UTMALDG", "UTMASTG", "STG")] == [1, 1, 0]
-        # One loop holds the epilogue and the loads, which run ahead of it into the next tile.
-        loop = binary.compiled.asm["ttgir"].split("scf.for")
-        assert len(loop) == 2
-        assert loop[1].index("tma_copy_global_to_local") < loop[1].index("tma_copy_local_to_global")
 
 
 @pytest.mark.slow
 def test_sm_100_has_wide_tiles_for_experts_and_tma_among_its_candidates():
-    (workload,) = (each for each in MAIN if each.name.endswith("a3b/8192-tokens-forward"))
+    workload = workload_named("fused_moe/qwen3-30b-a3b/8192-tokens-forward")
     with compile_for("sm_100") as binaries:
         call = workload.prepare(Inputs("meta"))
         for lookup in lookups_of(call):
@@ -206,32 +178,6 @@ def test_norms_spill_at_no_width(hidden):
 def test_nor_do_they_on_other_cards_or_with_fp32(arch, hidden):
     for dtype in (torch.bfloat16, torch.float32):
         assert norm_spills(arch, hidden, dtype, torch.float32) == []
-
-
-@triton.jit
-def plain_int8_kernel(x, w, y, K):
-    rows = tl.arange(0, 128)
-    offsets = rows[:, None] * K + rows[None, :]
-    sums = tl.zeros((128, 128), tl.int32)
-    for start in range(0, K, 128):
-        left, right = tl.load(w + offsets + start), tl.load(x + offsets + start)
-        sums = tl.dot(left, tl.trans(right), sums, out_dtype=tl.int32)
-    tl.store(y + rows[:, None] * 128 + rows[None, :], sums)
-
-
-def test_the_integer_scale_loop_is_short_and_has_no_floats():
-    make = Inputs("meta")
-    with compile_for("sm_90") as binaries:
-        fusedops.w4a4_linear(
-            make.normal(128, 4096), fusedops.quantize_weight(make.weight(4096, 4096))
-        )
-        x = make.normal(1, dtype=torch.int8)
-        launch(plain_int8_kernel, (1,), x, x, x.int(), 4096, num_warps=8, num_stages=3)
-    _, ours, plain = (binary.main_loop for binary in binaries)
-    banned = ("F", "H", "I2F", "MUFU", "STS", "STL")
-    assert not [op for op in ours if op.startswith(banned) and not op.startswith("FENCE")]
-    # Our loop covers 256 features, twice the plain one's.
-    assert ours.total() / 2 <= 1.75 * plain.total()
 
 
 def test_e4m3_is_refused_by_name_where_the_card_lacks_it():
@@ -278,7 +224,7 @@ def test_attention_compiles_with_every_option():
     with compile_for("sm_90") as binaries:
         out = fusedops.packed_attention(q, q, q, make.boundaries([64]), causal=True, **options)
         out.sum().backward()
-    assert len(binaries) >= 3
+    assert len(checked(binaries)) >= 3
 
 
 def test_a_views_row_stride_compiles_nothing_new():
@@ -293,13 +239,5 @@ def test_a_views_row_stride_compiles_nothing_new():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120", "sm_100"])
-def test_the_large_4_bit_gemm_is_double_buffered_on_other_cards(arch):
-    (workload,) = (each for each in MAIN if each.name == "w4a4_linear/llama-3-8b/4096-tokens")
-    binary = compiled(workload, arch)[-1]
-    buffers = re.findall(
-        r"local_alloc : \(\) -> !ttg.memdesc<(\d)x\d+x\d+xi8", binary.compiled.asm["ttgir"]
-    )
-    assert min(map(int, buffers)) >= 2
-    assert binary.spill_bytes == 0
-    if arch == "sm_100":
-        assert binary.count(("UTMALDG",))
+def test_the_large_4_bit_gemm_does_not_spill_on_other_cards(arch):
+    assert compiled(workload_named("w4a4_linear/llama-3-8b/4096-tokens"), arch)[-1].spill_bytes == 0

@@ -4,9 +4,7 @@ import re
 
 import pytest
 
-from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.offline import compile_for
-from fusedops.devtools.workloads import select_workloads
+from tests.devtools.support import compiled, workload_named
 
 GLOBAL_ACCESS = re.compile(r"\b(LDG|STG|LDGSTS|ATOMG|REDG?|UTMALDG)\b")
 
@@ -21,10 +19,7 @@ GLOBAL_ACCESS = re.compile(r"\b(LDG|STG|LDGSTS|ATOMG|REDG?|UTMALDG)\b")
     ],
 )
 def test_nothing_but_a_prefetch_of_weights_comes_before_the_wait(name, prefetches):
-    (workload,) = (each for each in select_workloads(None, None) if each.name == name)
-    with compile_for("sm_90") as binaries:
-        workload.prepare(Inputs("meta"))()
-    for binary in {binary.compiled.hash: binary for binary in binaries}.values():
+    for binary in compiled(workload_named(name)):
         before, wait, _ = binary.assembly.partition("ACQBULK")
         assert wait, binary.name
         assert binary.compiled.metadata.launch_pdl
