@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.trace import Trace, built_in_trace, read_trace
-from fusedops.devtools.agreement import TOLERANCE
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import TINY, ModelShape
 from fusedops.devtools.timing import Call
+from fusedops.runtime.agreement import TOLERANCE
 
 OURS = "fusedops"
 

@@ -12,9 +12,9 @@ import fusedops
 from bench.case import OURS, Case, Settings, Unavailable
 from bench.cases import comm, expert_parallel
 from bench.store import updating
-from fusedops.devtools.agreement import disagreement
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.timing import EagerTimer, timer_for
+from fusedops.runtime.agreement import disagreement
 
 _CALLS_A_REPLAY = 8  # so that the ranks' skew in launching a graph counts for little
 

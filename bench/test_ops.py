@@ -11,10 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 import fusedops
 from bench.case import OURS, Case
 from bench.store import updating
-from fusedops.devtools.agreement import TOLERANCE, disagreement
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.timing import Call, HostTimer, copies_past_l2, timer_for
 from fusedops.engine.placement import choose_device
+from fusedops.runtime.agreement import TOLERANCE, disagreement
 from fusedops.runtime.interpreter import count_launches
 
 _SECONDS_A_ROW = 0.15

@@ -97,6 +97,7 @@ def _bindings(card: Card) -> dict[str, Callable[..., Any]]:
         "_cuda_memoryStats": memory_stats,
         "_cuda_resetPeakMemoryStats": lambda device: _memory_use(resets_peak=True),
         "_cuda_emptyCache": nothing,
+        "_cuda_sleep": nothing,
         "_host_emptyCache": nothing,
         "_cuda_clearCublasWorkspaces": nothing,
     }

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import fusedops
 from fusedops.runtime.readiness import why_no_gpu
+from fusedops.runtime.trials import forget_verdicts
 from fusedops.runtime.tuning import forget_choices
 from gpusim import simulated_card
 
@@ -69,6 +70,9 @@ def pytest_collection_modifyitems(config, items):
 def _repeatable(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEDOPS_TABLE", str(tmp_path / "table.json"))
     forget_choices()
+    monkeypatch.setattr("fusedops.runtime.verdicts.cache_folder", lambda: tmp_path)
+    monkeypatch.delenv("FUSEDOPS_TRIALS", raising=False)
+    forget_verdicts()
     # Several workers share one GPU.
     monkeypatch.setattr("fusedops.engine.running.kv_cache._GPU_SHARE", 0.15)
     monkeypatch.delenv("FUSEDOPS_BACKEND", raising=False)

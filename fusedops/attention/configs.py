@@ -1,5 +1,6 @@
 """Tile sizes for attention forward, RoPE and cache writes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,8 +13,6 @@ MAX_SPLITS = 128
 PLAN_KEYS = 64
 # Below this, a split's partial result and its merge cost more than the split saves.
 MIN_KEYS_PER_SPLIT = 256
-# The head sizes that the Gluon kernel takes. Its tile names the warps of one warp group.
-HOPPER_TILES = {64: (128, 128, 4, 4), 128: (128, 128, 4, 2), 256: (128, 64, 4, 2)}
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,6 @@ class AttentionConfig:
     # The heaviest causal tiles always go first: of all heads, or of one KV head after another,
     # whose keys then stay in L2.
     head_major: bool = False
-    warp_specialize: bool = False  # the Gluon kernel for Hopper
     one_pass: bool = False  # backward's dK/dV kernel also adds up dQ
 
 
@@ -106,9 +104,6 @@ def _alternatives(
     width, is_hopper_prefill = max(head_dim, head_dim_v), max_rows == 128 and facts.has_wgmma
     if itemsize == 4 or width > 256:
         return
-    if is_hopper_prefill and head_dim == head_dim_v and head_dim in HOPPER_TILES:
-        gluon = AttentionConfig(*HOPPER_TILES[head_dim], tma=True, warp_specialize=True)
-        yield from (gluon, replace(gluon, head_major=True))
     yield (by_pointers := pointer_config(*key))
     if by_pointers.block_m == 128 and facts.has_tensor_memory:
         by_tma = _tma_config(head_dim, head_dim_v, itemsize, facts)
@@ -131,6 +126,33 @@ def _alternatives(
 
 # Head sizes come padded.
 attention_config = Tunable("attention", _rule, _alternatives)
+
+
+@dataclass(frozen=True)
+class HopperConfig:
+    """For the warp-specialised kernel, whose Q tiles have 128 rows."""
+
+    block_n: int
+    kv_stages: int
+    q_stages: int
+    head_major: bool = False
+    q_in_registers: bool = False
+    variant: int = 0
+
+    @functools.cached_property
+    def tile(self) -> AttentionConfig:
+        return AttentionConfig(128, self.block_n, 4, self.kv_stages, head_major=self.head_major)
+
+
+def _hopper_rule(head_dim: int, facts: DeviceFacts) -> HopperConfig:
+    return HopperConfig(*{64: (128, 3, 2), 128: (128, 2, 2), 256: (64, 2, 1)}[head_dim])
+
+
+def _hopper_alternatives(head_dim: int, facts: DeviceFacts) -> Iterator[HopperConfig]:
+    yield replace(_hopper_rule(head_dim, facts), head_major=True)
+
+
+hopper_config = Tunable("hopper_attention", _hopper_rule, _hopper_alternatives)
 
 
 def _planned_rule(

@@ -8,7 +8,7 @@ from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8
 from fusedops.attention.plan import check_plan_values
-from fusedops.attention.tiling import wants_hopper_kernel
+from fusedops.attention.tiling import suits_hopper_kernel
 from fusedops.runtime.gradients import Gradient, Grads, refuse_gradients
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -78,18 +78,17 @@ def _flops(call: AttentionCall, gemms_over_d: int = 1, gemms_over_dv: int = 1) -
     return 2 * count_pairs(call) * q_heads * per_pair
 
 
+_HOPPER = Implementation(
+    "fusedops.attention.kernels.forward.sm90:attention",
+    supports=suits_hopper_kernel,
+    is_interpretable=False,
+)
+
 attention = register(
     Op(
         "_attention",
         reference.attention,
-        [
-            Implementation(
-                "fusedops.attention.kernels.forward.hopper_forward:attention",
-                supports=wants_hopper_kernel,
-                is_interpretable=False,
-            ),
-            Implementation("fusedops.attention.kernels.forward.portable:attention"),
-        ],
+        [_HOPPER, Implementation("fusedops.attention.kernels.forward.portable:attention")],
         fake=_fake,
         check=check_call,
         check_values=check_call_values,
@@ -103,7 +102,7 @@ planned_attention = register(
     Op(
         "_planned_attention",
         reference.planned_attention,
-        [Implementation("fusedops.attention.kernels.forward.planned:planned_attention")],
+        [_HOPPER, Implementation("fusedops.attention.kernels.forward.planned:planned_attention")],
         fake=lambda call, plan: _fake(call),
         check=lambda call, plan: check_call(call),
         check_values=_check_planned_values,

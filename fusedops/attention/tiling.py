@@ -1,9 +1,14 @@
 """Chooses the config and the number of KV splits for one call of attention forward."""
 
-from fusedops.attention.call import AttentionCall
+import math
+
+import torch
+from torch import Tensor
+
+from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.checks import FP8
 from fusedops.attention.configs import (
-    HOPPER_TILES,
+    MIN_KEYS_PER_SPLIT,
     AttentionConfig,
     attention_config,
     choose_block_m,
@@ -27,7 +32,8 @@ def head_class(call: AttentionCall) -> tuple[int, int, int]:
 def max_keys_of(call: AttentionCall) -> int:
     """The most keys that one sequence could have."""
     k, table = call.k, call.page_table
-    return min(len(k) if table is None or not len(k) else table.shape[1] * k.shape[1], MAX_KEYS)
+    count = k.shape[0]
+    return min(count if table is None or not count else table.shape[1] * k.shape[1], MAX_KEYS)
 
 
 def page_size_of(call: AttentionCall) -> int:
@@ -46,23 +52,12 @@ def can_use_tma(call: AttentionCall, block_n: int) -> bool:
     return has_whole_blocks and suits_tma(call.k) and suits_tma(call.v)
 
 
-def wants_hopper_kernel(facts: DeviceFacts, call: AttentionCall) -> bool:
-    return choose_tiling(call, facts, may_warp_specialize=True)[0].warp_specialize
-
-
-def choose_tiling(
-    call: AttentionCall, facts: DeviceFacts, may_warp_specialize: bool = False
-) -> tuple[AttentionConfig, int]:
+def choose_tiling(call: AttentionCall, facts: DeviceFacts) -> tuple[AttentionConfig, int]:
     if call.batch_invariant:
         # Both set the order of the sums, so neither may depend on the batch.
         return attention_config(64, *head_class(call), facts), 1
     key = choose_block_m(rows_per_kv_head(call), call.batch), *head_class(call), facts
     config = attention_config(*key)
-    if config.warp_specialize:
-        suits = may_warp_specialize and _suits_hopper_kernel(call)
-        if suits and num_splits_for(call, config, facts) == 1:
-            return config, 1
-        config = attention_config.fall_back(*key)
     if config.tma and not _gains_from_tma(call, config):
         attention_config.fall_back(*key)
         config = pointer_config(*key)
@@ -70,11 +65,11 @@ def choose_tiling(
 
 
 def rows_per_kv_head(call: AttentionCall) -> int:
-    return len(call.q) * (call.q.shape[1] // call.k.shape[-2])
+    return call.q.shape[0] * (call.q.shape[1] // call.k.shape[-2])
 
 
 def num_splits_for(call: AttentionCall, config: AttentionConfig, facts: DeviceFacts) -> int:
-    num_tokens, max_keys = len(call.q), max_keys_of(call)
+    num_tokens, max_keys = call.q.shape[0], max_keys_of(call)
     num_tiles = max(ceil_div(rows_per_kv_head(call), config.block_m), min(call.batch, num_tokens))
     if call.window_left >= 0:
         max_keys = min(max_keys, call.window_left + num_tokens)
@@ -87,14 +82,39 @@ def _gains_from_tma(call: AttentionCall, config: AttentionConfig) -> bool:
     return not would_spill and can_use_tma(call, config.block_n)
 
 
-def _suits_hopper_kernel(call: AttentionCall) -> bool:
-    head_dim = call.q.shape[2]
+def suits_hopper_kernel(
+    facts: DeviceFacts, call: AttentionCall, plan: PlanTables | None = None
+) -> bool:
+    """Whether the warp-specialised kernel can take a call, and has enough Q tiles to gain."""
+    if not facts.has_wgmma or call.batch_invariant:
+        return False
+    q, k, v = call.q, call.k, call.v
+    num_tokens, q_heads, head_dim = q.shape
+    num_rows = num_tokens * (q_heads // k.shape[-2])
+    if plan is not None:
+        is_prefill = plan.tile_rows == 128 and num_tokens > 0
+    else:
+        # A few Q tiles over many keys are quicker with the portable kernel's KV splits.
+        fills_the_gpu = num_tokens * q_heads > 64 * facts.num_sms
+        is_prefill = choose_block_m(num_rows, call.batch) == 128 and (
+            fills_the_gpu or max_keys_of(call) <= max(2 * num_tokens, 2 * MIN_KEYS_PER_SPLIT)
+        )
     return (
-        head_dim == call.v.shape[-1]
-        and head_dim in HOPPER_TILES
-        and call.k.dtype == call.q.dtype
-        and call.softcap is None
-        and call.alibi_slopes is None
-        # Its copies move 16 bytes at a time, and Triton knows only of multiples of 16 values.
-        and all(suits_tma(x) and not any(s % 16 for s in x.stride()[:-1]) for x in (call.k, call.v))
+        is_prefill
+        and q.dtype is k.dtype is not torch.float32
+        and 32 < head_dim == v.shape[-1] <= 256
+        and call.softmax_scale > 0
+        and call.softcap is call.alibi_slopes is call.k_scale is call.v_scale is None
+        and (call.page_table is None or k.shape[1] % 16 == 0)
+        and num_tokens * q_heads < 2**31
+        and _has_aligned_heads(q)
+        and _has_aligned_heads(k)
+        and _has_aligned_heads(v)
     )
+
+
+def _has_aligned_heads(x: Tensor) -> bool:
+    """Copies move 16 bytes at a time, and Triton knows only of multiples of 16 values."""
+    *strides, last = x.stride()
+    is_aligned = math.gcd(x.data_ptr(), x.shape[-1], *strides) % 16 == 0
+    return is_aligned and last == 1 and all(strides) and x.numel() > 0

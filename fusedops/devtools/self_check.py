@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from fusedops.devtools.agreement import TOLERANCE, worst_row_error
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import SMALL, TINY
 from fusedops.devtools.workloads import Trained, Workload, workloads
+from fusedops.runtime.agreement import TOLERANCE, TOLERANCES, worst_row_error
 from fusedops.runtime.backends import backend, runs_kernels
+from fusedops.runtime.trials import forced_verdict
 
 OK, REFERENCE_ONLY = "ok", "reference only"
 
@@ -26,6 +27,7 @@ class Finding:
     status: str
     forward_error: float | None = None
     backward_error: float | None = None
+    limit: float | None = None
     detail: str | None = None
 
     @property
@@ -67,17 +69,25 @@ def check_workload(workload: Workload, dtype: str, device: torch.device) -> Find
 
     names = workload.op, workload.case, dtype
     try:
-        actual, expected = run("triton"), run("reference")
-        forward = worst_row_error(actual.outputs, expected.outputs)
-        backward = worst_row_error(actual.grads, expected.grads) if actual.grads else None
+        with forced_verdict(True) as trials:
+            results = [run("triton")]
+        if trials:  # either the kernel or its fallback may be chosen, so both must be right
+            with forced_verdict(False):
+                results.append(run("triton"))
+        outputs, grads = zip(*results, strict=True)
+        expected = run("reference")
+        forward = worst_row_error(outputs, [expected.outputs] * len(results))
+        backward = worst_row_error(grads, [expected.grads] * len(results)) if grads[0] else None
     except Exception as error:
         summary = " ".join(str(error).split())[:400]
         return Finding(*names, "failed", detail=f"{type(error).__name__}: {summary}")
     with backend("triton"):
         if not runs_kernels(device):
             return Finding(*names, REFERENCE_ONLY)
-    is_right = forward <= TOLERANCE and (backward is None or backward <= TOLERANCE)
-    return Finding(*names, OK if is_right else "wrong", forward, backward)
+    # Rounding to 8 bits or fewer can tip a code, in whatever dtype the rest is.
+    limit = TOLERANCE if workload.is_quantized else TOLERANCES[getattr(torch, dtype)]
+    is_right = forward <= limit and (backward is None or backward <= limit)
+    return Finding(*names, OK if is_right else "wrong", forward, backward, limit)
 
 
 def _main(family: str, dtype: str, device_name: str) -> None:

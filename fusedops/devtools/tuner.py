@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from triton.errors import TritonError
 
-from fusedops.devtools.agreement import disagreement, spoil
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.timing import Call, median_seconds
 from fusedops.devtools.workloads import Workload
+from fusedops.runtime.agreement import disagreement, spoil
 from fusedops.runtime.backends import backend
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.tables import Table, read_table
+from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import TUNABLES, Lookup, Tunable, forced, forget_choices, lookups_of
 
 # The rule's config is the one that the tests run, so it stays unless it clearly loses.
@@ -46,18 +47,27 @@ def tune(
     card = facts_of(device).name
     table = read_table(path, card) if path.exists() else Table(path, card)
     users: dict[Lookup, list[Workload]] = {}
+    # A kernel that needs a trial and its fallback each have configs of their own.
+    verdicts: dict[Lookup, bool] = {}
     with backend("triton"):
         for workload in workloads:
             # If the rule's own config doesn't compile, the others still get their turn.
             attempt = partial(failure_of, workload.prepare(Inputs(device)))
-            for lookup in lookups_of(attempt):
+            with forced_verdict(False) as trials:
+                lookups = dict.fromkeys(lookups_of(attempt), False)
+            if trials:
+                with forced_verdict(True):
+                    lookups |= dict.fromkeys(lookups_of(attempt), True)
+            for lookup in lookups:
                 users.setdefault(lookup, []).append(workload)
+            verdicts |= lookups
 
     for lookup, its_workloads in users.items():
         entries = table.entries.setdefault(lookup.kernel, {})
         if keep and lookup.shape_class in entries:
             continue
-        outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
+        with forced_verdict(verdicts[lookup]):
+            outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
         if outcome.best is not None:
             entries[lookup.shape_class] = asdict(outcome.best)
             table.save()

@@ -71,6 +71,12 @@ class Workload:
         return next(family for family, ops in FAMILIES.items() if self.op in ops)
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it rounds activations, or keeps a KV cache in fp8."""
+        is_quantized_gemm = self.family == "gemm" and self.op != "gated_linear"
+        return is_quantized_gemm or self.case.endswith(("fp8", "w4a8"))
+
+    @property
     def name(self) -> str:
         return f"{self.op}/{self.model.name}/{self.case}"
 
@@ -224,7 +230,7 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
         lse = partial(make.normal, tokens, model.q_heads, dtype=torch.float32)
         return with_backward(merge_attention, out(), lse(), out(), lse())
 
-    # The tuner goes in this order, and only it can turn on the Gluon kernel for prefill.
+    # The tuner goes in this order.
     yield Workload("packed_attention", model, "train", partial(packed_training, False))
     # Sequences, queries, keys and the page size.
     for case, sizes, planned in (

@@ -52,7 +52,7 @@ float_gemm = register(
         reference.float_gemm,
         [
             Implementation(
-                "fusedops.gemm.kernels.first_use:checked_fp4_gemm",
+                "fusedops.gemm.kernels.sm100_fp4_gemm:fp4_gemm",
                 _uses_tensor_memory,
                 is_interpretable=False,
             ),

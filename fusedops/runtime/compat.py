@@ -110,6 +110,10 @@ def current_raw_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
 def any_requires_grad(args: Sequence[Any]) -> bool:
     return torch._C._any_requires_grad(*args)
 

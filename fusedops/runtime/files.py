@@ -23,6 +23,10 @@ def read_text(path: Path) -> str:
     return text
 
 
+def cache_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fusedops")
+
+
 def write_json(path: Path, content: Any) -> None:
     """Write a JSON file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)

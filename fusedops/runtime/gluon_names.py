@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
@@ -14,3 +15,11 @@ def _first_of(module: Any, *names: str) -> Any:
 sync_warps = _first_of(gl, "barrier", "thread_barrier")
 tma_load = _first_of(tma, "async_load", "async_copy_global_to_shared")
 cp_async = _first_of(async_copy, "async_load", "async_copy_global_to_shared")
+
+
+@gluon.jit
+def reinterpret(
+    buffer: gl.shared_memory_descriptor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The same bytes under another shape and layout. Gluon has only a private name for this."""
+    return buffer._reinterpret(buffer.dtype, SHAPE, LAYOUT)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fusedops.runtime.files import write_json
+from fusedops.runtime.files import cache_folder, write_json
 
 FORMAT = "fusedops tuned table"
 VERSION = 2
@@ -58,8 +58,7 @@ def file_stem(card: str) -> str:
 def user_table_path(card: str) -> Path:
     if chosen := os.environ.get("FUSEDOPS_TABLE"):
         return Path(chosen).expanduser()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.path.expanduser(cache / "fusedops" / f"{file_stem(card)}.json"))
+    return cache_folder() / f"{file_stem(card)}.json"
 
 
 def read_table(path: Path, card: str) -> Table:

@@ -1,25 +1,35 @@
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
-from fusedops.devtools import self_check
+from fusedops.devtools import beside_torch, self_check
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import workloads
+from fusedops.runtime.agreement import disagreement
 from fusedops.runtime.registry import OPS
 from tests.support import DEVICE, needs_triton
 
 pytestmark = needs_triton
 
 
-def test_the_report_can_be_pasted_into_a_bug_report(run):
+@pytest.fixture(autouse=True)
+def _report_goes_to_a_fresh_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_report_can_be_pasted_into_a_bug_report(run, tmp_path):
     code, out, _ = run("check", "--family=norm")
     assert code == 0
+    assert (tmp_path / "fusedops-check.md").read_text() == out
     assert f"- torch: {torch.__version__}" in out
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
     ops = {row[0]: row for row in rows if row[-1:] == ["ok"]}
@@ -90,6 +100,25 @@ def test_a_wrong_kernel_is_found(monkeypatch, launcher):
     monkeypatch.setattr(kernels, "launch", launch_all_but_the_last_rows)
     workload = next(each for each in workloads(TINY) if each.op == "swiglu")
     assert self_check.check_workload(workload, "float16", torch.device(DEVICE)).status == "wrong"
+
+
+def test_fp32_has_a_limit_of_its_own(monkeypatch):
+    workload = next(each for each in workloads(TINY) if each.op == "swiglu")
+    check = partial(self_check.check_workload, workload, device=torch.device(DEVICE))
+    assert check("float32").status == "ok"
+    monkeypatch.setattr(self_check, "worst_row_error", lambda *_: 1e-3)
+    statuses = [check(dtype).status for dtype in ("bfloat16", "float16", "float32")]
+    assert statuses == ["ok", "ok", "wrong"]
+
+
+def test_each_timed_op_computes_what_torchs_does(monkeypatch):
+    monkeypatch.setattr(beside_torch, "_TOKENS", 8)
+    monkeypatch.setattr(beside_torch, "_VOCAB", 64)
+    monkeypatch.setattr(beside_torch, "QWEN3_30B_A3B", TINY)
+    for family, case, _, prepare in beside_torch.CASES:
+        if family != "gemm" and "decode" not in case:  # those take other weights, and other keys
+            ours, theirs = (call() for call in prepare(Inputs(DEVICE)))
+            assert disagreement(ours, theirs) is None, case
 
 
 @pytest.mark.parametrize("option", ["--family=conv", "--dtype=int8", "--timeout=-1"])

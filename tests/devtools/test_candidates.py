@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.devtools.agreement import disagreement
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import select_workloads, with_backward
 from fusedops.runtime import launch
+from fusedops.runtime.agreement import disagreement
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE, slow_except
 

@@ -3,11 +3,11 @@ import torch
 
 import fusedops
 from fusedops.devtools import tuner
-from fusedops.devtools.agreement import disagreement
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import Workload, workloads
 from fusedops.norm.configs import NormConfig, norm_config
+from fusedops.runtime.agreement import disagreement
 from fusedops.runtime.devices import INTERPRETER, facts_of
 from fusedops.runtime.tables import read_table, user_table_path
 from fusedops.runtime.tuning import forced, lookups_of

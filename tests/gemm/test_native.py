@@ -1,6 +1,6 @@
 """The 4-bit tensor cores: their machine code, and their results beside the fallback kernels'."""
 
-import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -116,65 +116,30 @@ def test_nvfp4_equals_its_fallback_kernel(kernels, tokens, k):
     assert torch.equal(*both(quantize_weight(randn(200, k).clamp(-1, 1), format="nvfp4")))
 
 
-@dataclasses.dataclass
-class Blackwell:
-    """Stands in for sm_100: the twin runs in the native kernel's place, and `error` spoils it."""
-
-    loops: list
-    error: float = 0.0
-    is_capturing: bool = False
-
-
-@pytest.fixture
-def blackwell(kernels, monkeypatch):
-    from fusedops.gemm.kernels import first_use, float_gemm
+@pytest.mark.gpu
+@pytest.mark.parametrize("error", [0.0, 0.01])
+def test_sm_100s_kernel_runs_only_if_it_agrees_on_noise(kernels, monkeypatch, error):
+    """The portable loop stands in for the native one, and `error` spoils it."""
+    from fusedops.gemm.kernels import sm100_fp4_gemm
     from fusedops.runtime.registry import OPS
 
-    card = Blackwell([])
+    trial, runs = sm100_fp4_gemm.TRIAL, []
 
-    def gemm(*arguments):
-        *operands, loop = arguments
-        card.loops.append(loop)
-        return float_gemm.float_gemm(*operands, PORTABLE) * (
-            1 + (card.error if loop == FP4_MMA else 0)
-        )
+    def native(*arguments):
+        runs.append(arguments)
+        return trial.fallback(*arguments) * (1 + error)
 
-    monkeypatch.setattr(first_use, "float_gemm", gemm)
-    monkeypatch.setattr(first_use, "_agrees", {})
-    monkeypatch.setattr(first_use, "device_facts", lambda _: KNOWN_DEVICES["sm_100"])
-    monkeypatch.setitem(
-        vars(OPS["_float_gemm"]), "launcher_for", lambda *_: first_use.checked_fp4_gemm
-    )
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.is_capturing)
-    return card
-
-
-def test_sm_100s_kernel_is_compared_once_and_never_in_a_capture(blackwell):
-    x, (weight, _) = randn(2, 128), random_weight("nvfp4", 8, 128)
-    blackwell.is_capturing = True
-    expected = quantized_linear(x, weight)
-    assert blackwell.loops == [PORTABLE]
-    blackwell.is_capturing, blackwell.loops[:] = False, []
-    for _ in range(3):
-        assert torch.equal(quantized_linear(x, weight), expected)
-    # The comparison, and then each call.
-    assert blackwell.loops == [FP4_MMA, PORTABLE, FP4_MMA, FP4_MMA, FP4_MMA]
-
-
-@pytest.mark.parametrize("error", [0.01, pytest.param(torch.nan, marks=slow)])
-def test_a_wrong_kernel_is_found_even_by_a_warm_up_on_zeros(blackwell, error):
-    x, (weight, _) = randn(2, 128), random_weight("nvfp4", 8, 128)
-    blackwell.error = error
-    with pytest.warns(UserWarning, match="differs from its portable twin on NVIDIA B200"):
-        quantized_linear(0 * x, weight)
-    result = quantized_linear(x, weight)
+    monkeypatch.setattr(trial, "kernel", native)
+    monkeypatch.setattr("fusedops.runtime.trials._milliseconds", lambda *_: [1.0, 2.0])
+    monkeypatch.setattr(sm100_fp4_gemm, "device_facts", lambda _: KNOWN_DEVICES["sm_100"])
+    launcher = sm100_fp4_gemm.fp4_gemm
+    monkeypatch.setitem(vars(OPS["_float_gemm"]), "launcher_for", lambda *_: launcher)
+    x, bias, (weight, _) = randn(2, 128), randn(8), random_weight("nvfp4", 8, 128)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        quantized_linear(0 * x, weight, bias)  # a warm-up on zeros would hide the error
+    assert ["disagrees" in str(each.message) for each in caught] == [True] * bool(error)
+    runs.clear()
+    result = quantized_linear(x, weight, bias)
+    assert len(runs) == (error == 0)
     with fusedops.backend("reference"):
-        torch.testing.assert_close(result, quantized_linear(x, weight))
-
-
-def test_the_comparison_runs_under_any_default_device(blackwell):
-    from fusedops.gemm.kernels.first_use import _agrees_with_twin
-
-    weight, _ = random_weight("nvfp4", 8, 128)
-    with torch.device("cuda" if DEVICE == "cuda" else "meta"):
-        assert _agrees_with_twin(2, unwrap_weight(weight), None, torch.float32)
+        torch.testing.assert_close(result, quantized_linear(x, weight, bias))

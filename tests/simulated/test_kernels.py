@@ -15,7 +15,6 @@ pytestmark = pytest.mark.simulator
 
 # Only the tuner picks these. tests/devtools/test_candidates.py runs them.
 OPT_IN = {
-    "attention_hopper_kernel",
     *("widen_kernel", "w4a4_widened_kernel", "w4a4_hopper_kernel"),
     *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
 }
@@ -24,7 +23,7 @@ INT4_MMA = {"pack_nibbles_kernel", "w4a4_s4_kernel"}
 
 
 def kernels_in(family):
-    sources = (path.read_text() for path in (ROOT / "fusedops" / family).glob("kernels/*.py"))
+    sources = (path.read_text() for path in (ROOT / "fusedops" / family).glob("kernels/**/*.py"))
     return {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
 
 

@@ -101,7 +101,7 @@ def operands_of(call: AttentionCall) -> tuple[Operands, Sizes]:
         sinks=strided_or_none(call.sinks), alibi_slopes=strided_or_none(slopes),
     )
     sizes = Sizes(
-        batch=call.batch, num_tokens=len(call.q), num_pages=len(k),
+        batch=call.batch, num_tokens=call.q.shape[0], num_pages=k.shape[0],
         max_keys=max_keys_of(call), table_stride=0 if table is None else table.stride(0),
         window_left=call.window_left, window_right=call.window_right,
     )

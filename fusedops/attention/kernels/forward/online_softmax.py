@@ -48,12 +48,12 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def update_softmax(
-    softmax: Softmax, scores: tl.tensor, to_log2: tl.tensor, dtype: tl.constexpr,
+def rescale(
+    old_max: tl.tensor, scores: tl.tensor, to_log2: tl.tensor, dtype: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Take in a tile of scores. Return the new state, P, and the factor that rescales `acc`."""
-    row_max = tl.maximum(softmax.row_max, tl.max(scores, axis=1))  # [BLOCK_M]
+    """Take in a tile of scores. Return the new max, P, and the factor for the sums so far."""
+    row_max = tl.maximum(old_max, tl.max(scores, axis=1))  # [BLOCK_M]
     safe_max = row_max
     if MASKED:
         # A row that has seen no key yet would compute -inf - -inf.
@@ -63,23 +63,25 @@ def update_softmax(
     else:
         # One FMA per score. Its rounding error is far below 16-bit precision.
         p = tl.exp2(scores * to_log2 - (safe_max * to_log2)[:, None])
-    alpha = tl.exp2((softmax.row_max - safe_max) * to_log2)
-    return Softmax(softmax.row_sum * alpha + tl.sum(p, axis=1), row_max), p, alpha
+    return row_max, p, tl.exp2((old_max - safe_max) * to_log2)
+
+
+@triton.jit
+def load_sinks(operands: Operands, rows: Rows, has_sink: tl.tensor) -> tl.tensor:
+    return tl.where(has_sink, load_vector(operands.sinks, rows.heads, rows.mask), NEG_INF)
 
 
 @triton.jit
 def finish_softmax(
-    softmax: Softmax, operands: Operands, params: ScoreParams, rows: Rows, has_sink: tl.tensor,
-    spec: Spec,
+    softmax: Softmax, sinks: tl.tensor | None, scale: tl.tensor, spec: Spec
 ) -> tl.tuple:
     """The factor that turns `acc` into the output, and the lse. With no key they are 0 and -inf."""
     row_sum, row_max = softmax
     if spec.FOLD_SCALE:
-        row_max *= params.scale
+        row_max *= scale
     alpha = 1.0
-    if operands.sinks is not None:
+    if sinks is not None:
         # A sink is one more score, which has no value.
-        sinks = tl.where(has_sink, load_vector(operands.sinks, rows.heads, rows.mask), NEG_INF)
         new_max = tl.maximum(row_max, sinks)
         new_max = tl.where(new_max == NEG_INF, 0.0, new_max)
         alpha = tl.exp(row_max - new_max)
@@ -134,7 +136,8 @@ def inner_loop(
         qk = dot_transposed(q.tile, k, spec.PRECISION) * q.scale  # [BLOCK_M, BLOCK_N]
         keys = block_keys(n_block, spec)
         scores, _ = compute_scores(qk, operands, params, keys, spec, KEY_AXIS=1, MASKED=MASKED)
-        softmax, p, alpha = update_softmax(softmax, scores, to_log2, dtype, MASKED)
+        row_max, p, alpha = rescale(softmax.row_max, scores, to_log2, dtype, MASKED)
+        softmax = Softmax(softmax.row_sum * alpha + tl.sum(p, axis=1), row_max)
         if CLEARS_V:
             v = [tl.where(may_read(kv, keys, spec)[:, None], part, 0.0) for part in v]
         acc = dot_accumulate(scale_tile(acc, alpha[:, None]), p, v, spec.PRECISION)  # [BLOCK_M, Dv]
@@ -174,5 +177,8 @@ def attend(
 
     if spec.FP8_PAIRS != "":
         acc = (tl.interleave(acc[0], acc[1]),)
-    out_scale, lse = finish_softmax(softmax, operands, params, rows, has_sink, spec)
+    sinks = None
+    if operands.sinks is not None:
+        sinks = load_sinks(operands, rows, has_sink)
+    out_scale, lse = finish_softmax(softmax, sinks, params.scale, spec)
     return scale_tile(acc, apply_kv_scale(out_scale, operands.v_scale, kv_head)[:, None]), lse

@@ -4,7 +4,6 @@ schedule.py describes the tables. They are trusted to agree with one another, bu
 call.
 """
 
-from typing import NamedTuple
 
 import torch
 import triton
@@ -18,7 +17,6 @@ from fusedops.attention.kernels.common.kv_tiles import view_kv
 from fusedops.attention.kernels.common.operands import (
     ForwardArguments,
     Operands,
-    Rows,
     Sizes,
     Spec,
     flat_rows,
@@ -28,65 +26,33 @@ from fusedops.attention.kernels.common.scores import NEG_INF
 from fusedops.attention.kernels.common.varlen import visible_keys
 from fusedops.attention.kernels.forward.merge_splits import merge_row
 from fusedops.attention.kernels.forward.online_softmax import attend
-from fusedops.attention.schedule import Entry, Item, Merge, Totals, count_workers, num_columns
+from fusedops.attention.kernels.forward.plan_items import (
+    Outputs,
+    item_at,
+    rows_of_item,
+    unpack_outputs,
+)
+from fusedops.attention.schedule import Item, Merge, Totals, count_workers, num_columns
 from fusedops.attention.tiling import head_class
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.tiles import pdl_wait, row_pointers, uniform
 
 _PADDING_BLOCK = tl.constexpr(16)  # rows
-_ITEM_COLUMNS, _ENTRY_COLUMNS, _MERGE_COLUMNS, _TOTALS_COLUMNS = (
-    tl.constexpr(num_columns(layout)) for layout in (Item, Entry, Merge, Totals)
-)
-
-
-class Outputs(NamedTuple):
-    out: tl.tensor  # [Tq, Hq, Dv]
-    lse: tl.tensor  # [Tq, Hq]
-    partial_out: tl.tensor  # [partial_rows, Dv]
-    partial_lse: tl.tensor  # [partial_rows]
-
-
-@triton.jit
-def unpack_outputs(buffers: tl.tuple, partial_rows: tl.tensor, HEAD_DIM_V: tl.constexpr) -> Outputs:
-    """The partial outputs and their lse share one allocation, which saves the host the other."""
-    out, lse, partials = buffers
-    return Outputs(out, lse, partials, partials + partial_rows.to(tl.int64) * HEAD_DIM_V)
+_MERGE_COLUMNS, _TOTALS_COLUMNS = (tl.constexpr(num_columns(layout)) for layout in (Merge, Totals))
 
 
 @triton.jit
 def fill_padding(
-    outputs: Outputs, first_token: tl.tensor, end_token: tl.tensor, spec: Spec
+    out: tl.tensor, lse: tl.tensor, first_row: tl.tensor, end_row: tl.tensor,
+    HEAD_DIM_V: tl.constexpr,
 ) -> None:
     """Write 0 and -inf for the tokens after the last sequence."""
-    Q_HEADS: tl.constexpr = spec.KV_HEADS * spec.GQA_GROUP
-    start, end = first_token * Q_HEADS + tl.program_id(0) * _PADDING_BLOCK, end_token * Q_HEADS
-    for first in range(start, end, tl.num_programs(0) * _PADDING_BLOCK):
+    start = first_row + tl.program_id(0) * _PADDING_BLOCK
+    for first in range(start, end_row, tl.num_programs(0) * _PADDING_BLOCK):
         rows = first + tl.arange(0, _PADDING_BLOCK)
-        zeros = zero_tile(_PADDING_BLOCK, spec.HEAD_DIM_V)
-        store_rows(outputs.out, rows, rows < end, zeros, spec.HEAD_DIM_V)
-        tl.store(outputs.lse + rows, NEG_INF, rows < end)
-
-
-@triton.jit
-def rows_of_item(
-    item: Item, first_row: tl.tensor, entries: tl.tensor, sizes: Sizes, spec: Spec
-) -> tl.tuple:
-    """BLOCK_M of an item's rows from `first_row` on, and whether the item lists each."""
-    offs_m = first_row + tl.arange(0, spec.BLOCK_M)
-    is_listed = offs_m < tl.load(item.num_entries) * spec.GQA_GROUP
-    # Spare rows repeat the first token, so that they widen no range of keys.
-    index = tl.load(item.first_entry) + tl.where(is_listed, offs_m, first_row) // spec.GQA_GROUP
-    entry = Entry(*row_pointers(entries, index, _ENTRY_COLUMNS))  # each [BLOCK_M]
-    tokens = tl.load(entry.token)
-    rows = Rows(
-        tokens,
-        tl.load(item.kv_head) * spec.GQA_GROUP + offs_m % spec.GQA_GROUP,
-        tl.load(entry.position),
-        tl.load(entry.seq_idx),
-        is_listed & (tokens < sizes.num_tokens),
-    )
-    return rows, is_listed
+        store_rows(out, rows, rows < end_row, zero_tile(_PADDING_BLOCK, HEAD_DIM_V), HEAD_DIM_V)
+        tl.store(lse + rows, NEG_INF, rows < end_row)
 
 
 @triton.jit
@@ -97,7 +63,8 @@ def run_item(
     """Attend with BLOCK_M of an item's rows, from `first_row` on."""
     kv_head, seq_idx = tl.load(item.kv_head), tl.load(item.seq_idx)
     first_key, end_key = tl.load(item.first_key), tl.minimum(tl.load(item.end_key), sizes.max_keys)
-    rows, is_listed = rows_of_item(item, first_row, entries, sizes, spec)
+    lanes = tl.arange(0, spec.BLOCK_M)
+    rows, is_listed = rows_of_item(item, first_row, lanes, entries, sizes, spec)
     _, end_unmasked = visible_keys(uniform(tl.min(rows.positions)), end_key, sizes, spec)
     first_unmasked = first_key
     if spec.SLIDING_WINDOW:
@@ -110,8 +77,8 @@ def run_item(
 
     if spec.BLOCK_M == 128 or spec.ROPE_DIM != 0:
         # Read anew, as in `attention_kernel`, so that they hold no registers above.
-        rows, is_listed = rows_of_item(item, uniform(first_row), entries, sizes, spec)
-    partial_row, offs_m = tl.load(item.partial_row), first_row + tl.arange(0, spec.BLOCK_M)
+        rows, is_listed = rows_of_item(item, uniform(first_row), lanes, entries, sizes, spec)
+    partial_row, offs_m = tl.load(item.partial_row), first_row + lanes
     if partial_row < 0:
         tl.store(outputs.lse + flat_rows(rows, spec), tile_lse, rows.mask)
         store_rows(outputs.out, flat_rows(rows, spec), rows.mask, tile_out, spec.HEAD_DIM_V)
@@ -132,15 +99,13 @@ def attention_planned_kernel(
     sizes = Sizes(batch, num_tokens, num_pages, max_keys, table_stride, window_left, window_right)
     outputs, worker = unpack_outputs(buffers, partial_rows, spec.HEAD_DIM_V), tl.program_id(0)
     for index in range(tl.load(workers + worker), tl.load(workers + worker + 1)):
-        item = Item(*row_pointers(items, index, _ITEM_COLUMNS))
+        item = item_at(items, index)
         if spec.BLOCK_M >= TILE_ROWS:
             run_item(outputs, item, 0, entries, operands, sizes, spec)
         else:
             # fp32 and wide heads have tiles shorter than the plan's.
             for first_row in range(0, tl.load(item.num_entries) * spec.GQA_GROUP, spec.BLOCK_M):
                 run_item(outputs, item, first_row, entries, operands, sizes, spec)
-    totals = Totals(*row_pointers(workers + tl.num_programs(0), 0, _TOTALS_COLUMNS))
-    fill_padding(outputs, tl.load(totals.num_tokens), num_tokens, spec)
 
 
 @triton.jit(do_not_specialize=["partial_rows", "num_workers", "num_tokens"])
@@ -165,6 +130,7 @@ def merge_planned_kernel(
         if token < num_tokens:
             row = token * Q_HEADS + tl.load(merge.kv_head) * GQA_GROUP + head
             merge_row(out, lse, row, partial_out, partial_lse, own, prefix, HEAD_DIM_V)
+    fill_padding(out, lse, tl.load(totals.num_tokens) * Q_HEADS, num_tokens * Q_HEADS, HEAD_DIM_V)
 
 
 def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Tensor]:
@@ -175,27 +141,42 @@ def planned_attention(call: AttentionCall, plan: PlanTables) -> tuple[Tensor, Te
 def launch_planned(
     call: AttentionCall, plan: PlanTables, arguments: ForwardArguments, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
-    q, facts = call.q, device_facts(call.q)
-    num_tokens, q_heads, _ = q.shape
-    kv_heads, head_dim_v = call.v.shape[-2:]
-    gqa_group, num_workers = q_heads // kv_heads, count_workers(plan.workers)
-    # A merge has a first item of its own and one of its prefix; each cut adds one more item.
-    partial_rows = 2 * len(plan.merges) * gqa_group + num_workers * plan.tile_rows
-    out = q.new_empty(num_tokens, q_heads, head_dim_v)
-    lse = q.new_empty(num_tokens, q_heads, dtype=torch.float32)
-    buffers = out, lse, q.new_empty(partial_rows * (head_dim_v + 1), dtype=torch.float32)
+    buffers, partial_rows = allocate_results(call, plan)
     operands, spec, sizes = arguments
-    pdl = pdl_options(q, num_tokens)
     launch(
         attention_planned_kernel,
-        (num_workers if num_tokens else 0,),
-        buffers, partial_rows, plan.workers, plan.items, plan.entries, operands,
-        spec, plan.tile_rows, *sizes, **gemm_options(config), **pdl,
+        (count_workers(plan.workers) if sizes.num_tokens else 0,),
+        buffers, partial_rows, plan.workers, plan.items, plan.entries, operands, spec,
+        plan.tile_rows, *sizes, **gemm_options(config), **pdl_options(call.q, sizes.num_tokens),
     )
+    return merge_results(call, plan, buffers, partial_rows)
+
+
+def allocate_results(call: AttentionCall, plan: PlanTables) -> tuple[tuple[Tensor, ...], int]:
+    """The buffers that `unpack_outputs` takes, and the number of partial rows."""
+    q = call.q
+    num_tokens, q_heads, _ = q.shape
+    kv_heads, head_dim_v = call.v.shape[-2:]
+    # A merge has a first item of its own and one of its prefix; each cut adds one more item.
+    partial_rows = 2 * plan.merges.shape[0] * (q_heads // kv_heads)
+    partial_rows += count_workers(plan.workers) * plan.tile_rows
+    out = q.new_empty(num_tokens, q_heads, head_dim_v)
+    lse = q.new_empty(num_tokens, q_heads, dtype=torch.float32)
+    partials = q.new_empty(partial_rows * (head_dim_v + 1), dtype=torch.float32)
+    return (out, lse, partials), partial_rows
+
+
+def merge_results(
+    call: AttentionCall, plan: PlanTables, buffers: tuple[Tensor, ...], partial_rows: int
+) -> tuple[Tensor, Tensor]:
+    """Merge the partial results into the output, and fill its padding."""
+    out, lse, _ = buffers
+    num_tokens, q_heads, head_dim_v = out.shape
+    gqa_group = q_heads // call.v.shape[-2]
     launch(
         merge_planned_kernel,
-        (min(len(plan.merges) * gqa_group, num_tokens * q_heads, 12 * facts.num_sms),),
-        buffers, partial_rows, plan.workers, plan.merges, num_workers, num_tokens,
-        Q_HEADS=q_heads, GQA_GROUP=gqa_group, HEAD_DIM_V=head_dim_v, **pdl,
+        (min(num_tokens * q_heads, 12 * device_facts(out).num_sms),),
+        buffers, partial_rows, plan.workers, plan.merges, count_workers(plan.workers), num_tokens,
+        Q_HEADS=q_heads, GQA_GROUP=gqa_group, HEAD_DIM_V=head_dim_v, **pdl_options(out, num_tokens),
     )
     return out, lse

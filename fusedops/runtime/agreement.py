@@ -9,7 +9,8 @@ from fusedops.runtime.compat import pytree
 
 # Of a row's largest value. Two correct bf16 results differ by a few roundings of 2 ** -8.
 TOLERANCE = 0.04
-_VALUES_AT_ONCE = 2**26
+TOLERANCES = {torch.bfloat16: TOLERANCE, torch.float16: 0.005, torch.float32: 1e-4}
+_VALUES_AT_ONCE = 2**23
 
 
 def disagreement(result: Any, expected: Any, tolerance: float = TOLERANCE) -> str | None:

@@ -1,0 +1,548 @@
+"""Attention forward for Hopper, in Gluon, after FlashAttention-3 (Shah et al., 2024).
+
+The grid is persistent, with one program per SM. A program has five partitions:
+
+- The scheduler finds the next Q tile, describes it (sm90_tiles.py) and gathers its Q.
+- Two loaders stream the tile's K and V into shared memory by TMA, from the last block to the first.
+- Two consumer warp groups each run the online softmax for 64 of the tile's rows.
+
+Two things keep the tensor cores busy during a softmax. A consumer starts the next QK^T together
+with the previous P @ V, also from one tile to the next, and computes the softmax while the latter
+runs. And the consumers take turns to start their GEMMs (ping-pong), so that one's GEMMs cover the
+rest of the other's softmax.
+"""
+
+import functools
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from fusedops.attention.configs import HopperConfig
+from fusedops.attention.kernels.common.kv_tiles import (
+    KvView,
+    clamp_page_ids,
+    load_page_id,
+    may_read,
+    view_kv,
+)
+from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec, head_starts
+from fusedops.attention.kernels.common.scores import LOG2_E, NEG_INF
+from fusedops.attention.kernels.forward.online_softmax import Softmax, finish_softmax, rescale
+from fusedops.attention.kernels.forward.plan_items import item_at, unpack_outputs
+from fusedops.attention.kernels.forward.sm90_tiles import (
+    GROUP_ROWS,
+    NUM_ROW_FIELDS,
+    Found,
+    Tile,
+    TileRows,
+    describe_tile_rows,
+    load_tile,
+    one_per_thread,
+    planned_tile,
+    rows_of,
+    search_tile,
+    store_tile,
+)
+from fusedops.runtime.gluon_names import cp_async, reinterpret, tma_load
+from fusedops.runtime.rings import (
+    NamedBarriers,
+    Ring,
+    acquire,
+    acquire_all,
+    barrier_of,
+    buffer_of,
+    keep_order,
+    make_idle_barrier,
+    make_ring,
+    pinned,
+    release,
+    release_all,
+    stage_of,
+    wait_until_full,
+)
+from fusedops.runtime.wgmma import (
+    mma_layout,
+    pack_pairs,
+    pairs_as_operand,
+    row_major_layout,
+    scale_rows,
+    store_accumulator,
+)
+
+MEAN_REGISTERS = gl.constexpr(168)  # per thread, which is all that an SM has for twelve warps
+BOX_WIDTH = gl.constexpr(64)  # features in one TMA copy, which fill a swizzled row
+BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
+_MMA_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+_PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_ROWS_PER_COPY = gl.constexpr(8)  # whose addresses fit in a producer's registers
+
+
+class Staging(NamedTuple):
+    """The compile-time constants that only this kernel has."""
+
+    BLOCK_D: gl.constexpr  # the head size, padded
+    BOX_KEYS: gl.constexpr  # in one TMA copy, which can't cross a page
+    KEY_ALIGNMENT: gl.constexpr  # of a tile's first block
+    Q_IN_REGISTERS: gl.constexpr
+    VARIANT: gl.constexpr
+    TILES: NamedBarriers  # a tile's description and its Q are released together
+    K: NamedBarriers
+    V: NamedBarriers
+    TURNS: NamedBarriers  # one for each consumer
+
+
+@functools.cache
+def staging_for(config: HopperConfig, block_d: int, box_keys: int, is_paged: bool) -> Staging:
+    first, barriers = 6, []  # Triton takes the first two, and one for each worker partition
+    # How many barriers, and the warps that meet at each.
+    for count, warps in ((config.q_stages, 12), *[(config.kv_stages, 9)] * 2, (2, 8)):
+        barriers.append(NamedBarriers(*map(gl.constexpr, (first, count, 32 * warps))))
+        first += count
+    assert first <= 16
+    sizes = block_d, box_keys, box_keys if is_paged else 1, config.q_in_registers, config.variant
+    return Staging._make([*map(gl.constexpr, sizes), *barriers])
+
+
+class Pipeline(NamedTuple):
+    tiles: Ring
+    rows: gl.shared_memory_descriptor  # each tile's `TileRows`, which are full when it is
+    q: Ring  # a buffer for each tile and consumer, and an mbarrier for each tile
+    k: Ring
+    v: Ring
+    idle: gl.tuple  # mbarriers for `keep_order`
+
+
+@gluon.jit
+def signal_copies(is_full: gl.shared_memory_descriptor) -> None:
+    """Wait for this partition's cp.async, and hand what it wrote to wgmma.
+
+    The proxy fence stands here, so that the consumers' loop needs none.
+    """
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    mbarrier.arrive(is_full, count=1)
+
+
+# The scheduler
+
+
+@gluon.jit
+def publish(
+    found: Found, count: gl.tensor, pipeline: Pipeline, entries: gl.tensor | None,
+    operands: Operands, sizes: Sizes, spec: Spec, staging: Staging,
+) -> None:
+    """Describe this program's tile number `count`, and load its Q."""
+    acquire(staging.TILES, count)
+    stage = stage_of(count, staging.TILES.COUNT)
+    store_tile(buffer_of(pipeline.tiles, count), found.tile)
+    for group in range(2):
+        offs_m = group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, one_per_thread(2))
+        described = describe_tile_rows(found, offs_m, entries, operands, sizes, spec)
+        for i in gl.static_range(NUM_ROW_FIELDS):
+            pipeline.rows.index((2 * stage + group) * NUM_ROW_FIELDS + i).store(described[i])
+    mbarrier.arrive(barrier_of(pipeline.tiles, count), count=1)
+
+    # GQA packs any number of heads into the rows, which is why TMA doesn't load them.
+    layout: gl.constexpr = row_major_layout(staging.BLOCK_D, 2)
+    offs_d = gl.arange(0, staging.BLOCK_D, gl.SliceLayout(0, layout))
+    for group in range(2):
+        q = pipeline.q.buffers.index(2 * stage + group)
+        for row in gl.static_range(0, GROUP_ROWS, _ROWS_PER_COPY):
+            lanes = gl.arange(0, _ROWS_PER_COPY, gl.SliceLayout(1, layout))
+            rows = rows_of(found, pinned(group * GROUP_ROWS + row) + lanes, entries, sizes, spec)
+            pointers = head_starts(operands.q, rows)[:, None] + offs_d[None, :]
+            mask = rows.mask[:, None] & (offs_d < spec.HEAD_DIM)[None, :]
+            cp_async(q.slice(row, _ROWS_PER_COPY), pointers, mask)
+    signal_copies(pipeline.q.is_full.index(stage))
+
+
+@gluon.jit
+def schedule(
+    pipeline: Pipeline, work: gl.tuple, entries: gl.tensor | None, operands: Operands, sizes: Sizes,
+    spec: Spec, staging: Staging,
+) -> None:
+    count, worker, num_workers = 0, gl.program_id(0), gl.num_programs(0)
+    if entries is not None:
+        workers, items = work
+        for index in range(gl.load(workers + worker), gl.load(workers + worker + 1)):
+            item = item_at(items, index)
+            found = planned_tile(item, entries, operands, sizes, staging.KEY_ALIGNMENT, spec)
+            publish(found, count, pipeline, entries, operands, sizes, spec, staging)
+            count += 1
+    else:
+        # The heaviest tiles come first. The second wave is dealt out in reverse, because all
+        # programs would draw it at once. The rest are drawn from a counter.
+        counters, num_work = work
+        work_id = worker
+        while work_id < num_work:
+            found = search_tile(work_id, num_work, operands, sizes, staging.KEY_ALIGNMENT, spec)
+            seq, first_row = found.source
+            if first_row < seq.seqlen_q * spec.GQA_GROUP:
+                publish(found, count, pipeline, entries, operands, sizes, spec, staging)
+                count += 1
+            if work_id < num_workers:
+                work_id = 2 * num_workers - 1 - worker
+            else:
+                work_id = 2 * num_workers + gl.atomic_add(counters, 1, sem="relaxed")
+        if gl.atomic_add(counters + 1, 1, sem="acq_rel") == num_workers - 1:
+            gl.store(counters, 0)
+            gl.store(counters + 1, 0)
+    acquire(staging.TILES, count)
+    end = gl.zeros([32], gl.int32, one_per_thread(2))
+    buffer_of(pipeline.tiles, count).store(end)
+    mbarrier.arrive(barrier_of(pipeline.tiles, count), count=1)
+    for later in gl.static_range(1, staging.TILES.COUNT):
+        acquire(staging.TILES, count + later)
+
+
+@gluon.jit
+def next_tile(tiles: Ring, count: gl.tensor) -> Tile:
+    wait_until_full(tiles, count)
+    return load_tile(buffer_of(tiles, count))
+
+
+# The loaders
+
+
+@gluon.jit
+def copy_boxes(
+    ring: Ring, free: NamedBarriers, step: gl.tensor, descriptor: gl.base_value, kv: KvView,
+    tile: Tile, start: gl.tensor, spec: Spec, staging: Staging,
+) -> None:
+    """Start to load the block of keys from `start` by TMA, which has no mask."""
+    BOXES: gl.constexpr = spec.BLOCK_N // staging.BOX_KEYS
+    COLUMNS: gl.constexpr = staging.BLOCK_D // BOX_WIDTH
+    corners: gl.tuple = ()
+    for box in gl.static_range(BOXES):
+        key = start + box * staging.BOX_KEYS
+        if spec.PAGE_SIZE == 0:
+            corners += ((0, tile.k_start + key),)
+        else:
+            # A page outside the cache reads as zeros.
+            page = load_page_id(kv, key, key < kv.end, spec).to(gl.int32)
+            corners += ((page, (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)),)
+    acquire(free, step)
+    is_full = barrier_of(ring, step)
+    boxes = reinterpret(
+        buffer_of(ring, step), [COLUMNS * BOXES, 1, 1, staging.BOX_KEYS, BOX_WIDTH], BOX_LAYOUT
+    )
+    mbarrier.expect(is_full, COLUMNS * BOXES * descriptor.block_type.nbytes)
+    for box in gl.static_range(BOXES):
+        page, slot = corners[box]
+        for column in gl.static_range(COLUMNS):
+            corner = [page, tile.kv_head, slot, column * BOX_WIDTH]
+            tma_load(descriptor, corner, is_full, boxes.index(column * BOXES + box))
+
+
+@gluon.jit
+def copy_with_mask(
+    buffer: gl.shared_memory_descriptor, kv: KvView, start: gl.tensor, spec: Spec, staging: Staging
+) -> None:
+    """Start to load a block of V by cp.async, with zeros for the keys that can't be read."""
+    pointer, page_stride, slot_stride, _ = kv.v
+    layout: gl.constexpr = row_major_layout(staging.BLOCK_D, 1)
+    offs_d = gl.arange(0, staging.BLOCK_D, gl.SliceLayout(0, layout))
+    for row in gl.static_range(0, spec.BLOCK_N, _ROWS_PER_COPY):
+        first = pinned(start + row)
+        keys = first + gl.arange(0, _ROWS_PER_COPY, gl.SliceLayout(1, layout))
+        if spec.PAGE_SIZE == 0:
+            offsets = keys.to(gl.int64) * page_stride
+        else:
+            page = load_page_id(kv, first, first < kv.end, spec)  # these keys share one
+            slots = (keys.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int64)
+            offsets = clamp_page_ids(page, kv) * page_stride + slots * slot_stride
+        mask = may_read(kv, keys, spec)[:, None] & (offs_d < spec.HEAD_DIM)[None, :]
+        pointers = pointer + offsets[:, None] + offs_d[None, :]
+        cp_async(buffer.slice(row, _ROWS_PER_COPY), pointers, mask)
+
+
+@gluon.jit
+def load(
+    tiles: Ring, ring: Ring, free: NamedBarriers, descriptor: gl.base_value,
+    operands: Operands, sizes: Sizes, spec: Spec, staging: Staging, IS_V: gl.constexpr,
+) -> None:
+    release_all(staging.TILES)
+    count, step = gl.to_tensor(0), gl.to_tensor(0)
+    tile = next_tile(tiles, count)
+    while tile.num_blocks > 0:
+        release(staging.TILES, count)
+        first, end = tile.origin + tile.first_readable, tile.origin + tile.end_readable
+        kv = view_kv(operands, sizes, tile.seq_idx, tile.k_start, tile.kv_head, first, end)
+        for n_block in range(tile.num_blocks - 1, -1, -1):
+            start = tile.origin + n_block * spec.BLOCK_N
+            # The mask hides any score, but a P of zero doesn't hide a NaN in V.
+            if IS_V and (start < first) | (start + spec.BLOCK_N > end):
+                acquire(free, step)
+                copy_with_mask(buffer_of(ring, step), kv, start, spec, staging)
+                signal_copies(barrier_of(ring, step))
+            else:
+                copy_boxes(ring, free, step, descriptor, kv, tile, start, spec, staging)
+            step += 1
+        count += 1
+        tile = next_tile(tiles, count)
+    acquire_all(free)
+
+
+# The consumers
+
+
+class State(NamedTuple):
+    """The loop runs one GEMM behind: P has yet to be multiplied by its block of V."""
+
+    acc: gl.tensor  # [64, BLOCK_D]
+    packed_p: gl.tensor  # [64, BLOCK_N / 2]
+    softmax: Softmax  # its sums are [64, 4], one for each thread that shares a row
+    step: gl.tensor  # in the K and V rings, of the block that P belongs to
+
+
+@gluon.jit
+def take_rows(
+    pipeline: Pipeline, tile: Tile, count: gl.tensor, spec: Spec, staging: Staging,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """This consumer's `TileRows` and its Q. After the last tile they are stale, and go unused."""
+    own = 2 * stage_of(count, staging.TILES.COUNT) + GROUP
+    fields: gl.tuple = ()
+    for i in gl.static_range(NUM_ROW_FIELDS):
+        buffer = pipeline.rows.index(own * NUM_ROW_FIELDS + i)
+        fields += (buffer.load(gl.SliceLayout(1, mma_layout(spec.BLOCK_N))),)
+    wait_until_full(pipeline.q, count, tile.num_blocks > 0)
+    q = pipeline.q.buffers.index(own)
+    if staging.Q_IN_REGISTERS:
+        q = q.load(gl.DotOperandLayout(0, mma_layout(spec.BLOCK_N), k_width=2))
+        if tile.num_blocks > 0:
+            release(staging.TILES, count)
+    return TileRows(*fields), q
+
+
+@gluon.jit
+def start_qk(
+    pipeline: Pipeline, q: gl.base_value, step: gl.tensor, spec: Spec, staging: Staging,
+    GROUP: gl.constexpr,
+) -> gl.base_value:
+    """Wait for this consumer's turn, and start Q @ K^T. The caller has waited for K."""
+    if not staging.VARIANT & 8:
+        acquire(staging.TURNS, GROUP)
+    k = buffer_of(pipeline.k, step).permute((1, 0))
+    unused = gl.zeros((GROUP_ROWS, spec.BLOCK_N), gl.float32, mma_layout(spec.BLOCK_N))
+    return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_pv(pipeline: Pipeline, state: State, staging: Staging, GROUP: gl.constexpr) -> gl.tuple:
+    """Start P @ V, and pass the turn on. Return the pending result and its operand P."""
+    wait_until_full(pipeline.v, state.step)
+    p = pairs_as_operand(state.packed_p, pipeline.v.buffers.dtype, staging.BLOCK_D)
+    pending = warpgroup_mma(p, buffer_of(pipeline.v, state.step), state.acc, is_async=True)
+    if not staging.VARIANT & 8:
+        release(staging.TURNS, 1 - GROUP)
+    return pending, p
+
+
+@gluon.jit
+def softmax_of_block(
+    row_max: gl.tensor, scores: gl.tensor, rows: TileRows, n_block: gl.tensor, scale: gl.tensor,
+    spec: Spec, MASKED: gl.constexpr,
+) -> gl.tuple:
+    """The `Softmax` of one block, P, and the factor that rescales what came before it."""
+    if MASKED:
+        # Bits 1 and 2 of a column are the thread's own. With those moved to the other side, each
+        # score takes one comparison with a constant.
+        columns = gl.arange(0, spec.BLOCK_N, gl.SliceLayout(0, scores.type.layout))[None, :]
+        offset = n_block * spec.BLOCK_N + (columns & 6)
+        is_visible = (columns & ~6) < rows.end_key[:, None] - offset
+        if spec.SLIDING_WINDOW:
+            is_visible &= (columns & ~6) >= rows.first_key[:, None] - offset
+        scores = gl.where(is_visible, scores, NEG_INF)
+    row_max, p, alpha = rescale(row_max, scores, scale * LOG2_E, gl.float16, MASKED)
+    sums = gl.sum(gl.sum(p.reshape([GROUP_ROWS, spec.BLOCK_N // 8, 4, 2]), 3), 1)
+    return Softmax(sums, row_max), p, alpha
+
+
+@gluon.jit
+def first_softmax(
+    qk: gl.tensor, rows: TileRows, tile: Tile, scale: gl.tensor, spec: Spec
+) -> gl.tuple:
+    """Of a tile's last block, which goes first, and is the one that most often needs a mask."""
+    no_max = gl.full((GROUP_ROWS,), NEG_INF, gl.float32, gl.SliceLayout(1, qk.type.layout))
+    softmax, p, _ = softmax_of_block(no_max, qk, rows, tile.num_blocks - 1, scale, spec, True)
+    return softmax, p
+
+
+@gluon.jit
+def inner_loop(
+    state: State, pipeline: Pipeline, q: gl.base_value, rows: TileRows, first_block: gl.tensor,
+    end_block: gl.tensor, scale: gl.tensor, spec: Spec, staging: Staging, GROUP: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> State:
+    """Fold in the key blocks of [first_block, end_block), from the last to the first."""
+    for n_block in range(end_block - 1, first_block - 1, -1):
+        step = state.step + 1
+        if staging.VARIANT & 2:
+            wait_until_full(pipeline.k, step)
+        pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
+        pending_pv, p = start_pv(pipeline, state, staging, GROUP)
+        qk = warpgroup_mma_wait(1, deps=(pending_qk,))  # [64, BLOCK_N]; P @ V goes on
+        release(staging.K, step)
+        if staging.VARIANT & 1:
+            keep_order(pipeline.idle[0])
+        block, next_p, alpha = softmax_of_block(
+            state.softmax.row_max, qk, rows, n_block, scale, spec, MASKED
+        )
+        sums = scale_rows(state.softmax.row_sum, alpha) + block.row_sum
+        # Its branch also keeps ptxas from moving the next wait above the softmax.
+        if staging.VARIANT & 2:
+            keep_order(pipeline.idle[1])
+        else:
+            wait_until_full(pipeline.k, step + 1, n_block > 0)
+        acc, _ = warpgroup_mma_wait(0, deps=(pending_pv, p))
+        release(staging.V, state.step)
+        if staging.VARIANT & 4:
+            keep_order(pipeline.idle[2])
+        packed_p = pack_pairs(next_p, p.dtype)
+        state = State(scale_rows(acc, alpha), packed_p, Softmax(sums, block.row_max), step)
+    return state
+
+
+@gluon.jit
+def store_results(
+    outputs: gl.tuple, acc: gl.tensor, softmax: Softmax, rows: TileRows, is_partial: gl.tensor,
+    operands: Operands, spec: Spec,
+) -> None:
+    row_sum = gl.convert_layout(gl.sum(softmax.row_sum, 1), softmax.row_max.type.layout)
+    sinks = None
+    if operands.sinks is not None:
+        sinks = rows.sinks.to(gl.float32, bitcast=True)
+    out_scale, lse = finish_softmax(Softmax(row_sum, softmax.row_max), sinks, operands.scale, spec)
+    acc, out_rows = scale_rows(acc, out_scale), rows.out_rows
+    if len(outputs) > 2 and is_partial != 0:
+        gl.store(outputs[3] + out_rows, lse, out_rows >= 0)
+        store_accumulator(outputs[2], out_rows, acc, spec.HEAD_DIM)
+    else:
+        gl.store(outputs[1] + out_rows, lse, out_rows >= 0)
+        store_accumulator(outputs[0], out_rows, acc, spec.HEAD_DIM)
+
+
+@gluon.jit
+def consume(
+    outputs: gl.tuple, pipeline: Pipeline, operands: Operands, spec: Spec, staging: Staging,
+    GROUP: gl.constexpr,
+) -> None:
+    release_all(staging.TILES)
+    release_all(staging.K)
+    release_all(staging.V)
+    if GROUP == 1:
+        release(staging.TURNS, 0)
+    scale = operands.scale
+    dtype: gl.constexpr = pipeline.k.buffers.dtype
+    zeros = gl.zeros((GROUP_ROWS, staging.BLOCK_D), gl.float32, mma_layout(staging.BLOCK_D))
+    count, step = gl.to_tensor(0), gl.to_tensor(0)
+    tile = next_tile(pipeline.tiles, count)
+    if tile.num_blocks > 0:
+        rows, q = take_rows(pipeline, tile, count, spec, staging, GROUP)
+        wait_until_full(pipeline.k, step)
+        pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
+        if not staging.VARIANT & 8:
+            release(staging.TURNS, 1 - GROUP)
+        qk = warpgroup_mma_wait(0, deps=(pending_qk,))
+        release(staging.K, step)
+        softmax, next_p = first_softmax(qk, rows, tile, scale, spec)
+        wait_until_full(pipeline.k, step + 1, tile.num_blocks > 1)
+        packed_p = pack_pairs(next_p, dtype)
+        while tile.num_blocks > 0:
+            # The rest of the causal diagonal, the full blocks, and then the window's left edge.
+            last = tile.num_blocks - 1
+            first_full = gl.minimum(tile.first_full, last)
+            end_full = gl.minimum(tile.end_full, last)
+            state = State(zeros, packed_p, softmax, step)
+            state = inner_loop(
+                state, pipeline, q, rows, end_full, last, scale, spec, staging, GROUP, True
+            )
+            state = inner_loop(
+                state, pipeline, q, rows, first_full, end_full, scale, spec, staging, GROUP, False
+            )
+            if spec.SLIDING_WINDOW:
+                state = inner_loop(
+                    state, pipeline, q, rows, 0, first_full, scale, spec, staging, GROUP, True
+                )
+            if not staging.Q_IN_REGISTERS:
+                release(staging.TILES, count)
+
+            # This tile's last P @ V runs with the next tile's first QK^T.
+            done, done_rows, count, step = tile, rows, count + 1, state.step + 1
+            tile = next_tile(pipeline.tiles, count)
+            rows, q = take_rows(pipeline, tile, count, spec, staging, GROUP)
+            wait_until_full(pipeline.k, step, tile.num_blocks > 0)
+            pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
+            pending_pv, p = start_pv(pipeline, state, staging, GROUP)
+            qk = warpgroup_mma_wait(1, deps=(pending_qk,))
+            if tile.num_blocks > 0:
+                release(staging.K, step)
+            if staging.VARIANT & 1:
+                keep_order(pipeline.idle[0])
+            softmax, next_p = first_softmax(qk, rows, tile, scale, spec)
+            if staging.VARIANT & 2:
+                keep_order(pipeline.idle[1])
+            else:
+                wait_until_full(pipeline.k, step + 1, tile.num_blocks > 1)
+            acc, _ = warpgroup_mma_wait(0, deps=(pending_pv, p))
+            release(staging.V, state.step)
+            packed_p = pack_pairs(next_p, dtype)
+            store_results(outputs, acc, state.softmax, done_rows, done.is_partial, operands, spec)
+    if GROUP == 0:
+        acquire(staging.TURNS, 0)  # so that the program leaves no barrier half reached
+
+
+@gluon.jit(do_not_specialize=[*Sizes._fields, "num_work"])
+def attention_hopper_kernel(
+    buffers: gl.tuple,  # out [Tq, Hq, D] and lse [Tq, Hq]; with a plan, its partial results too
+    k_desc: gl.base_value, v_desc: gl.base_value,  # [pages, Hkv, page_size, D]
+    work: gl.tuple,  # a plan's workers, items and entries, or else two zeroed counters
+    num_work: gl.tensor,  # the pairs of a Q tile and a KV head; with a plan, its partial rows
+    operands: Operands, spec: Spec, staging: Staging,
+    batch: gl.tensor, num_tokens: gl.tensor, num_pages: gl.tensor, max_keys: gl.tensor,
+    table_stride: gl.tensor, window_left: gl.tensor, window_right: gl.tensor,
+) -> None:
+    sizes = Sizes(batch, num_tokens, num_pages, max_keys, table_stride, window_left, window_right)
+    if len(work) == 1:
+        outputs, source, entries = buffers, (work[0], num_work), None
+    else:
+        outputs = unpack_outputs(buffers, num_work, spec.HEAD_DIM)
+        source, entries = (work[0], work[1]), work[2]
+    dtype: gl.constexpr = buffers[0].dtype.element_ty
+    TILES: gl.constexpr = staging.TILES.COUNT
+    ROWS_SHAPE: gl.constexpr = [2 * TILES * NUM_ROW_FIELDS, GROUP_ROWS]
+    KV_SHAPE: gl.constexpr = [staging.K.COUNT, spec.BLOCK_N, staging.BLOCK_D]
+    q = gl.allocate_shared_memory(dtype, [2 * TILES, GROUP_ROWS, staging.BLOCK_D], _MMA_LAYOUT)
+    tiles = make_ring(gl.allocate_shared_memory(gl.int32, [TILES, 32], _PLAIN_LAYOUT), TILES)
+    pipeline = Pipeline(
+        tiles,
+        gl.allocate_shared_memory(gl.int32, ROWS_SHAPE, _PLAIN_LAYOUT),
+        make_ring(q, TILES),
+        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.K.COUNT),
+        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.V.COUNT),
+        (make_idle_barrier(), make_idle_barrier(), make_idle_barrier()),
+    )
+    IS_WIDE: gl.constexpr = staging.BLOCK_D == 256 or staging.Q_IN_REGISTERS
+    CONSUMER_REGISTERS: gl.constexpr = 232 if IS_WIDE else 224
+    PRODUCER_REGISTERS: gl.constexpr = 3 * MEAN_REGISTERS - 2 * CONSUMER_REGISTERS
+    gl.warp_specialize(
+        [
+            (consume, (outputs, pipeline, operands, spec, staging, 0)),
+            (consume, (outputs, pipeline, operands, spec, staging, 1)),
+            (schedule, (pipeline, source, entries, operands, sizes, spec, staging)),
+            (load, (tiles, pipeline.k, staging.K, k_desc, operands, sizes, spec, staging, 0)),
+            (load, (tiles, pipeline.v, staging.V, v_desc, operands, sizes, spec, staging, 1)),
+        ],
+        [4, 2, 1, 1],  # the warps and the registers of all but the first
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS],
+    )

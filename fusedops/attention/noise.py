@@ -1,0 +1,68 @@
+"""An attention call on noise, of about the sizes of a real one, for a first-use trial."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedops.attention.call import AttentionCall, PlanTables
+from fusedops.attention.plan import plan_attention, tables_for_call
+from fusedops.attention.tiling import max_keys_of
+from fusedops.runtime.sizes import ceil_div, clamp
+from fusedops.runtime.trials import MAX_BYTES
+
+_MAX_TOKENS, _MAX_HISTORY = 16384, 4096
+_TILE_ROWS = 128
+
+
+def noise_like(
+    generator: torch.Generator, call: AttentionCall, plan: PlanTables | None
+) -> tuple[AttentionCall, PlanTables | None]:
+    """It keeps the call's heads, pages and options. The lengths are on the GPU, so it guesses."""
+    q, k = call.q, call.k
+    _, q_heads, head_dim = q.shape
+    kv_heads, budget = k.shape[-2], MAX_BYTES // 16 // (head_dim * q.itemsize)  # in heads
+    max_keys = max(budget // kv_heads, 1)
+    num_tokens = clamp(budget // q_heads, 1, min(q.shape[0], _MAX_TOKENS))
+    page_size = 1 if call.page_table is None else k.shape[1]
+    batch = clamp(min(num_tokens // 16, max_keys // (2 * page_size)), 1, max(call.batch, 1))
+    if call.page_table is None:
+        history = (k.shape[0] - q.shape[0]) // max(call.batch, 1)
+    else:
+        history = max_keys_of(call) - ceil_div(q.shape[0], max(call.batch, 1))
+    history = clamp(history, 0, min(_MAX_HISTORY, max_keys // (2 * batch)))
+    # Uneven lengths, which end inside tiles and pages.
+    starts = (np.linspace(0, 1, batch + 1) ** 1.5 * num_tokens).astype(np.int64)
+    seqlens_k = np.diff(starts) + history
+
+    def normal(*shape: int, like: Tensor = q) -> Tensor:
+        return like.new_empty(shape).normal_(generator=generator)
+
+    def indices(values: np.ndarray, like: Tensor) -> Tensor:
+        return torch.from_numpy(values).to(like.device, like.dtype)
+
+    key_lengths, table = np.append(0, seqlens_k.cumsum()), None
+    kv_shape = [int(key_lengths[-1])]
+    if call.page_table is not None:
+        counts = -(-seqlens_k // page_size)
+        pages = (counts.cumsum() - counts)[:, None] + np.arange(counts.max())
+        key_lengths, kv_shape = seqlens_k, [int(counts.sum()), page_size]
+        table = indices(kv_shape[0] - 1 - pages, call.page_table)
+    noise = call._replace(
+        q=normal(num_tokens, q_heads, head_dim),
+        k=normal(*kv_shape, kv_heads, head_dim),
+        v=normal(*kv_shape, kv_heads, head_dim),
+        sinks=None if call.sinks is None else normal(q_heads, like=call.sinks),
+        cu_seqlens_q=indices(starts, call.cu_seqlens_q),
+        key_lengths=indices(key_lengths, call.key_lengths),
+        page_table=table,
+        scale=None,
+    )
+    if plan is None or table is None:
+        return noise, None
+    # Room for a tile's worth of further tokens gives the plan the tallest tiles, as the call's has.
+    noise_plan = plan_attention(
+        table, noise.cu_seqlens_q, noise.key_lengths, num_q_heads=q_heads, num_kv_heads=kv_heads,
+        head_dim=head_dim, page_size=page_size, causal=False,
+        window=(call.window_left, call.window_right), max_tokens=num_tokens + batch + _TILE_ROWS,
+    )  # fmt: skip
+    return noise, tables_for_call(noise_plan, noise)

@@ -1,0 +1,199 @@
+"""First-use trials, in which a kernel earns its place on the user's own card.
+
+The first time that such a kernel meets a shape class, it runs beside its fallback on noise. It is
+kept if it agrees and is not slower. Until there is a verdict, the fallback runs.
+"""
+
+import contextlib
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime import compat
+from fusedops.runtime.agreement import TOLERANCES, disagreement, spoil
+from fusedops.runtime.checks import check_choice
+from fusedops.runtime.verdicts import Subject, Verdict, load_verdict, store_verdict, subject_of
+
+# The most memory that a trial holds. Its noise and one result take at most a quarter of it each.
+MAX_BYTES = 2**30
+_TIE = 1.02  # a kernel within this factor of its fallback's time is not slower
+_MOST_ROUNDS, _ENOUGH_MILLISECONDS = 7, 20.0
+_HEAD_START_CYCLES = 2_000_000  # about a millisecond
+_RETRY_SECONDS = 30.0  # after memory was short
+
+_lock = threading.RLock()
+_forced = ContextVar[tuple[bool, set[str]] | None]("fusedops_forced_verdict", default=None)
+_TRIALS: list["Trial[Any]"] = []
+
+
+class ShapeClass(Protocol):
+    """A NamedTuple of whatever the compiled kernels, and the faster of them, may depend on."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+Shape = TypeVar("Shape", bound=ShapeClass)
+
+
+@dataclass(eq=False)
+class Trial(Generic[Shape]):
+    """A kernel that must beat its fallback. Both launchers take the same arguments."""
+
+    name: str
+    package: str  # of fusedops, whose source a verdict is stored by
+    kernel: Callable[..., Any]
+    fallback: Callable[..., Any]
+    # From a seeded generator and a call's arguments, to arguments of like sizes that hold noise.
+    # It reads only the metadata of the call's tensors.
+    noise: Callable[..., Sequence[Any]]
+    # Of a row's largest value, by the dtype of the first result.
+    tolerance: Callable[[torch.dtype], float] = TOLERANCES.__getitem__
+    _verdicts: dict[tuple[int, Shape], bool] = field(default_factory=dict)
+    _retry_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        _TRIALS.append(self)
+
+    def run(self, like: Tensor, shape: Shape, *args: Any) -> Any:
+        """Run whichever launcher has won for `shape` on `like`'s GPU."""
+        wins: bool | None
+        if forced := _forced.get():
+            wins, names = forced
+            names.add(self.name)
+        elif like.is_meta:
+            self.fallback(*args)  # a first call compiles both
+            wins = True
+        elif wins := are_trials_on():
+            key = like.get_device(), shape
+            wins = self._verdicts.get(key)
+            if wins is None:
+                wins = self._decide(key, args)
+        return (self.kernel if wins else self.fallback)(*args)
+
+    def _decide(self, key: tuple[int, Shape], args: Sequence[Any]) -> bool:
+        gpu, shape = key
+        shape_class = " ".join(f"{name}={value}" for name, value in shape._asdict().items())
+        subject = subject_of(self.name, shape_class, self.package, gpu)
+        with _lock, torch.cuda.device(gpu):
+            if key in self._verdicts:  # another thread has just decided
+                return self._verdicts[key]
+            fault = None
+            if (verdict := load_verdict(subject)) is None:
+                # A trial makes the host wait, which both of these forbid.
+                if torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode():
+                    return False
+                if time.monotonic() < self._retry_at:
+                    return False
+                try:
+                    _check_room(gpu)
+                    verdict, fault = self._hold(subject, gpu, args)
+                except torch.OutOfMemoryError:
+                    self._retry_at = time.monotonic() + _RETRY_SECONDS
+                    return False
+                verdict = store_verdict(subject, verdict)
+            self._verdicts[key] = verdict.wins and not fault
+        if fault:
+            warnings.warn(_bug_report(subject, fault), stacklevel=2)
+        return self._verdicts[key]
+
+    def _hold(self, subject: Subject, gpu: int, args: Sequence[Any]) -> tuple[Verdict, str | None]:
+        """The verdict, and what was wrong with the kernel if it did worse than to be slow."""
+        noise = self.noise(torch.Generator(torch.device("cuda", gpu)).manual_seed(0), *args)
+        expected = self.fallback(*noise)
+        torch.cuda.current_stream().synchronize()  # so that no earlier fault is taken for its own
+        try:
+            fault = self._find_fault(noise, expected)
+        except (torch.OutOfMemoryError, MemoryError, OSError):
+            raise  # these say nothing about the kernel
+        except Exception as error:
+            last_line = str(error).strip().rpartition("\n")[2][:300]
+            fault = f"does not compile or run ({type(error).__name__}: {last_line})"
+        if fault is None:
+            del expected
+            ours, theirs = _milliseconds([self.kernel, self.fallback], noise)
+            times = f"{1e3 * ours:,.0f} us against the fallback's {1e3 * theirs:,.0f} us"
+            return Verdict(ours <= _TIE * theirs, f"it agrees, and takes {times}"), None
+        # Stored at once: if the kernel has lost the GPU's context, the next process must know.
+        return store_verdict(subject, Verdict(False, f"it {fault}")), fault
+
+    def _find_fault(self, noise: Sequence[Any], expected: Any) -> str | None:
+        result = self.kernel(*noise)
+        dtype = compat.pytree.tree_leaves(expected)[0].dtype
+        difference = disagreement(result, expected, self.tolerance(dtype))
+        spoil(result)
+        return difference and f"disagrees with its fallback ({difference})"
+
+
+def are_trials_on() -> bool:
+    """In deterministic mode no timing may choose a kernel, so there the fallbacks run."""
+    setting = os.environ.get("FUSEDOPS_TRIALS") or "1"
+    if setting != "1":
+        check_choice("FUSEDOPS_TRIALS", setting, ("0", "1"))
+    return setting == "1" and not torch.are_deterministic_algorithms_enabled()
+
+
+@contextlib.contextmanager
+def forced_verdict(wins: bool) -> Iterator[set[str]]:
+    """Skip the trials, and run all their kernels or all their fallbacks. For tools and tests.
+
+    It yields the names of the trials that the block's calls meet.
+    """
+    names: set[str] = set()
+    token = _forced.set((wins, names))
+    try:
+        yield names
+    finally:
+        _forced.reset(token)
+
+
+def forget_verdicts() -> None:
+    """Read the stored verdicts again at the next call."""
+    for trial in _TRIALS:
+        trial._verdicts.clear()
+        trial._retry_at = 0.0
+
+
+def _check_room(gpu: int) -> None:
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    if torch.cuda.mem_get_info(gpu)[0] + cached < MAX_BYTES:
+        raise torch.OutOfMemoryError
+
+
+def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any]) -> list[float]:
+    """Each launcher's least time on the GPU, from rounds in which they take turns."""
+    least, spent = [math.inf] * len(launchers), 0.0
+    for _ in range(_MOST_ROUNDS):
+        for index, launcher in enumerate(launchers):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            compat.keep_gpu_busy(_HEAD_START_CYCLES)  # so that the host's time is not counted
+            start.record()
+            launcher(*noise)
+            end.record()
+            end.synchronize()
+            elapsed = start.elapsed_time(end)
+            least[index], spent = min(least[index], elapsed), spent + elapsed
+        if spent > _ENOUGH_MILLISECONDS:
+            break
+    return least
+
+
+def _bug_report(subject: Subject, fault: str) -> str:
+    import fusedops
+
+    return (
+        f"fusedops' {subject.kernel} kernel {fault}. The slower fallback runs in its place, so "
+        "your results are not affected. Please paste this into a bug report:\n"
+        f"  {subject.card}, driver for CUDA {subject.driver}\n"
+        f"  fusedops {fusedops.__version__} ({subject.source}), torch {torch.__version__}, "
+        f"Triton {subject.triton}\n"
+        f"  {subject.shape_class}"
+    )
