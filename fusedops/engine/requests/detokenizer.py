@@ -1,12 +1,11 @@
-"""Turns generated tokens into text that only ever grows, with tokenizers' `DecodeStream`."""
+"""Turns generated tokens into text that only ever grows."""
 
-import copy
 from collections.abc import Sequence
+from copy import copy
 from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tokenizers.decoders import DecodeStream
     from transformers import TokenizersBackend
 
 _REPLACEMENT = "\ufffd"  # what an incomplete or invalid UTF-8 sequence decodes to
@@ -23,9 +22,20 @@ class Vocabulary:
         self.special_tokens: dict[int, str] = {
             index: token.content for index, token in added if token.special and index < vocab_size
         }
-        # A SentencePiece decoder drops the text's first space, so later tokens are decoded after a
-        # plain one. The prompt's own won't do: one invalid byte spoils a whole run of byte tokens.
-        self.anchor = list(islice(filter(self._is_plain, range(self.backend.get_vocab_size())), 1))
+        plain = filter(self._is_plain, range(self.backend.get_vocab_size()))
+        self._any_plain = list(islice(plain, 1))
+        self._contexts: dict[int | None, tuple[list[int], int]] = {None: ([], 0)}
+
+    def context_after(self, token: int | None) -> tuple[list[int], int]:
+        """Return the token to decode before those that follow `token`, and its text's length.
+
+        Without one, a SentencePiece decoder would drop a leading space. A byte won't do, since one
+        invalid byte spoils all the byte tokens next to it.
+        """
+        if token is not None and token not in self._contexts:
+            context = [token] if self._is_plain(token) else self._any_plain
+            self._contexts[token] = context, len(self.decode(context))
+        return self._contexts[token]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
@@ -41,21 +51,20 @@ class Vocabulary:
 class Detokenizer:
     """Decodes one completion, as the continuation of its prompt.
 
-    `DecodeStream` handles valid text. This class gives it its context, and restarts it past invalid
-    bytes, on which it would raise or take quadratic time.
+    Each step decodes only the tokens whose text is not out yet. tokenizers' `DecodeStream` does the
+    same, but on invalid bytes it raises or takes quadratic time.
     """
 
     def __init__(
         self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool
     ) -> None:
         self._vocabulary = vocabulary
-        self._pending: list[int]  # the tokens whose text is not out yet
-        self._stream: DecodeStream
         self._skipped = vocabulary.special_tokens if skip_special_tokens else {}
         visible = (token for token in reversed(prompt) if token not in self._skipped)
         tail = list(islice(visible, 2 * _MAX_CHARACTER_TOKENS))[::-1]
         boundary = self._last_character_boundary(tail)
-        self._restart(has_context=boundary > 0, pending=tail[boundary:])
+        self._previous = tail[boundary - 1] if boundary else None
+        self._pending = tail[boundary:]  # the tokens whose text is not out yet
         # A prompt of token ids may end inside a character. Only what completes it is new text.
         self._prompt_text = self._decode(self._pending)
 
@@ -63,55 +72,33 @@ class Detokenizer:
         """Return the text that `token` adds, which is empty until a character is complete."""
         if token in self._skipped:
             return ""
-        self._pending.append(token)
-        try:
-            text = self._stream.step(self._vocabulary.backend, token)
-        except Exception:  # its only type: an invalid byte has changed text that was already out
-            return self.flush()
-        if text is not None:
-            self._pending, self._context = [], self._vocabulary.anchor
-            return self._after_prompt(text)
-        return self._release_invalid_bytes() if len(self._pending) > _MAX_PENDING else ""
+        self._pending = [*self._pending, token]
+        text = self._decode(self._pending)
+        if text and not text.endswith(_REPLACEMENT):
+            return self._release(text, len(self._pending))
+        if len(self._pending) <= _MAX_PENDING:
+            return ""
+        # Give out all but the last tokens, which may begin a character, if that splits none.
+        count = len(self._pending) - _MAX_CHARACTER_TOKENS + 1
+        start, rest = self._decode(self._pending[:count]), self._decode(self._pending[count:])
+        return self._release(start, count) if start + rest == text else ""
 
     def peek(self, token: int) -> str:
         """Return what `step` would, without advancing. A special token gives its own text."""
-        if token in self._skipped:
-            return self._skipped[token]
-        branch = copy.copy(self)
-        branch._stream, branch._pending = copy.copy(self._stream), self._pending[:]
-        return branch.step(token)
+        return self._skipped[token] if token in self._skipped else copy(self).step(token)
 
     def flush(self) -> str:
         """Return the text of the tokens still held back, with U+FFFD for their invalid bytes."""
-        text = self._after_prompt(self._decode(self._pending))
-        self._restart(has_context=True, pending=[])
-        return text
-
-    def _release_invalid_bytes(self) -> str:
-        """Give out all but the last tokens, which may begin a character, if that splits none."""
-        kept = _MAX_CHARACTER_TOKENS - 1
-        released, rest = self._pending[:-kept], self._pending[-kept:]
-        text = self._decode(released)
-        if text + self._decode(rest) != self._decode(self._pending):
-            return ""
-        self._restart(has_context=True, pending=rest)
-        return self._after_prompt(text)
-
-    def _restart(self, has_context: bool, pending: list[int]) -> None:
-        from tokenizers.decoders import DecodeStream  # `import fusedops` needs no model library
-
-        self._context = self._vocabulary.anchor if has_context else []
-        self._stream = DecodeStream(self._context)
-        self._pending = pending
-        if pending:  # their text is empty or ends in U+FFFD, so the stream holds them back
-            self._stream.step(self._vocabulary.backend, pending)
+        return self._release(self._decode(self._pending), len(self._pending))
 
     def _decode(self, tokens: list[int]) -> str:
-        decode = self._vocabulary.decode
-        return decode(self._context + tokens)[len(decode(self._context)) :] if tokens else ""
+        context, length = self._vocabulary.context_after(self._previous)
+        return self._vocabulary.decode(context + tokens)[length:] if tokens else ""
 
-    def _after_prompt(self, text: str) -> str:
-        """Drop the start of the first text, as far as it repeats the prompt's last tokens."""
+    def _release(self, text: str, count: int) -> str:
+        """Give out the text of the first `count` pending tokens, less what the prompt had of it."""
+        if count:
+            self._previous, self._pending = self._pending[count - 1], self._pending[count:]
         repeated, self._prompt_text = self._prompt_text, ""
         while not text.startswith(repeated):
             repeated = repeated[:-1]
