@@ -1,5 +1,7 @@
 """DeepSeek-V3 and GLM-4-MoE: a latent cache, shared experts, and whole experts for each rank."""
 
+
+import numpy as np
 import pytest
 import torch
 
@@ -42,6 +44,7 @@ def test_long_chunks_are_expanded_beside_decodes_and_cached_prefixes(
     tmp_path, backend, monkeypatch
 ):
     monkeypatch.setattr(inputs, "_MIN_EXPANDED_QUERIES", 6)
+    monkeypatch.setattr(inputs, "_PAIRS_PER_EXPANDED_KEY", 6)
     monkeypatch.setattr(inputs, "MAX_EXPANDED_KEYS", 40)
     monkeypatch.setattr(latent_attention, "_EXPANDED_AT_ONCE", 70)
     shapes, attend = [], latent_attention.packed_attention
@@ -56,6 +59,15 @@ def test_long_chunks_are_expanded_beside_decodes_and_cached_prefixes(
     assert_logprobs_match(model, prompts, all_logprobs(llm, prompts, 3))
     assert max(keys for keys, _, _ in shapes) <= 40
     assert max(keys * heads for keys, heads, _ in shapes) <= 70
+
+
+@pytest.mark.parametrize(
+    ("new", "cached", "is_expanded"),
+    [(9, 30000, False), (160, 30000, False), (180, 30000, True), (100, 0, True), (9, 0, False)],
+)
+def test_a_chunk_is_expanded_only_past_the_break_even(new, cached, is_expanded):
+    table, lengths = np.zeros((1, 2000), np.int32), np.array([new])
+    assert bool(inputs._expansion(table, lengths, lengths + cached, 16)) == is_expanded
 
 
 def test_queries_without_a_latent(tmp_path):

@@ -13,8 +13,10 @@ from fusedops.engine.scheduling.scheduler import Chunk, Sequence
 from fusedops.runtime.sizes import next_power_of_2
 
 _MIN_PADDED_PAGES = 128
-# The FLOPs break even at about 170, but whole heads also get prefill's taller tiles.
-_MIN_EXPANDED_QUERIES = 64
+# With DeepSeek-V3's sizes, expanding one cached key costs what whole heads save on 171 pairs of a
+# query and a key: C (nope + v) / (2 C - nope - v).
+_PAIRS_PER_EXPANDED_KEY = 171
+_MIN_EXPANDED_QUERIES = 64  # fewer don't pay for the extra launches
 
 
 class HostBatch(NamedTuple):
@@ -94,6 +96,10 @@ def _expansion(
 ) -> list[np.ndarray]:
     """The arrays of an `Expansion`, or none if no sequence gains by one."""
     is_expanded = (seqlens_q >= _MIN_EXPANDED_QUERIES) & (seqlens_k <= MAX_EXPANDED_KEYS)
+    # A new token costs one up-projection either way, so only the cached ones count against it.
+    num_cached = seqlens_k - seqlens_q
+    num_pairs = seqlens_q * num_cached + seqlens_q * (seqlens_q + 1) // 2
+    is_expanded &= num_pairs >= _PAIRS_PER_EXPANDED_KEY * num_cached
     is_expanded &= (seqlens_k * is_expanded).cumsum() <= MAX_EXPANDED_KEYS
     if not is_expanded.any():
         return []
