@@ -13,9 +13,14 @@ from fusedops.cli import options
 from fusedops.cli.figures import print_figures, print_stream
 from fusedops.cli.prompt_file import Line, read_prompts, result_of
 from fusedops.cli.ranks import is_first_rank, run_on_ranks
-from fusedops.engine.generation import describe_failures, open_requests, results_in_order
+from fusedops.cli.sampling import SamplingFlags
+from fusedops.engine.generation import (
+    describe_failures,
+    open_requests,
+    open_stream,
+    results_in_order,
+)
 from fusedops.engine.llm import LLM, engine_of
-from fusedops.engine.params import SamplingParams
 from fusedops.engine.requests.chat import chat_prompt
 from fusedops.runtime import backends
 from fusedops.runtime.checks import check_range
@@ -35,6 +40,8 @@ def generate(
     top_p: options.TopP = 1.0,
     top_k: options.TopK = 0,
     min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = None,
+    ignore_generation_config: options.IgnoreGenerationConfig = False,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     kv_cache_dtype: options.CacheDtype = "auto",
@@ -48,9 +55,10 @@ def generate(
     if (prompt is None) == (prompts is None):
         raise typer.BadParameter("give either PROMPT or --prompts FILE")
     check_range("tensor_parallel_size", tensor_parallel_size, 1)
-    params = SamplingParams(
-        temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, max_tokens=max_tokens
-    )
+    flags = SamplingFlags(
+        ignore_generation_config, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p,
+        max_tokens=max_tokens, repetition_penalty=repetition_penalty,
+    )  # fmt: skip
     settings = {
         "dtype": dtype or options.default_dtype(device),
         "device": device,
@@ -63,11 +71,10 @@ def generate(
         "seed": seed,
     }
     if prompt is not None:
-        params.seed = seed
-        task = partial(_continue, prompt, params)
+        task = partial(_continue, prompt, flags.updated(seed=seed, n=1))
     else:
         assert prompts is not None
-        task = partial(_answer, read_prompts(prompts, params))
+        task = partial(_answer, read_prompts(prompts, flags))
     if tensor_parallel_size > 1:
         _check_before_launch(model, tensor_parallel_size, enable_expert_parallel)
     work = partial(_run, task, model, backend or backends.current_backend(), settings)
@@ -89,10 +96,10 @@ def _run(
         task(llm, settings["tensor_parallel_size"] == 1 or is_first_rank())
 
 
-def _continue(prompt: str, params: SamplingParams, llm: LLM, prints: bool) -> None:
+def _continue(prompt: str, flags: SamplingFlags, llm: LLM, prints: bool) -> None:
     if engine_of(llm).tokenizer is None:
         raise ValueError("the model has no tokenizer: give token ids with --prompts")
-    pieces = llm.stream(prompt, params)
+    pieces = open_stream(engine_of(llm), prompt, flags.for_model(llm))
     if prints:
         print_stream(llm, pieces)
     else:
@@ -105,14 +112,14 @@ def _answer(lines: list[Line], llm: LLM, prints: bool) -> None:
     prompts, failed = [], []
     for line in lines:
         try:
-            chat = line.chat_options
+            prompt, chat = line.prompt, line.chat_options
             prompts.append(
-                chat_prompt(engine.tokenizer, line.prompt, chat) if chat else line.prompt
+                chat_prompt(engine.tokenizer, engine.limits, prompt, chat) if chat else prompt
             )
         except ValueError as error:
             raise ValueError(f"line {line.number}: {error}") from None
     names = [f"on line {line.number}" for line in lines]
-    requests = open_requests(engine, names, prompts, [line.params for line in lines])
+    requests = open_requests(engine, names, prompts, [line.flags.for_model(llm) for line in lines])
     results = results_in_order(engine, requests, shows_progress=True)
     for line, result in zip(lines, results, strict=True):
         tokens += sum(len(output.token_ids) for output in result.outputs)

@@ -34,6 +34,16 @@ Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopP = Annotated[float, typer.Option(help="Sample from this much probability.")]
 TopK = Annotated[int, typer.Option(help="Sample from this many tokens; 0 is all.")]
 MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the likeliest.")]
+RepetitionPenalty = Annotated[
+    float | None,
+    typer.Option(help="Above 1, discourages tokens seen so far.", show_default="the model's"),
+]
+IgnoreGenerationConfig = Annotated[
+    bool,
+    typer.Option(
+        "--ignore-generation-config", help="Take no sampling setting from generation_config.json."
+    ),
+]
 Seed = Annotated[int, typer.Option(help="For sampling.")]
 CacheDtype = Annotated[str, typer.Option(help="auto, fp8 or fp8_e5m2.")]
 

@@ -43,9 +43,14 @@ def perplexity(
             quantize_lm_head=quantize_lm_head, num_pages=1,
         )  # fmt: skip
         engine = engine_of(llm)
-        windows = list(islice(windows_of(content, engine.tokenizer, context), max_windows))
+        longest = engine.limits.max_model_len
+        # A context past the model's length does no harm if the text is shorter.
+        each_window = windows_of(content, engine.tokenizer, min(context, longest + 1))
+        windows = [next(each_window)]
         check_range(f"the number of tokens in {text}", len(windows[0]), 2)
-        check_range("context", len(windows[0]), 2, engine.limits.max_model_len)
+        if len(windows[0]) > longest:
+            check_range("context", context, 2, longest)
+        windows += islice(each_window, max_windows and max_windows - 1)
         losses = list(with_progress(window_losses(engine.model, windows), "Scoring", len(windows)))
     if (loss := statistics.fmean(losses)) > math.log(sys.float_info.max):
         raise FloatingPointError(f"the perplexity overflows: the mean loss is {loss:.4g} nats")

@@ -18,6 +18,7 @@ from fusedops.engine.running.kv_cache import (
     bytes_to_leave_free,
     cache_budget,
     cache_layout,
+    check_num_pages,
     pages_within,
 )
 from fusedops.engine.running.runner import ModelRunner
@@ -28,6 +29,12 @@ from fusedops.runtime.devices import facts_of
 from fusedops.runtime.sizes import ceil_div
 
 _ACT_BITS = {None: None, "w4a4": 4, "w4a8": 8, "w4a16": 16}
+_MAX_SIZES = {
+    "page_size": 2**16,
+    "num_pages": 2**24,
+    "max_num_seqs": 2**20,
+    "max_num_batched_tokens": 2**24,
+}
 _GRAPH_PADDING = 32  # a step that is padded for a CUDA graph has up to this many more rows
 
 
@@ -70,6 +77,8 @@ class Options:
             if field.type is int or (field.type == int | None and size is not None):
                 if not isinstance(size, Integral) or int(size) < 1:
                     raise ValueError(f"{field.name} is {size!r}, expected an integer of at least 1")
+                if int(size) > (most := _MAX_SIZES.get(field.name, int(size))):
+                    raise ValueError(f"{field.name} is {size}, expected at most {most}")
                 setattr(self, field.name, int(size))
 
 
@@ -114,6 +123,8 @@ def build_engine(
         budget = cache_budget(decoder, max_sequences, max_tokens, left_free)
         most_usable = max_sequences * ceil_div(max_model_len, page_size)
         num_pages = min(pages_within(budget, decoder, layout, cache_dtype), most_usable)
+    else:
+        check_num_pages(num_pages, decoder, layout, cache_dtype)
     num_pages = tp_group.minimum(num_pages) if tp_group else num_pages
     pool = PagePool(num_pages * len(layout.windows), layout)
     runner = ModelRunner(

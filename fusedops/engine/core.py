@@ -1,24 +1,35 @@
 """The engine's step loop: schedule, launch, collect, and retire what has finished."""
 
-import contextlib
 import random
 import threading
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from fusedops.engine.model.updating import NamedTensors, WeightUpdate, as_pairs
 from fusedops.engine.outputs import CompletionOutput, RequestOutput
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.requests.completion import Completion
 from fusedops.engine.requests.detokenizer import Vocabulary
-from fusedops.engine.requests.prompts import Limits
+from fusedops.engine.requests.limits import Limits
+from fusedops.engine.running.penalties import penalties_of
 from fusedops.engine.running.runner import LaunchedStep, ModelRunner
-from fusedops.engine.running.sampler import NON_FINITE, sampling_row, top_count
+from fusedops.engine.running.sampler import NON_FINITE, request_seed, sampling_row, top_count
 from fusedops.engine.scheduling.scheduler import Scheduler, Sequence
 
 if TYPE_CHECKING:
     from fusedops.engine.loading.opened import OpenedModel
+
+CLOSED = "the LLM is closed: make a new one"
+
+
+def despite_interrupt(action: Callable[..., None], *arguments: Any) -> None:
+    """Run an action that may safely run twice, to its end even if Ctrl-C strikes in it."""
+    try:
+        action(*arguments)
+    except KeyboardInterrupt:
+        action(*arguments)
+        raise
 
 
 class Engine:
@@ -43,11 +54,12 @@ class Engine:
         # With two, the host prepares a step while the device runs the one before.
         self.steps_in_flight = 2 if self.model.device.type == "cuda" else 1
         self.lock = threading.RLock()
-        self._rng = random.Random(seed)
+        self._rng = random.Random(str(seed))  # as a number, -1 would give the draws of 1
         self._in_flight: deque[LaunchedStep] = deque()
         self._unfinished: dict[Completion, None] = {}
         self._completion_of: dict[Sequence, Completion] = {}
-        self._needs_rebuild = self._is_busy = self._is_closed = False
+        self._needs_rebuild = self._is_busy = self.is_closed = self._is_out_of_step = False
+        self._half_written: dict[int, str] = {}  # the weights of updates that were cut short
         self._aborts: deque[Completion] = deque()
         # The completions that have gained a token or failed since they were last reported.
         self.advanced: dict[Completion, None] = {}
@@ -61,39 +73,59 @@ class Engine:
         if params.prompt_logprobs is not None:
             request.prompt_logprobs = [None]  # nothing comes before the first token
             prompt_logprobs = top_count(params.prompt_logprobs, limits.vocab_size)
+        if params.seed is None:
+            seed = self._rng.getrandbits(128)
+        else:
+            seed = request_seed(int(params.seed), request.prompt_token_ids)
         for index in range(params.n):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
             request.outputs.append(output)
-            seed = self._rng.getrandbits(64) if params.seed is None else int(params.seed) + index
-            row = sampling_row(params, seed, limits.vocab_size)
+            row = sampling_row(params, seed + index, limits.vocab_size)
             completions.append(
                 Completion(
-                    request, output, params, row, max_length, self._end_tokens, self.vocabulary,
-                    prompt_logprobs if index == 0 else None,
+                    request, output, params, row, penalties_of(params), max_length,
+                    self._end_tokens, self.vocabulary, prompt_logprobs if index == 0 else None,
                 )
             )  # fmt: skip
         return completions
 
+    def check_usable(self) -> None:
+        """Raise unless the model can give right results."""
+        if self.is_closed:
+            raise ValueError(CLOSED)
+        if self._is_out_of_step:
+            raise RuntimeError(
+                "an error or Ctrl-C cut a step short, so the ranks may be out of step: "
+                "close this LLM, and make a new one on every rank"
+            )
+        for name in self._half_written.values():
+            raise RuntimeError(
+                f"load_weights was interrupted, so {name} and the rest of that update may be "
+                "partly written: repeat the call"
+            )
+
     def start(self, completions: list[Completion]) -> None:
-        with self._interrupt_safe():
+        def enqueue_all() -> None:
+            self.check_usable()
             for completion in completions:
                 self._unfinished[completion] = None
                 self._enqueue(completion)
+
+        self._change(enqueue_all)
 
     def abort(self, completions: list[Completion]) -> None:
         with self.lock:
             self._aborts += completions
             # The garbage collector may close a stream in the middle of a step, which then does it.
             if not self._is_busy:
-                with self._interrupt_safe():
-                    pass
+                self._change(lambda: None)
 
     def close(self) -> None:
         """Abort every request, and free the graphs, the KV cache and the communicator."""
         with self.lock:
+            self.is_closed = True
             self.abort(list(self._unfinished))
             self.runner.close()
-            self._is_closed = True
 
     def load_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and drop all KV, which the old ones computed."""
@@ -107,9 +139,12 @@ class Engine:
             if tp_group := self.model.tp_group:
                 tp_group.check_same("weights", [(name, tensor.shape) for name, tensor in pairs])
             update = WeightUpdate(self.model, pairs)
-            with self._interrupt_safe():
-                update.apply()
-                self._rebuild()
+            # There is no room for a copy to go back to, so the engine refuses to run meanwhile.
+            others = {k: name for k, name in self._half_written.items() if k not in update.names}
+            self._half_written = others | update.names
+            self._change(self._rebuild)
+            update.apply()
+            self._half_written = others
 
     def _apply_aborts(self) -> None:
         while self._aborts:
@@ -125,20 +160,27 @@ class Engine:
 
         With two in flight a stop is found one step late, and the token sampled after it is dropped.
         """
-        if self._is_closed:
-            raise ValueError("the LLM is closed: make a new one")
-        with self._interrupt_safe():
-            while len(self._in_flight) < self.steps_in_flight:
-                if not (chunks := self.scheduler.schedule()):
-                    break
-                self._in_flight.append(self.runner.launch(chunks))
-            if self._in_flight:
-                self._finish(self._in_flight.popleft())
+        with self.lock:
+            self.check_usable()
+            # Ctrl-C finds each rank at another line, and they would then add up unrelated sums.
+            self._is_out_of_step = self.model.tp_group is not None
+            self._change(self._step)
+            self._is_out_of_step = False
+
+    def _step(self) -> None:
+        while len(self._in_flight) < self.steps_in_flight:
+            if not (chunks := self.scheduler.schedule()):
+                break
+            self._in_flight.append(self.runner.launch(chunks))
+        if self._in_flight:
+            self._finish(self._in_flight.popleft())
 
     def update_text(self, completions: list[Completion]) -> None:
-        with self._interrupt_safe():
+        def update_all() -> None:
             for completion in completions:
                 completion.update_text()
+
+        self._change(update_all)
 
     def _finish(self, step: LaunchedStep) -> None:
         tokens, logprobs, prompt_logprobs = self.runner.collect(step)
@@ -189,12 +231,12 @@ class Engine:
         if not self._unfinished:
             self._in_flight.clear()
 
-    @contextlib.contextmanager
-    def _interrupt_safe(self) -> Iterator[None]:
-        """Guard a change to the engine's state against errors and Ctrl-C.
+    def _change(self, change: Callable[[], None]) -> None:
+        """Make a change to the engine's state, guarded against errors and Ctrl-C.
 
         Ctrl-C can strike between any two lines, of the repair too. So nothing is undone: the
-        scheduler's state is rebuilt from the tokens that the requests already have.
+        scheduler's state is rebuilt from the tokens that the requests already have. A context
+        manager wouldn't do, since Ctrl-C can also leave one entered.
         """
         with self.lock:
             try:
@@ -202,14 +244,16 @@ class Engine:
                 if self._needs_rebuild:
                     self._rebuild()
                 self._needs_rebuild = True
-                yield
+                change()
                 self._apply_aborts()
-                self._needs_rebuild = False
+                self._needs_rebuild = self._is_busy = False
             except BaseException:
-                self._rebuild()
+                try:
+                    self._rebuild()
+                    self._needs_rebuild = False
+                finally:
+                    self._is_busy = False
                 raise
-            finally:
-                self._is_busy = False
 
     def _rebuild(self) -> None:
         self.scheduler.clear()
@@ -221,4 +265,3 @@ class Engine:
                 del self._unfinished[completion]
             else:
                 self._enqueue(completion)
-        self._needs_rebuild = False

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from fusedops.engine.assembly import Options, build_engine
-from fusedops.engine.core import Engine
+from fusedops.engine.core import CLOSED, Engine, despite_interrupt
 from fusedops.engine.generation import (
+    ParamsOrDefaults,
     Request,
     describe_failures,
     open_requests,
+    open_stream,
     results_in_order,
-    text_pieces,
 )
 from fusedops.engine.model.updating import NamedTensors
 from fusedops.engine.outputs import RequestOutput, snapshot
@@ -24,8 +25,8 @@ from fusedops.engine.requests.chat import (
     Conversation,
     as_conversations,
     chat_prompt,
-    is_conversation,
 )
+from fusedops.engine.requests.limits import bounded_list
 from fusedops.engine.requests.prompts import Prompt
 
 if TYPE_CHECKING:
@@ -123,11 +124,11 @@ class LLM:
 
         With tensor parallelism on GPUs, call it on every rank before ``destroy_process_group()``,
         which otherwise waits forever for the graphs. Leaving a ``with`` block calls it too.
+        A stream, or a call on another thread, that it cuts short raises `ValueError`.
         """
         if self._open_engine is not None:
-            self._open_engine.close()
-            self._open_engine = None
-            self._added.clear()
+            despite_interrupt(self._open_engine.close)
+            self._open_engine, self._added = None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -137,15 +138,19 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
-        if self._open_engine is None:
-            raise ValueError("the LLM is closed: make a new one")
+        if self._open_engine is None or self._open_engine.is_closed:
+            raise ValueError(CLOSED)
         return self._open_engine
+
+    def _or_defaults(self, params: SamplingParams | None) -> ParamsOrDefaults:
+        return params or self._engine.generation_config.sampling_params
 
     def load_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite any of the weights in place, as after a step of training.
 
         CUDA graphs stay valid, and the prefix cache is dropped. Unfinished requests keep their
         tokens, and go on under the new weights. A wrong name, shape or dtype changes nothing.
+        After Ctrl-C in the middle of it, the model refuses to run until the call is repeated.
 
         Args:
             named_tensors: (name, tensor) pairs or a mapping, named as in a transformers model's
@@ -177,10 +182,12 @@ class LLM:
             sampling_params: one for all, or one for each prompt; by default the model's own.
             use_tqdm: show a progress bar, if stderr is a terminal.
         """
-        each_prompt = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        params = sampling_params
-        if not isinstance(params, Sequence):
-            params = [params or self.get_default_sampling_params()] * len(each_prompt)
+        each_prompt = [prompts] if isinstance(prompts, str | Mapping) else bounded_list(prompts)
+        params: Sequence[ParamsOrDefaults]
+        if isinstance(sampling_params, Sequence):
+            params = sampling_params
+        else:
+            params = [self._or_defaults(sampling_params)] * len(each_prompt)
         if len(params) != len(each_prompt):
             raise ValueError(f"{len(params)} sampling_params came for {len(each_prompt)} prompts")
         request_ids = [str(index) for index in range(len(params))]
@@ -219,8 +226,9 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        tokenizer = self._engine.tokenizer
-        prompts = [chat_prompt(tokenizer, each, options) for each in as_conversations(messages)]
+        tokenizer, limits = self._engine.tokenizer, self._engine.limits
+        conversations = bounded_list(as_conversations(messages))
+        prompts = [chat_prompt(tokenizer, limits, each, options) for each in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -231,15 +239,7 @@ class LLM:
         No piece splits a character or shows a part of a stop string, so some are empty. Closing
         the iterator aborts the request. Logits that are NaN or infinite raise `FloatingPointError`.
         """
-        params = sampling_params or self.get_default_sampling_params()
-        if self._engine.tokenizer is None:
-            raise ValueError("the model has no tokenizer, so it has no text to stream: use step")
-        if getattr(params, "n", 1) != 1:
-            raise ValueError(f"n is {params.n}, expected 1 for a stream: use step")
-        given: Any = prompt
-        given = chat_prompt(self._engine.tokenizer, given) if is_conversation(given) else given
-        ((completion,),) = open_requests(self._engine, ["0"], [given], [params])
-        return text_pieces(self._engine, completion)
+        return open_stream(self._engine, prompt, self._or_defaults(sampling_params))
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -248,8 +248,8 @@ class LLM:
         with self._engine.lock:
             if request_id in self._added:
                 raise ValueError(f"request {request_id} is already running: choose another id")
-            params = params or self.get_default_sampling_params()
-            (completions,) = open_requests(self._engine, [request_id], [prompt], [params])
+            given = self._or_defaults(params)
+            (completions,) = open_requests(self._engine, [request_id], [prompt], [given])
             try:
                 self._added[request_id] = completions
                 self._engine.start(completions)
@@ -262,23 +262,32 @@ class LLM:
 
         After an error or Ctrl-C the requests are still there, and go on at the next call.
         """
-        with self._engine.lock:
-            self._engine.step()
-            changed: dict[str, Request] = {}
-            for completion in list(self._engine.advanced):
-                completions = self._added.get(completion.request.request_id)
-                if completions and completions[0].request is completion.request:
-                    changed[completion.request.request_id] = completions
-            self._engine.update_text([each for request in changed.values() for each in request])
-            results = [snapshot(first.request) for first, *_ in changed.values()]
-            self._engine.advanced.clear()
-            for result in results:
-                if result.finished:
-                    self._added.pop(result.request_id, None)
+        engine, changed = self._engine, dict[str, Request]()
+        try:
+            with engine.lock:
+                engine.step()
+                for completion in list(engine.advanced):
+                    completions = self._added.get(completion.request.request_id)
+                    if completions and completions[0].request is completion.request:
+                        changed[completion.request.request_id] = completions
+                engine.update_text([each for request in changed.values() for each in request])
+                results = [snapshot(first.request) for first, *_ in changed.values()]
+                engine.advanced.clear()
+                for result in results:
+                    if result.finished:
+                        self._added.pop(result.request_id, None)
             return results
+        except BaseException:
+            with engine.lock:  # the caller got nothing, so the next call reports these again
+                self._added |= changed
+                engine.advanced |= {first: None for first, *_ in changed.values()}
+            raise
 
     def abort(self, request_id: str) -> None:
         """Drop a request and free its pages. An id that is unknown or finished is ignored."""
+        despite_interrupt(self._abort, request_id)
+
+    def _abort(self, request_id: str) -> None:
         with self._engine.lock:
             if request_id in self._added:
                 self._engine.abort(self._added[request_id])

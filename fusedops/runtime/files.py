@@ -1,5 +1,6 @@
 """Reading and writing users' files."""
 
+import io
 import json
 import os
 import uuid
@@ -9,11 +10,14 @@ from typing import Any
 MAX_TEXT_BYTES = 64 * 2**20
 
 
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB: pass a part of it")
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Read a UTF-8 file or pipe. A pipe has no size to ask for, so the read itself is bounded."""
+    with path.open("rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise ValueError(f"{path} is larger than {max_bytes >> 20} MiB: pass a part of it")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8"

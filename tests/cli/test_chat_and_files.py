@@ -8,7 +8,7 @@ import torch
 from fusedops import LLM
 from tests.engine.test_chat import TEMPLATE, TOOLS
 from tests.engine.test_non_finite import spoil_token
-from tests.engine.tiny import add_byte_tokenizer, greedy, save_tiny
+from tests.engine.tiny import add_byte_tokenizer, edit_json, greedy, save_tiny
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +37,23 @@ def test_chat_keeps_the_conversation(model, run, monkeypatch):
     assert (code, out) == (0, expected)
 
 
+def test_the_commands_apply_or_refuse_the_models_settings(model, run, monkeypatch):
+    def text(*flags):
+        return run("generate", "--model", model, "--max-tokens=12", *flags, "abc")[1]
+
+    llm = LLM(model)
+    plain, penalized = (
+        llm.generate("abc", greedy(12, repetition_penalty=value))[0].outputs[0].text + "\n"
+        for value in (1, 0.2)
+    )
+    edit_json(model / "generation_config.json", repetition_penalty=0.2, do_sample=True)
+    assert penalized == text() != text("--repetition-penalty=1") == plain
+    edit_json(model / "generation_config.json", suppress_tokens=[5])
+    assert text("--ignore-generation-config") == plain
+    code, _, err = run("chat", "--model", model)
+    assert (code, "sets suppress_tokens" in err) == (1, True)
+
+
 def test_a_line_may_ask_for_prompt_logprobs(model, run):
     (path := model / "in.jsonl").write_text('{"prompt": [5, 7], "prompt_logprobs": 0}')
     _, out, _ = run("generate", "--model", model, "--prompts", path, "--max-tokens", 1)
@@ -50,7 +67,14 @@ def test_a_line_may_ask_for_prompt_logprobs(model, run):
 def test_a_file_of_prompts(model, run, encoding, newline):
     messages = [{"role": "user", "content": "hi"}]
     lines = [
-        {"id": "007", "prompt": "é\u2028x", "max_tokens": 2.0, "stop": None},
+        {
+            "id": "007",
+            "prompt_id": 1,
+            "options": ["a"],
+            "prompt": "é\u2028x",
+            "max_tokens": 2.0,
+            "stop": None,
+        },
         "bare",
         {"prompt_token_ids": [1, 2], "n": 2},
         {"messages": messages},
@@ -84,6 +108,13 @@ def test_a_file_of_prompts(model, run, encoding, newline):
         ('{"prompt": "a", "generation_config": {}}', "line 2: generation_config is not supported"),
         ('{"prompt": "a", "tools": [{}]}', "line 2: tools is for the chat template"),
         ('{"prompt": "a", "min_tokens": 99}', "line 2: min_tokens is 99"),
+        ('{"prompt": "a", "Max_Tokens": 2}', "line 2: 'Max_Tokens' is not an option: write max_t"),
+        ('{"prompt": "a", "maxTokens": 2}', "line 2: 'maxTokens' is not an option: write max_t"),
+        ('{"prompt": "a", "max_tokens ": 2}', "line 2: 'max_tokens ' is not an option: write max"),
+        ('{"prompt": "a", "temprature": 1}', "line 2: 'temprature' is not an option: write temp"),
+        ('{"prompt": "a", "Logit-Bias": {}}', "line 2: Logit-Bias is not supported"),
+        ('{"prompt": "a", "parameters": {"top_k": 1}}', "line 2: the options in 'parameters'"),
+        ('{"prompt": "a", "n": 1, "n": 2}', "line 2: it has 'n' twice"),
         ('""', "request on line 2 has an empty prompt"),
         ("[999]", "request on line 2 has token id 999"),
     ],

@@ -1,4 +1,4 @@
-"""Every part of a chat request reaches the template, or is refused or reported."""
+"""Every part of a chat request reaches the template, or is refused."""
 
 import pytest
 
@@ -12,6 +12,8 @@ TEMPLATE = (
     ";{% endfor %}"
     "{% if add_generation_prompt %}bot:{% endif %}"
 )
+PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
+ONLY_USERS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
 HI = [{"role": "user", "content": "hi"}]
 
@@ -58,15 +60,33 @@ def test_a_tool_calls_arguments_are_encoded_once(llm, arguments):
     assert rendered(llm, calling(arguments)) == 'assistant: {"zone": "UTC"};bot:'
 
 
-def test_a_variable_that_the_template_never_reads_is_named(llm):
-    with pytest.warns(UserWarning, match="never reads enable_thinking"):
-        rendered(llm, HI, chat_template_kwargs={"enable_thinking": False})
+@pytest.mark.parametrize(
+    ("template", "messages", "options", "message"),
+    [
+        ("{# tools #}No tools. " + PLAIN, HI, {"tools": TOOLS}, "never reads tools"),
+        ("{% if system %}{{ tools }}{% endif %}" + PLAIN, HI, {"tools": TOOLS}, "reads tools"),
+        (PLAIN, HI, {"chat_template_kwargs": {"tools": TOOLS}}, "never reads tools"),
+        ("mood " + PLAIN, HI, {"chat_template_kwargs": {"mood": "calm"}}, "never reads mood"),
+        (PLAIN, [HI[0] | {"images": ["a.png"]}], {}, "never reads images"),
+        (PLAIN, HI + calling({}), {}, "never reads tool_calls"),
+        (ONLY_USERS, [{"role": "system", "content": "hi"}, *HI], {}, "leaves out message 0"),
+        (ONLY_USERS, [*HI, {"role": "tool", "content": ["7"]}], {}, "whose role is 'tool'"),
+    ],
+)
+def test_what_the_template_would_leave_out_is_refused(
+    llm, monkeypatch, template, messages, options, message
+):
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", template)
+    with pytest.raises(ValueError, match=message):
+        llm.chat(messages, **options)
 
 
-@pytest.mark.parametrize("key", ["images", "reasoning_content"])
-def test_a_message_field_that_the_template_never_reads_is_named(llm, key):
-    with pytest.warns(UserWarning, match=f"never reads {key}"):
-        rendered(llm, [HI[0] | {key: "x"}])
+def test_what_changes_nothing_by_design_is_accepted(llm, monkeypatch):
+    assert rendered(llm, HI, tools=[], chat_template_kwargs={"mood": ""}) == "user: hi;bot:"
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", PLAIN)
+    assert rendered(llm, [{"role": "tool", "name": "clock", "content": "7"}]) == "7"
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", "{{ messages | tojson }}")
+    assert '"mood": "calm"' in rendered(llm, [HI[0] | {"mood": "calm"}])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ from fusedops import SamplingParams
         *[("temperature", value) for value in (-1, float("nan"), "hot")],
         *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("top_k", 1.5), ("min_p", 2), ("n", 0)],
         *[("max_tokens", 0), ("stop", ""), ("stop", [1]), ("stop_token_ids", 3), ("logprobs", -2)],
-        *[("min_tokens", -1), ("skip_special_tokens", "no")],
+        *[("min_tokens", -1), ("skip_special_tokens", "no"), ("n", 2**14 + 1)],
+        *[("repetition_penalty", 0), ("presence_penalty", 2.1), ("frequency_penalty", -2.1)],
+        *[("stop", ["a"] * 1025), ("stop", ["a" * 1025])],
     ],
 )
 def test_a_bad_value_raises_when_it_is_set(name, value):

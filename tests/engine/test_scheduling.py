@@ -225,9 +225,9 @@ def test_ctrl_c_at_any_line_leaks_no_page_and_changes_no_token(folder, runs_ahea
 
     def interrupt(frame, event, _):
         # Python itself can't be interrupted between a with block and its exit.
-        if (
-            not frame.f_code.co_filename.endswith(watched)
-            or frame.f_code.co_name == "_interrupt_safe"
+        if not frame.f_code.co_filename.endswith(watched) or frame.f_code.co_name in (
+            "_change",
+            "step",
         ):
             return None
         if event == "line" and rng.random() < 1 / 600:

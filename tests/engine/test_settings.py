@@ -172,28 +172,6 @@ def test_requests_without_parameters_use_the_models_defaults(folder, settings):
     assert tokens_of([llm.step() for _ in range(6)][-1]) == expected
 
 
-def test_a_default_that_cant_be_applied_is_named(folder):
-    edit_json(folder / "generation_config.json", repetition_penalty=1.1, num_beams=1, top_p=7)
-    llm = LLM(folder)
-    with (
-        pytest.warns(UserWarning, match="sets repetition_penalty, which the engine does not"),
-        pytest.raises(ValueError, match=r"generation_config\.json: top_p is 7"),
-    ):
-        llm.generate([[1]])
-
-
-def test_rarer_defaults_that_steer_transformers_are_named(folder):
-    steering = {
-        **{"encoder_repetition_penalty": 2.0, "encoder_no_repeat_ngram_size": 2, "max_time": 1.0},
-        **{"num_return_sequences": 2, "token_healing": True, "dola_layers": "high"},
-        "force_words_ids": [[1]],
-    }
-    edit_json(folder / "generation_config.json", **steering)
-    with pytest.warns(UserWarning, match="does not apply") as caught:
-        LLM(folder).get_default_sampling_params()
-    assert all(name in str(caught[0].message) for name in steering)
-
-
 def test_an_end_token_written_as_a_float(folder):
     ((token,),) = tokens_of(LLM(folder).generate([[1]], greedy(1)))
     edit_json(folder / "generation_config.json", eos_token_id=float(token))

@@ -78,6 +78,7 @@ def test_every_family_on_two_ranks(tmp_path):
 
 def test_ranks_sample_one_ranks_tokens(tmp_path):
     params = [greedy(6), greedy(3), SamplingParams(max_tokens=5)]
+    params[0].repetition_penalty, params[2].frequency_penalty = 3.0, -2.0
     assert_one_ranks_tokens(2, [saved(tmp_path, "llama")], random_prompts(9, 1, 20), params)
 
 
@@ -180,6 +181,8 @@ def go_astray(rank, size, folder):
             os.getpid(), signal.SIGKILL
         )
     with pytest.raises(RuntimeError, match="rank 1 has stopped"):
+        llm.generate([[1, 2]])
+    with pytest.raises(RuntimeError, match="the ranks may be out of step"):
         llm.generate([[1, 2]])
 
 

@@ -105,15 +105,17 @@ def test_values_are_checked_except_inside_a_capture(checked):
     torch.testing.assert_close(result, expected)
 
 
-def test_min_tokens_and_a_failed_request_go_through_graphs(tmp_path, replays):
+def test_min_tokens_penalties_and_a_failed_request_go_through_graphs(tmp_path, replays):
     save_tiny(tmp_path)
     prompts = [[1, 2], [3, 4]]
     (first, second) = tokens_of(LLM(tmp_path, device="cpu").generate(prompts, greedy(4)))
     spoil_token(tmp_path, second[1])
     params = [greedy(5, min_tokens=4, stop_token_ids=[first[2], second[1]]), greedy(5)]
-    with pytest.warns(RuntimeWarning, match="request 1 failed"):
+    prompts.append([5, 6])
+    params.append(greedy(5, repetition_penalty=1.2, frequency_penalty=-2))
+    with pytest.warns(RuntimeWarning, match="request 1 "):
         expected = LLM(tmp_path, device="cpu").generate(prompts, params)
-    with pytest.warns(RuntimeWarning, match="request 1 failed"), LLM(tmp_path) as llm:
+    with pytest.warns(RuntimeWarning, match="request 1 "), LLM(tmp_path) as llm:
         assert llm.generate(prompts, params) == expected
     assert replays
 

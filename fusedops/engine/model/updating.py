@@ -21,6 +21,7 @@ class WeightUpdate:
     @torch.inference_mode()
     def __init__(self, model: Decoder, named_tensors: list[tuple[str, Tensor]]) -> None:
         writes = _checked_writes(model.weight_assignments, named_tensors)
+        self.names = {id(assignment): name for name, assignment, _ in writes}
         holders = {
             id(holder): holder for _, assignment, _ in writes for holder in assignment.holders
         }

@@ -1,13 +1,13 @@
 """Renders a conversation through the model's chat template."""
 
 import json
-import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from fusedops.checkpoints.errors import blame
+from fusedops.engine.requests.limits import Limits
+from fusedops.engine.requests.templates import names_in, refuse_what_is_left_out, render
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -20,12 +20,6 @@ _RESERVED = {
     *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     "tokenizer_kwargs",
 }
-# A template may spell these otherwise or have no use for them, and the prompt loses nothing.
-_NEED_NOT_BE_READ = {
-    *("add_generation_prompt", "continue_final_message"),
-    *("role", "content", "tool_call_id"),
-}
-_READS_TEXT_PARTS = re.compile(r"""\.text\b|['"]text['"]""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,23 +63,22 @@ def as_conversations(messages: object) -> Sequence[Conversation]:
 
 def chat_prompt(
     tokenizer: "TokenizersBackend | None",
+    limits: Limits,
     conversation: Conversation,
     options: ChatOptions | None = None,
 ) -> list[int]:
-    """Return the conversation's prompt tokens. A warning names what the template never reads."""
+    """Return the conversation's prompt tokens, or refuse what the template would leave out."""
     if tokenizer is None or not tokenizer.chat_template:
         raise ValueError("the model has no chat template: use generate")
 
     options = options or ChatOptions()
     variables: dict[str, Any] = {"tools": list(options.tools)} if options.tools else {}
     variables |= options.chat_template_kwargs or {}
+    if not variables.get("tools", True):  # an empty list asks for nothing
+        del variables["tools"]
     with blame("the model has no usable chat template"):
         template = tokenizer.get_chat_template(tools=variables.get("tools"))
-    message_keys = {key for message in conversation for key, value in message.items() if value}
-    for name in (variables.keys() | message_keys) - _NEED_NOT_BE_READ:
-        if not re.search(rf"\b{re.escape(str(name))}\b", template):
-            warnings.warn(f"the model's chat template never reads {name}", stacklevel=3)
-    takes_parts = bool(_READS_TEXT_PARTS.search(template))
+    takes_parts = "text" in names_in(template)
     messages = [_with_text_content(message, takes_parts) for message in conversation]
     for message in messages:
         if isinstance(calls := message.get("tool_calls"), list | tuple):
@@ -96,8 +89,10 @@ def chat_prompt(
     variables.setdefault(
         "add_generation_prompt", not continues if adds_prompt is None else adds_prompt
     )
-    with blame("the model's chat template refuses the messages"):
-        return tokenizer.apply_chat_template(messages, return_dict=False, **variables)
+    text = render(tokenizer, messages, variables)
+    limits.check_text("the conversation", text, tokenizer)
+    refuse_what_is_left_out(tokenizer, template, messages, variables, text)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def _with_text_content(message: Mapping[str, Any], takes_parts: bool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from fusedops.engine.params import SamplingParams, stop_strings
 from fusedops.engine.requests.detokenizer import Detokenizer, Vocabulary
 from fusedops.engine.requests.stop_strings import StoppableText
 from fusedops.engine.scheduling.scheduler import Sequence
+from fusedops.engine.scheduling.token_counts import TokenCounts
 
 
 class Completion:
@@ -16,6 +17,7 @@ class Completion:
         output: CompletionOutput,
         params: SamplingParams,
         sampling_row: bytes,
+        penalties: tuple[float, float, float] | None,
         max_length: int,
         end_tokens: frozenset[int],
         vocabulary: Vocabulary | None,
@@ -42,6 +44,8 @@ class Completion:
             stop_tokens=tuple({*self._stop_tokens, *end_tokens}),
             num_to_score=0 if prompt_logprobs is None else len(self._prompt) - 1,
             num_top_logprobs=prompt_logprobs or 0,
+            penalties=penalties,
+            token_counts=TokenCounts(len(self._prompt)) if penalties else None,
         )
         self.restart()
 

@@ -1,25 +1,19 @@
 """Checks a request's prompt and sampling parameters, before any work is done."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence, Sized
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from fusedops.engine.outputs import RequestOutput
 from fusedops.engine.params import SamplingParams, check_lengths, stop_strings
 from fusedops.engine.requests.detokenizer import Vocabulary
+from fusedops.engine.requests.limits import Limits
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
-
-
-class Limits(NamedTuple):
-    """The sizes that bound a request."""
-
-    max_model_len: int
-    cache_tokens: int  # the KV cache's capacity
-    vocab_size: int
 
 
 def check_params(
@@ -57,21 +51,16 @@ def make_request(
         if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
             raise ValueError(f"{name} has keys {list(prompt)}, expected prompt or prompt_token_ids")
         (prompt,) = prompt.values()
-    tokens = (
-        _encode(tokenizer, name, prompt) if isinstance(prompt, str) else _token_ids(name, prompt)
-    )
+    if not isinstance(prompt, str):
+        tokens = _token_ids(name, prompt, limits)
+    elif tokenizer is None:
+        raise ValueError(f"{name} is text, and the model has no tokenizer: pass token ids")
+    else:
+        limits.check_text(name, prompt, tokenizer)
+        tokens = tokenizer.encode(prompt, verbose=False) if prompt else []
     if not tokens:
         raise ValueError(f"{name} has an empty prompt")
-    if len(tokens) >= limits.max_model_len:
-        raise ValueError(
-            f"{name} has {len(tokens)} prompt tokens, which leaves no room for more within "
-            f"max_model_len={limits.max_model_len}"
-        )
-    if len(tokens) > limits.cache_tokens:
-        raise ValueError(
-            f"{name} has {len(tokens)} prompt tokens, and the KV cache holds "
-            f"{limits.cache_tokens}: raise num_pages"
-        )
+    limits.check_length(name, len(tokens))
     vocab_size = limits.vocab_size
     for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocab_size:
@@ -79,20 +68,13 @@ def make_request(
     return RequestOutput(request_id, prompt if isinstance(prompt, str) else None, tokens, [])
 
 
-def _encode(tokenizer: "TokenizersBackend | None", name: str, text: str) -> list[int]:
-    if tokenizer is None:
-        raise ValueError(f"{name} is text, and the model has no tokenizer: pass token ids")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
-    return tokenizer.encode(text, verbose=False) if text else []
-
-
-def _token_ids(name: str, prompt: Any) -> list[int]:
+def _token_ids(name: str, prompt: Any, limits: Limits) -> list[int]:
     try:
         if isinstance(prompt, bytes):
             raise TypeError("bytes are not text")
-        return [operator.index(token) for token in prompt]
+        if isinstance(prompt, Sized):
+            limits.check_length(name, len(prompt))
+        # An iterator that gets this far is refused for its length.
+        return [operator.index(token) for token in islice(prompt, limits.max_model_len)]
     except TypeError as error:
         raise TypeError(f"{name} is neither a string nor a list of token ids: {error}") from None

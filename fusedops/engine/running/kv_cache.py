@@ -1,6 +1,7 @@
 """Sizes and allocates the paged KV cache."""
 
 import math
+import os
 from functools import partial
 
 import torch
@@ -56,14 +57,31 @@ def cache_layout(model: Decoder, page_size: int) -> CacheLayout:
 
 def pages_within(budget: int, model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
     """Return how many pages for every group of layers fit in `budget` bytes."""
-    token_values = sum(math.prod(shape) for each in _page_shapes(model, layout) for shape in each)
-    page_bytes = len(layout.windows) * layout.page_size * token_values * dtype.itemsize
+    page_bytes = _page_bytes(model, layout, dtype)
     if budget < page_bytes:
         raise MemoryError(
             f"{model.device} has no room for the KV cache beside the weights: raise "
             "gpu_memory_utilization, lower max_num_batched_tokens, or quantize the model"
         )
     return budget // page_bytes
+
+
+def check_num_pages(
+    num_pages: int, model: Decoder, layout: CacheLayout, dtype: torch.dtype
+) -> None:
+    """Refuse a cache that is larger than its device, before its pages are listed on the host."""
+    wanted = num_pages * _page_bytes(model, layout, dtype)
+    if model.device.type == "cuda":
+        _, total = torch.cuda.mem_get_info(model.device)
+    elif hasattr(os, "sysconf"):  # Windows lacks it, and refuses such an allocation by itself
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if wanted > total:
+        raise MemoryError(
+            f"num_pages is {num_pages}, or {wanted / 2**30:.1f} GiB of KV cache, and "
+            f"{model.device} has {total / 2**30:.1f} GiB: lower it"
+        )
 
 
 def allocate_cache(
@@ -76,6 +94,12 @@ def allocate_cache(
         for shapes in _page_shapes(model, layout)
     ]
     return [LayerCache(tensors[index], group) for group, index in layout.places]
+
+
+def _page_bytes(model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
+    """The size of one page for every group of layers."""
+    token_values = sum(math.prod(shape) for each in _page_shapes(model, layout) for shape in each)
+    return len(layout.windows) * layout.page_size * token_values * dtype.itemsize
 
 
 def _page_shapes(model: Decoder, layout: CacheLayout) -> list[list[tuple[int, ...]]]:

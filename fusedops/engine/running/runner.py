@@ -16,6 +16,7 @@ from fusedops.engine.parallel.overlap import split_step
 from fusedops.engine.running import sampler
 from fusedops.engine.running.graphs import DecodeGraphs, Forward, bucket_of
 from fusedops.engine.running.inputs import HostBatch, build_host_batch
+from fusedops.engine.running.penalties import penalize, penalty_inputs
 from fusedops.engine.running.prompt_logprobs import PromptScorer, Scores
 from fusedops.engine.running.staging import HostCopy, StagingBuffer, pack
 from fusedops.engine.scheduling.scheduler import Chunk, Sequence
@@ -57,7 +58,9 @@ def prepare_step(
     table, masked = sampler.sampling_table(chunks, padded_to), sampler.masked_tokens(chunks)
     rows, counts = sampler.logprob_requests(table)
     contents = chain(
-        *(batch.contents() for batch in batches), ((a, a.shape) for a in (table, masked, rows))
+        *(batch.contents() for batch in batches),
+        penalty_inputs(chunks, padded_to),
+        ((array, array.shape) for array in (table, masked, rows)),
     )
     logprob_counts = dict(zip(rows.tolist(), counts.tolist(), strict=True))
     return PreparedStep(batches, logprob_counts, sampler.filters_in(table), pack(contents, device))
@@ -166,22 +169,25 @@ class ModelRunner:
     ) -> Forward:
         tensors = step.staged.unpack(words)
         batches = [batch.on_device(tensors) for batch in step.micro_batches]
-        return partial(self._forward, batches, next(tensors), next(tensors), step.filters, scorer)
+        *penalties, table, masked, _ = tensors
+        return partial(self._forward, batches, penalties, table, masked, step.filters, scorer)
 
     def _forward(
         self,
         batches: list[Batch],
+        penalties: list[Tensor],
         sampling_table: Tensor,
         masked: Tensor,
         filters: sampler.Filters,
         scorer: PromptScorer | None,
     ) -> tuple[Tensor, Tensor]:
-        model, batches = self.model, [self._fill_placeholders(batch) for batch in batches]
+        model, fill = self.model, self._fill_placeholders
+        batches = [batch._replace(token_ids=fill(batch.token_ids)) for batch in batches]
         logits = scorer.run(model, batches, self.cache) if scorer else model(batches, self.cache)
-        return logits, sampler.sample_tokens(logits, sampling_table, masked, filters)
+        penalized = penalize(logits, penalties[0], penalties[1], fill) if penalties else logits
+        return logits, sampler.sample_tokens(logits, penalized, sampling_table, masked, filters)
 
-    def _fill_placeholders(self, batch: Batch) -> Batch:
-        ids = batch.token_ids
+    def _fill_placeholders(self, ids: Tensor) -> Tensor:
         # A sequence that has failed still runs one more step, on token 0.
         sampled = self._last_tokens[(~ids).clamp(min=0)].clamp(min=0)
-        return batch._replace(token_ids=ids.where(ids >= 0, sampled))
+        return ids.where(ids >= 0, sampled)

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,12 @@ _KEY_STEP = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)  # the golden ratio
 def top_count(requested: int, vocab_size: int) -> int:
     """How many of the likeliest tokens `logprobs` or `prompt_logprobs` asks for."""
     return vocab_size if requested < 0 else min(int(requested), vocab_size)
+
+
+def request_seed(seed: int, prompt: list[int]) -> int:
+    """Mix a request's seed with its prompt, so that requests that share a seed share no noise."""
+    digest = hashlib.blake2b(hex(seed).encode() + b":" + array("i", prompt).tobytes())
+    return int.from_bytes(digest.digest()[:16])
 
 
 def sampling_row(params: SamplingParams, seed: int, vocab_size: int) -> bytes:
@@ -79,16 +86,18 @@ def filters_in(table: np.ndarray) -> Filters:
     return Filters(bool(top_k.any()), bool(top_p.any()))
 
 
-def sample_tokens(logits: Tensor, table: Tensor, masked: Tensor, filters: Filters) -> Tensor:
-    """Sample a token from each row, or give `NON_FINITE` if any of its logits is."""
+def sample_tokens(
+    logits: Tensor, penalized: Tensor, table: Tensor, masked: Tensor, filters: Filters
+) -> Tensor:
+    """Sample from each row of `penalized`, or give `NON_FINITE` if any of the row's `logits` is."""
     is_finite = logits.sum(1, dtype=torch.float32).isfinite()
     if len(masked):
         rows, tokens = masked.long().unbind(1)
-        flat = logits.flatten().index_fill(0, rows * logits.shape[1] + tokens, -torch.inf)
-        logits = flat.view(logits.shape)
+        flat = penalized.flatten().index_fill(0, rows * logits.shape[1] + tokens, -torch.inf)
+        penalized = flat.view(logits.shape)
     floats = table.view(torch.float32)
     sampled = sample(
-        logits, temperature=floats[:, 0], min_p=floats[:, 1], keys=table[:, _KEY : _KEY + 2],
+        penalized, temperature=floats[:, 0], min_p=floats[:, 1], keys=table[:, _KEY : _KEY + 2],
         top_k=table[:, _TOP_K] if filters.top_k else None,
         top_p=floats[:, _TOP_P] if filters.top_p else None,
     )  # fmt: skip

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from fusedops.engine.scheduling.pages import EMPTY_PREFIX, PagePool, PageTables
+from fusedops.engine.scheduling.token_counts import TokenCounts
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +34,8 @@ class Sequence:
     num_to_score: int = 0
     num_scored: int = 0
     num_top_logprobs: int = 0
+    penalties: tuple[float, float, float] | None = None  # repetition, presence and frequency
+    token_counts: TokenCounts | None = None  # if it has penalties
 
     def restarted(self, tokens: list[int]) -> "Sequence":
         """Return a sequence with the same settings, these tokens, and no KV."""
@@ -40,6 +43,8 @@ class Sequence:
             tokens, self.max_length, self.sampling_row, self.min_length, self.stop_tokens,
             self.reads_prefix_cache, num_cached=self.num_cached,
             num_to_score=self.num_to_score, num_top_logprobs=self.num_top_logprobs,
+            penalties=self.penalties,
+            token_counts=self.token_counts and TokenCounts(self.token_counts.prompt_length),
         )  # fmt: skip
 
     @property
