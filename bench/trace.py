@@ -9,12 +9,23 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from fusedops.runtime.files import read_text
+
 MAX_BYTES = 256 * 2**20
+MAX_LINES = 2**23
 MAX_TOKENS = 2**20
 _ROWS_BEYOND_CHANCE = 8
-_PROMPT_COLUMNS = ("contexttokens", "prompt_tokens", "input_tokens")
-_OUTPUT_COLUMNS = ("generatedtokens", "output_tokens", "completion_tokens")
-_TIME_COLUMNS = ("timestamp", "arrival_time")
+_PROMPT_COLUMNS = ("contexttokens", "prompttokens", "inputtokens")
+_OUTPUT_COLUMNS = ("generatedtokens", "outputtokens", "completiontokens")
+_TIME_COLUMNS = ("timestamp", "arrivaltime", "seconds")
+_NUMBER = re.compile(r"\d+([.,]\d+)?(e[+-]?\d+)?", re.I)
+_MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+# Times that all lie in one of these ranges may be something other than seconds.
+_OTHER_UNITS = {
+    "a spreadsheet's times of day": (1e-9, 1),
+    "a spreadsheet's serial dates": (25569, 73051),  # 1970 to 2100
+    "milliseconds or less since 1970": (1e11, float("inf")),
+}
 # The first cell of a row that a spreadsheet adds under its data.
 _SUMMARY = re.compile(r"(grand |sub-?)?(totals?|sum|average|avg|mean|median|count|min|max):?", re.I)
 
@@ -68,6 +79,7 @@ class _Row(NamedTuple):
     prompt: int
     output: int
     time: str
+    time_column: str
 
 
 def read_trace(path: Path) -> Trace:
@@ -78,7 +90,17 @@ def read_trace(path: Path) -> Trace:
 def read_arrivals(path: Path) -> list[tuple[float, int, int]]:
     """Each request's seconds after the first one and its two lengths, in order of arrival."""
     rows = _read_rows(path)
+    if len({bool(_NUMBER.fullmatch(row.time)) for row in rows if row.time}) > 1:
+        raise ValueError(f"{path}: TIMESTAMP holds both numbers and dates, expected one kind")
     timed = sorted((_seconds(path, row), row.prompt, row.output) for row in rows)
+    if rows[0].time_column != "seconds" and _NUMBER.fullmatch(rows[0].time):
+        for unit, (low, high) in _OTHER_UNITS.items():
+            if low <= timed[0][0] and timed[-1][0] < high:
+                raise ValueError(
+                    f"{path}: line {rows[0].line} has a TIMESTAMP of {rows[0].time!r}, and the "
+                    f"column may hold {unit}: write times such as 2023-11-16 18:15:46.68, "
+                    "or name the column 'seconds' if it holds those"
+                )
     return [(seconds - timed[0][0], prompt, output) for seconds, prompt, output in timed]
 
 
@@ -96,10 +118,11 @@ def _seconds(path: Path, row: _Row) -> float:
 
 
 def _read_rows(path: Path) -> list[_Row]:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB: pass a part of it")
+    text = read_text(path, MAX_BYTES)
+    if text.count("\n") > MAX_LINES:
+        raise ValueError(f"{path} has more than {MAX_LINES} lines: pass a part of it")
     try:
-        rows = list(_rows(path.read_text(encoding="utf-8-sig").splitlines()))
+        rows = list(_rows(text.split("\n")))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     if not rows:
@@ -108,7 +131,8 @@ def _read_rows(path: Path) -> list[_Row]:
 
 
 def _rows(lines: list[str]) -> Iterator[_Row]:
-    start, delimiter, width, columns = _header(lines)
+    start, delimiter, names, columns = _header(lines)
+    width, time_column = len(names), names[columns[-1]]
     rows = csv.reader(lines[start + 1 :], delimiter=delimiter)
     count, sums, total_line = 0, (0, 0), None
     for cells in rows:
@@ -119,13 +143,7 @@ def _rows(lines: list[str]) -> Iterator[_Row]:
         if any(cells[width:]):
             raise ValueError(f"line {line} has {len(cells)} cells, and the header {width}")
         values = [cells[column].strip() if column < len(cells) else "" for column in columns]
-        for value in values[:2]:
-            if not value.isdecimal() or int(value) > MAX_TOKENS:
-                raise ValueError(
-                    f"line {line} has a length of {value!r}, "
-                    f"expected plain digits up to {MAX_TOKENS}"
-                )
-        prompt, output = map(int, values[:2])
+        prompt, output = (_length(line, value) for value in values[:2])
         # A total without a known label. Among the first rows it counts only if it is the last.
         if count >= 2 and prompt and (prompt, output) == sums:
             total_line = total_line or line
@@ -133,20 +151,32 @@ def _rows(lines: list[str]) -> Iterator[_Row]:
             total_line = None
         count, sums = count + 1, (sums[0] + prompt, sums[1] + output)
         if prompt:
-            yield _Row(line, prompt, output, values[2] if len(values) > 2 else "")
+            yield _Row(line, prompt, output, values[2] if len(values) > 2 else "", time_column)
     if total_line:
         raise ValueError(f"line {total_line} is the total of the lines above it: delete it")
 
 
-def _header(lines: list[str]) -> tuple[int, str, int, list[int]]:
-    """The first line that names both lengths, its delimiter and width, and the columns' places."""
+def _length(line: int, value: str) -> int:
+    if _NUMBER.fullmatch(value) and not _MAY_BE_THOUSANDS.fullmatch(value):
+        number = float(value.replace(",", "."))
+        if number.is_integer() and number <= MAX_TOKENS:
+            return int(number)
+    raise ValueError(
+        f"line {line} has a length of {value!r}, expected a whole number up to {MAX_TOKENS}, "
+        "with no separator for thousands"
+    )
+
+
+def _header(lines: list[str]) -> tuple[int, str, list[str], list[int]]:
+    """The first line that names both lengths, its delimiter and cells, and the columns' places."""
     for number, line in enumerate(lines[:20]):
         for delimiter in ",;\t|":
-            cells = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter))]
+            (cells,) = csv.reader([line.lower()], delimiter=delimiter)
+            cells = [re.sub(r"[\s_-]", "", cell) for cell in cells]
             places = [
                 [place for place, cell in enumerate(cells) if cell in names]
                 for names in (_PROMPT_COLUMNS, _OUTPUT_COLUMNS, _TIME_COLUMNS)
             ]
             if all(places[:2]):
-                return number, delimiter, len(cells), [found[0] for found in places if found]
+                return number, delimiter, cells, [found[0] for found in places if found]
     raise ValueError("no header names the columns ContextTokens and GeneratedTokens")

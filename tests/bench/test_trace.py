@@ -12,13 +12,15 @@ CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n18:15,374,44\n18:16,2000,0\n"
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace("Tokens", " tokens"),
         CLEAN.replace(",", " \t").upper(),
         "Requests of May\n\n" + CLEAN + ",,\n\n",
         'GeneratedTokens,"ContextTokens"\n44,"374"\n9,0\n0,2000',
         CLEAN + "Total,2374,44\nAverage:,1187.0,22\n",
+        CLEAN.replace("374", "374.0").replace("2000", "2.00E+03"),
+        CLEAN.replace(",", ";").replace("374", "3,74E+02").replace("2000", "2000,000"),
     ],
-    ids=["clean", "windows", "semicolons", "tabs", "title-and-blanks", "reordered", "total"],
+    ids=["clean", "windows", "semicolons", "tabs", "title", "order", "total", "floats", "commas"],
 )
 def test_a_trace_as_people_save_it(tmp_path, text):
     (tmp_path / "t.csv").write_bytes(text.encode())
@@ -30,6 +32,8 @@ def test_a_trace_as_people_save_it(tmp_path, text):
     [
         (CLEAN.replace("2000", "2.000"), "line 3 has a length of '2.000'"),
         (CLEAN.replace("2000", "2,000"), "line 3 has 4 cells"),
+        (CLEAN.replace("374", "374.5"), "line 2 has a length of '374.5'"),
+        (CLEAN.replace("374", "1e999"), "line 2 has a length of '1e999'"),
         (CLEAN.replace(",44", ""), "line 2 has a length of ''"),
         (CLEAN + ",2374,44\n", "line 4 is the total of the lines above it"),
         (CLEAN + "Gesamt,2374,44\n", "line 4 is the total of the lines above it"),
@@ -69,6 +73,23 @@ def test_arrivals_count_from_the_first_request(tmp_path, times):
     text = f"TIMESTAMP,ContextTokens,GeneratedTokens\n{times[1]},7,1\n{times[0]},9,2\n"
     (tmp_path / "t.csv").write_text(text)
     assert read_arrivals(tmp_path / "t.csv") == [(0, 9, 2), (1.5, 7, 1)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "unit"),
+    [
+        (45246.7609490741, 45246.7609953704, "serial dates"),
+        (0.7609490741, 0.7609953704, "times of day"),
+        (1700158546680, 1700158550680, "milliseconds"),
+    ],
+)
+def test_times_that_may_not_be_seconds_are_refused(tmp_path, first, second, unit):
+    rows = f",ContextTokens,GeneratedTokens\n{first},7,1\n{second},9,2\n"
+    (path := tmp_path / "t.csv").write_text("TIMESTAMP" + rows)
+    with pytest.raises(ValueError, match=f"line 2 has a TIMESTAMP of '{first}'.* {unit}"):
+        read_arrivals(path)
+    path.write_text("seconds" + rows)
+    assert read_arrivals(path) == [(0, 7, 1), (second - first, 9, 2)]
 
 
 @pytest.mark.parametrize("text", [CLEAN, "ContextTokens,GeneratedTokens\n1,1\n"])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.trace import read_trace
 from fusedops import LLM, SamplingParams
 from fusedops.cli.chat import chat
 from fusedops.cli.generate import generate
@@ -107,6 +108,8 @@ def test_a_file_that_never_ends(folder):
         generate(str(folder), prompts=Path("/dev/zero"))
     with refused_within_caps("larger than 64 MiB"):
         perplexity(str(folder), Path("/dev/zero"))
+    with refused_within_caps("larger than 256 MiB"):
+        read_trace(Path("/dev/zero"))
 
 
 @pytest.mark.parametrize(
