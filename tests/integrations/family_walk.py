@@ -20,7 +20,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 SEPARATED = "Replaced", "Kept apart"
 REFUSED = "Replaced", "Raise"
 LEFT_AND_REFUSED = "Left alone and reported, or none", "Raise"
-LEFT = "Left alone and reported, or none", "As in transformers"
+LEFT = "Left alone and reported, or none", "Kept apart where transformers does so, or raise"
 
 
 def check_family(family, **overrides):
@@ -36,9 +36,10 @@ def check_family(family, **overrides):
         if "attention" not in report.replaced.values():
             is_reported = any("Attention" in type(module).__name__ for module in left)
             assert is_reported or "carries state" in str(report), str(report)
-            if "carries state" not in str(report) or not report.replaced:
+            outcome = _check_packed(patched, stock, ids)
+            if "carries state" not in str(report):
                 return LEFT
-            assert _check_packed(patched, stock, ids) == REFUSED
+            assert outcome == REFUSED
             return LEFT_AND_REFUSED
         _check_decoding(patched, stock, ids)
         return _check_packed(patched, stock, ids)

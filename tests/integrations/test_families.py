@@ -6,9 +6,9 @@ from tests.integrations.family_walk import check_family, documented_rows
 from tests.integrations.tiny_families import ALL_FAMILIES
 
 # One of each way to go wrong: positions that never reach attention, M-RoPE, chunks, keyword
-# arguments that are dropped, learned positions, and three kinds of recurrence.
+# arguments that are dropped, learned positions, three kinds of recurrence, and its own attention.
 QUICK = """ministral3 qwen2_5_vl llama4_text moshi nemotron gpt2 qwen3_next minimax
-recurrent_gemma""".split()  # noqa: SIM905
+recurrent_gemma gptj""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize(

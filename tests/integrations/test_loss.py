@@ -201,7 +201,7 @@ def test_a_learned_scale_gets_its_gradient():
 
 def test_a_head_that_accelerate_offloads():
     (patched, stock), inputs = pair("llama", loss=True), labelled(1, 6)
-    cpu_offload(patched, torch.device(DEVICE))
+    cpu_offload(patched.train(), torch.device(DEVICE))
     with torch.no_grad():
         output = patched(**inputs)
     assert output.logits is None

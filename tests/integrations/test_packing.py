@@ -1,14 +1,19 @@
 """A patched model gives each packed text its own logits, or raises."""
 
+import contextlib
 import copy
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from torch.nn.attention.flex_attention import create_block_mask
 
 import fusedops
-from tests.integrations.pairs import CLOSE, pair, tokens, with_gradients
+from fusedops.integrations.transformers.own_attention import check_kept_apart
+from fusedops.integrations.transformers.packing import running
+from tests.integrations.pairs import CLOSE, pair, tiny, tokens, with_gradients
 from tests.integrations.tiny_families import tiny_model
 from tests.support import DEVICE, ints
 
@@ -132,12 +137,72 @@ def test_recurrent_layers_raise_under_the_models_own_attention(family):
         for model in (patched, plain)
     )
     assert torch.equal(ours, theirs)
-    # The way out that the error names.
-    fusedops.unpatch(patched)
-    fusedops.patch(patched, attention=False)
-    with torch.no_grad():
-        ours, theirs = (model(ids, **packed).logits for model in (patched, plain))
-    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba2"])
+def test_keeping_the_models_attention_doesnt_let_recurrent_layers_mix_texts(family):
+    model = tiny_model(family).to(DEVICE)
+    fusedops.patch(model, attention=False, norms=False, mlp=False)
+    with pytest.raises(NotImplementedError, match="state carries over") as refusal:
+        model(tokens(1, 12), position_ids=positions(*LENGTHS), use_cache=False)
+    assert "attention=False" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("is_chosen_later", [False, True])
+def test_the_models_own_attention_keeps_texts_apart_or_raises(implementation, is_chosen_later):
+    model, ids = tiny("llama"), tokens(2, 12)
+    alone, packed = each_alone(model, ids), {"position_ids": positions(*LENGTHS)}
+    fusedops.patch(model, attention=is_chosen_later)
+    model.set_attn_implementation(implementation)
+    torch.testing.assert_close(model(ids, **packed, use_cache=False).logits, alone, **CLOSE)
+    own_mask = torch.block_diag(*(torch.ones(n, n) for n in LENGTHS)).tril().log().to(DEVICE)
+    ours = model(ids, own_mask.expand(2, 1, -1, -1), **packed).logits
+    torch.testing.assert_close(ours, alone, **CLOSE)
+    for inputs in (
+        packed | {"use_cache": True},
+        packed | {"use_cache": False, "attention_mask": torch.ones_like(ids)},
+        offsets(0, 5, 12, 24) | {"use_cache": False},
+    ):
+        with pytest.raises(NotImplementedError, match="its own attention would mix them"):
+            model(ids, **inputs)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_padding_is_no_packing_to_the_models_own_attention(cache):
+    plain, ids, mask = tiny("llama"), tokens(2, 6), ints([[0] * 3 + [1] * 3, [1] * 6])
+    fusedops.patch(patched := copy.deepcopy(plain), attention=False)
+    options = {"max_new_tokens": 2, "cache_implementation": cache, "disable_compile": True}
+    ours, theirs = (m.generate(ids, attention_mask=mask, **options) for m in (patched, plain))
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "mask", "is_apart"),
+    [
+        ("flash_attention_2", None, True),
+        ("flash_attention_2", torch.ones(1, 12), False),
+        ("flex_attention", lambda b, h, q, k: (q >= k) & ((q < 5) == (k < 5)), True),
+        ("flex_attention", lambda b, h, q, k: q >= k, False),
+    ],
+)
+def test_flash_and_flex_attention_are_checked_too(implementation, mask, is_apart, monkeypatch):
+    attention = SimpleNamespace(config=SimpleNamespace(_attn_implementation=implementation))
+    mask = create_block_mask(mask, 1, 1, 12, 12, "cpu") if callable(mask) else mask
+    monkeypatch.setattr(running, "starts_for_own_attention", torch.arange(12)[None] == 5)
+    with contextlib.nullcontext() if is_apart else pytest.raises(NotImplementedError, match="mix"):
+        check_kept_apart(attention, (), {"attention_mask": mask, "position_ids": positions(5, 7)})
+
+
+def test_checking_the_mask_breaks_no_graph():
+    torch.compiler.reset()
+    model, ids = tiny("llama", num_hidden_layers=1), tokens(1, 12)
+    alone = each_alone(model, ids)
+    fusedops.patch(model, attention=False)
+    model.train().gradient_checkpointing_enable()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    ours = compiled(ids, position_ids=positions(*LENGTHS), use_cache=False).logits
+    torch.testing.assert_close(ours, alone, **CLOSE)
 
 
 def test_recurrent_layers_raise_by_name():

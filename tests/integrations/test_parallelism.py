@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -28,6 +30,30 @@ def with_gradients(module, x):
     y = whole(module(x))
     (y * torch.linspace(-1, 1, y.numel()).view(y.shape)).sum().backward()
     return [y + 0, *(whole(parameter.grad) for parameter in module.parameters())]
+
+
+def check_context_parallel(rank, size):
+    model, ids = tiny_model("llama"), torch.arange(8)[None]
+    fusedops.patch(model)
+    mesh, expected = init_device_mesh("cpu", (size,)), model(ids).logits
+    with (
+        context_parallel(mesh, buffers=[ids], buffer_seq_dims=[1]),
+        pytest.raises(NotImplementedError, match="torch's context_parallel"),
+    ):
+        model(ids)
+    assert torch.equal(model(ids).logits, expected)
+
+
+def test_torchs_context_parallel_raises():
+    run_ranks(check_context_parallel, 2, backend="reference")
+
+
+def test_attention_from_another_library_is_left(monkeypatch):
+    model = tiny_model("llama")
+    model.set_attn_implementation("sdpa")
+    functions = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(functions, "sdpa", lambda *_, **__: None)  # as DeepSpeed's Ulysses does
+    assert "another library" in fusedops.patch(model).left["model.layers.0.self_attn"]
 
 
 def check_norm_and_mlp(rank, size, families):

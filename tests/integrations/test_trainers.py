@@ -9,7 +9,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 from tests.engine.tiny import add_byte_tokenizer
-from tests.integrations.pairs import pair
+from tests.integrations.pairs import CLOSE, pair
 from tests.support import DEVICE
 
 TEXTS = [
@@ -112,6 +112,21 @@ def test_trainer(batching, compiler, loss, tokenizer, tmp_path):
         return transformers.Trainer(model, args, collator, examples, examples[:4])
 
     assert_trains_alike(make_trainer, "llama", is_compiled=compiler is not None, loss=loss)
+
+
+def test_predict_and_compute_metrics_get_the_logits(tmp_path):
+    rows = [{"input_ids": [1, 2, token], "labels": [1, 2, token]} for token in range(3, 7)]
+    ours, theirs = (
+        transformers.Trainer(
+            model,
+            transformers.TrainingArguments(**settings(tmp_path)),
+            compute_metrics=lambda result: {"largest": result.predictions[1].max()},
+        ).predict(rows)
+        for model in pair("mixtral", loss=True, output_router_logits=True, num_hidden_layers=1)
+    )
+    assert ours.predictions[1].shape == (4, 3, 128)  # after the router's loss
+    torch.testing.assert_close(ours.predictions[1], theirs.predictions[1], **CLOSE)
+    assert ours.metrics["test_largest"] == pytest.approx(theirs.metrics["test_largest"], abs=1e-4)
 
 
 def sft_trainer_maker(tokenizer, tmp_path, **options):

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
 from tests.integrations.pairs import pair, tiny, tokens
+from tests.support import DEVICE, ints
 
 
 class OpNames(TorchDispatchMode):
@@ -80,6 +81,21 @@ def test_a_class_that_was_subclassed_again_keeps_its_subclass():
     fusedops.unpatch(patched)
     assert not runs_fusedops(patched)
     assert torch.equal(patched(ids).logits, plain(ids).logits)
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_a_model_that_shares_the_config_is_unchanged(part):
+    model, ids = tiny("qwen3_moe"), tokens(1, 6)
+    other, packed = type(model)(model.config).to(DEVICE), ints([[0, 1, 2, 0, 1, 2]])
+    before = copy.deepcopy(vars(other.config)), other(ids, position_ids=packed).logits
+    fusedops.patch(model.get_submodule(part))
+    assert (runs_fusedops(model), runs_fusedops(other)) == (True, False)
+    assert model.config is model.model.config is model.model.layers[1].self_attn.config
+    assert vars(other.config) == before[0]
+    assert torch.equal(other(ids, position_ids=packed).logits, before[1])
+    made_later = type(model)(model.config).to(DEVICE)
+    fusedops.unpatch(model)
+    assert (runs_fusedops(model), runs_fusedops(made_later)) == (False, True)
 
 
 def test_a_later_choice_of_attention_stays():

@@ -59,10 +59,12 @@ def patch(
 
     It works in place, also under a PEFT wrapper, and leaves the state dict as it was. A part whose
     maths it doesn't recognise is left alone. An input that it can't honour, such as a custom 4-D
-    mask, or packed sequences in a model with Mamba layers, raises when the model is called.
+    mask, or packed sequences that the model would mix, raises when the model is called.
+    ``model.config`` becomes a copy, so other models that shared it don't change.
 
     With ``loss=True``, a call that brings ``labels`` fuses the LM head with its cross-entropy. The
-    logits are then never stored, and the output's ``logits`` is None.
+    logits are then never stored, and the output's ``logits`` is None. A call in eval mode with
+    gradients off, as in ``Trainer.predict``, still gives the logits.
 
     Returns:
         A printable report of the modules replaced, and of those left alone and why.

@@ -1,11 +1,13 @@
 """Implements transformers' attention interface with `packed_attention` and `paged_attention`."""
 
 import inspect
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fusedops.attention.checks import MAX_HEAD_DIM
 from fusedops.attention.ops import packed_attention, paged_attention
@@ -41,6 +43,16 @@ def builds_masks(model: nn.Module) -> bool:
     return any("mask" in name for each in model.modules() for name in _names_in_forward(each))
 
 
+def why_no_mask_can_separate(module: nn.Module, model: nn.Module) -> str | None:
+    """Return the reason why a model's own attention mixes packed sequences, whatever its mask."""
+    if hasattr(module, "compressor"):
+        return "its attention compresses neighbouring tokens into one key"
+    names = (name for each in model.modules() for name in _names_in_forward(each))
+    if not any("causal_mask" in name for name in names):
+        return "its attention takes no causal mask from transformers"
+    return None
+
+
 def _names_in_forward(module: nn.Module) -> set[str]:
     """Return the globals and attributes that a module's forward refers to, also in lambdas."""
 
@@ -52,6 +64,15 @@ def _names_in_forward(module: nn.Module) -> set[str]:
     return names_in(getattr(inspect.unwrap(type(module).forward), "__code__", None))
 
 
+def is_foreign(implementation: str | None) -> bool:
+    """Whether another library supplies this attention, as sequence parallelism does."""
+    if implementation not in ALL_ATTENTION_FUNCTIONS:
+        return False
+    function = ALL_ATTENTION_FUNCTIONS[implementation]
+    package = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return not package.startswith(("transformers.", "fusedops."))
+
+
 def why_unsupported(module: Any) -> str | None:
     """Return the reason why fusedops can't run an attention module, or None if it can."""
     config = getattr(module, "config", None)
@@ -59,6 +80,8 @@ def why_unsupported(module: Any) -> str | None:
     is_causal = getattr(module, "is_causal", False) and getattr(config, "is_causal", True)
     if not is_causal or getattr(config, "is_encoder_decoder", False):
         return "it isn't a decoder's causal self-attention"
+    if is_foreign(getattr(config, "_attn_implementation", None)):
+        return "another library supplies its attention function"
     if getattr(module, "head_dim", 0) > MAX_HEAD_DIM:
         return f"its head dimension is above {MAX_HEAD_DIM}"
     # The names of the keywords that it passes are among its code's constants.
@@ -131,6 +154,10 @@ def _varlen_attention(
 def _refuse_unsupported(
     module: Any, mask: object, dropout: float, is_causal: bool | None, keywords: dict[str, object]
 ) -> None:
+    # It shards the tokens, and joins the ranks by wrapping this function, which we never call.
+    sdpa: Any = F.scaled_dot_product_attention
+    if isinstance(sdpa, FunctionType) and sdpa.__module__.startswith("torch.distributed"):
+        refuse("torch's context_parallel")
     if dropout:
         refuse(f"attention dropout ({dropout})")
     if mask is not None and getattr(mask, "dtype", None) != FLAGS_DTYPE:

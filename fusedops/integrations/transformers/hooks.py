@@ -5,40 +5,42 @@ import inspect
 import textwrap
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fusedops.integrations.transformers.own_attention import check_kept_apart
 from fusedops.integrations.transformers.packing import (
     Packing,
     find_starts,
     positions_from_cu_seqlens,
     running,
+    why_config_refuses_packing,
 )
 from fusedops.integrations.transformers.refusals import refuse_unless
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
-from fusedops.integrations.transformers.report import abbreviate
 
 
 class PackingHooks:
     """Keeps `packing.running` set for the length of each of one decoder's forward passes.
 
     Under a model's own attention no mask function of ours runs, so the hooks themselves refuse the
-    packed batches that recurrent layers would mix.
+    packed batches that it, or recurrent layers, would mix.
     """
 
-    def __init__(self, decoder: PreTrainedModel, recurrent_layers: list[str]) -> None:
+    def __init__(self, decoder: PreTrainedModel, why_refused: str | None) -> None:
         _self, *self.parameters = inspect.signature(type(decoder).forward).parameters
-        self.is_recurrent = bool(recurrent_layers)
-        self.why_refused = None
-        if recurrent_layers:
-            self.why_refused = f"state carries over in {abbreviate(recurrent_layers, shown=3)}"
-        elif "position_ids" not in self.parameters:
+        self.why_refused = why_refused
+        if why_refused is None and "position_ids" not in self.parameters:
             self.why_refused = f"{type(decoder).__name__} takes no position_ids"
         # Handles, like the bound methods, follow the model through deepcopy and pickle.
         self.handles = [
             decoder.register_forward_pre_hook(self.before_forward, with_kwargs=True),
             decoder.register_forward_hook(self.after_forward, always_call=True),
         ]
+
+    def watch(self, attention: nn.Module) -> None:
+        """Check the mask that one of the decoder's attention layers is given."""
+        self.handles.append(attention.register_forward_pre_hook(check_kept_apart, with_kwargs=True))
 
     def remove(self) -> None:
         for handle in self.handles:
@@ -53,12 +55,11 @@ class PackingHooks:
         tokens = inputs.get("input_ids")
         tokens = inputs.get("inputs_embeds") if tokens is None else tokens
         packing = Packing(position_ids, cu_seqlens, self.why_refused)
-        is_switched = decoder.config._attn_implementation == IMPLEMENTATION
-        if (is_switched or self.is_recurrent) and position_ids is None and cu_seqlens is None:
+        if position_ids is None and cu_seqlens is None:
             _refuse_several_sequences(inputs.get("seq_idx"))
-        if not is_switched:
-            if self.is_recurrent and tokens is not None:
-                _refuse_packing(packing, tokens, inputs.get("attention_mask"))
+        if decoder.config._attn_implementation != IMPLEMENTATION:
+            if tokens is not None:
+                _note_starts(decoder, packing, tokens, inputs.get("attention_mask"))
             return args, kwargs
         takes_positions = "position_ids" in self.parameters and "position_ids" not in by_position
         lacks_positions = takes_positions and position_ids is None
@@ -69,25 +70,32 @@ class PackingHooks:
         return args, kwargs
 
     def after_forward(self, decoder: PreTrainedModel, args: object, output: object) -> None:
-        running.config = running.packing = None
+        running.config = running.packing = running.starts_for_own_attention = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         register()  # the config that is unpickled beside this names the implementation
         vars(self).update(state)
 
 
-def _refuse_packing(packing: Packing, tokens: Tensor, mask: object) -> None:
+def _note_starts(decoder: PreTrainedModel, packing: Packing, tokens: Tensor, mask: object) -> None:
+    """Refuse packing where no mask could help, and leave the rest to `check_kept_apart`."""
+    length, positions = tokens.shape[1], packing.position_ids
+    fits = positions is not None and positions.ndim > 1 and positions.shape[-1] == length
+    if length == 1 or not (fits or packing.cu_seqlens is not None):
+        return
     if mask is None:
         mask = tokens.new_ones(tokens.shape[:2])
-    # `generate` passes ready-made masks, in which padding can't be told from a new sequence.
-    if isinstance(mask, Tensor) and mask.ndim == 2 and tokens.shape[1] > 1:
-        find_starts(mask[:, -tokens.shape[1] :] != 0, packing)
+    # In a ready-made mask, as `generate` passes, padding can't be told from a new sequence.
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= length:
+        config = decoder.config.get_text_config(decoder=True)
+        packing.why_refused = packing.why_refused or why_config_refuses_packing(config, length)
+        running.starts_for_own_attention = find_starts(mask[:, -length:] != 0, packing)
 
 
 def _refuse_several_sequences(seq_idx: Tensor | None) -> None:
     if seq_idx is not None:
-        what = "sequences that are packed by seq_idx alone: pass position_ids too"
-        refuse_unless((seq_idx == seq_idx[..., :1]).all(), what)
+        what = "sequences that are packed by seq_idx alone"
+        refuse_unless((seq_idx == seq_idx[..., :1]).all(), what, "Pass position_ids too")
 
 
 def passes_keywords_on(head: PreTrainedModel, decoder: PreTrainedModel) -> bool:

@@ -68,8 +68,10 @@ def _subclass(base: type[PreTrainedModel], head_name: str) -> type:
     @functools.wraps(stock_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[labels_index] if len(args) > labels_index else kwargs.get("labels")
+        # An evaluation loop, such as Trainer's, passes labels and still reads the logits.
+        is_evaluating = not (self.training or torch.is_grad_enabled())
         # A wrapper, such as a trainer's, may still hold this function after `unpatch`.
-        if labels is None or not hasattr(self, _HEAD_ATTRIBUTE):
+        if labels is None or is_evaluating or not hasattr(self, _HEAD_ATTRIBUTE):
             return stock_forward(self, *args, **kwargs)
         if reason := _why_not_fusable(self, getattr(self, head_name)):
             warnings.warn(f"fusedops leaves {head_name} unfused: {reason}", stacklevel=2)

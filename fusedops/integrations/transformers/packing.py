@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from fusedops.integrations.transformers.flags import real_queries, with_starts
 from fusedops.integrations.transformers.recurrent import has_recurrent_layer_types
-from fusedops.integrations.transformers.refusals import refuse, refuse_unless
+from fusedops.integrations.transformers.refusals import DONT_PACK, refuse, refuse_unless
 
 
 @dataclass
@@ -32,6 +32,7 @@ class _RunningDecoder(threading.local):
 
     config: PreTrainedConfig | None = None
     packing: Packing | None = None
+    starts_for_own_attention: Tensor | None = None  # [B, T], where fusedops attention is not used
 
 
 running = _RunningDecoder()
@@ -53,7 +54,7 @@ def why_config_refuses_packing(config: PreTrainedConfig, num_keys: int) -> str |
 def mark_starts(flags: Tensor, num_queries: int, packing: Packing) -> Tensor:
     """Add START to the flags [B, keys] of each token that begins a packed sequence."""
     if packing.cu_seqlens is not None and flags.shape[1] != num_queries:
-        refuse("cu_seq_lens_q together with earlier tokens or a static KV cache")
+        refuse("cu_seq_lens_q together with earlier tokens or a static KV cache", DONT_PACK)
     is_start = find_starts(real_queries(flags, num_queries), packing)
     return flags if is_start is None else with_starts(flags, is_start)
 
@@ -69,7 +70,8 @@ def find_starts(is_real: Tensor, packing: Packing) -> Tensor | None:
     # A row's first token continues whatever is in the KV cache, as it does in transformers.
     is_start = is_start & is_real & (is_real.cumsum(1) > 1)
     if packing.why_refused is not None:
-        refuse_unless(~is_start.any(), f"packed sequences in this model: {packing.why_refused}")
+        what = f"packed sequences in this model: {packing.why_refused}"
+        refuse_unless(~is_start.any(), what, DONT_PACK)
     return is_start
 
 
@@ -96,8 +98,9 @@ def _starts_from_cu_seqlens(cu_seqlens: Tensor, is_real: Tensor) -> Tensor:
     counts_padding = is_real.all() | ~(is_real & is_beyond).any()
     refuse_unless(
         is_start[:, 0].all() & ascends & counts_padding,
-        "this cu_seq_lens_q: it must ascend over the flattened batch, padding included, with an"
-        " entry for the start of every row",
+        "this cu_seq_lens_q",
+        "It must ascend over the flattened batch, padding included, with an entry for the start of "
+        "every row",
     )
     return is_start
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedops.integrations.transformers import attention, experts, loss, modules
+from fusedops.integrations.transformers.configs import unshare_configs
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
 from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
@@ -55,21 +56,21 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
             report.left[name] = reason
         else:
             report.replaced[name] = kind
-    for kind, group, reason in _decide_groups(by_config, recurrent):
+    decided = list(_decide_groups(by_config, recurrent))
+    if any(not reason and not _is_switched(kind, group[0]) for kind, group, reason in decided):
+        unshare_configs(model)
+    for kind, group, reason in decided:
         names = [layer.name for layer in group]
         if reason:
             report.left |= dict.fromkeys(names, reason)
             continue
         for layer in group:
             owners = _config_owners(layer)
-            _switch(kind, owners[0])
+            _switch(kind, layer)
             if kind == "attention":
-                _add_hooks(owners, recurrent)
+                _add_hooks(owners, recurrent, layer.module)
         report.replaced |= dict.fromkeys(names, kind)
-    if wanted["attention"] and report.replaced:
-        for layer in recurrent.values():
-            decoder = layer.owners[0]
-            _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
+    _guard_what_is_left(layers, report, recurrent)
     if wanted["loss"]:
         _fuse_losses(layers, report)
     return report
@@ -77,7 +78,10 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
 
 def unpatch_model(model: nn.Module) -> None:
     """Undo `patch_model`."""
-    for _, module, _ in _layers_of(model):
+    layers = _layers_of(model)
+    if any(vars(each.module).get(_CHANGES_ATTRIBUTE, _Changes()).config_before for each in layers):
+        unshare_configs(model)  # a model may have been made from them since
+    for _, module, _ in layers:
         modules.restore_forward(module)
         changes: _Changes = vars(module).pop(_CHANGES_ATTRIBUTE, _Changes())
         if changes.hooks is not None:
@@ -85,6 +89,23 @@ def unpatch_model(model: nn.Module) -> None:
         for attribute, before in changes.config_before.items():
             if getattr(module.config, attribute) == IMPLEMENTATION:  # else the user chose since
                 setattr(module.config, attribute, before)
+
+
+def _guard_what_is_left(
+    layers: list[_Layer], report: PatchReport, recurrent: dict[str, _Layer]
+) -> None:
+    """Make the model raise on packed sequences that its own attention or recurrence would mix."""
+    for layer in layers:
+        if report.left.get(layer.name) == _MASK_FROM_OUTSIDE:
+            _add_hooks([layer.owners[-1]], recurrent, why_refused="it has several decoders")
+        elif layer.name in report.left and _is_causal_text_attention(layer):
+            if _changes_of(layer.owners[0]).hooks is not None:
+                continue
+            reason = attention.why_no_mask_can_separate(layer.module, layer.owners[-1])
+            _add_hooks(list(layer.owners), recurrent, layer.module, reason)
+    for layer in recurrent.values():
+        decoder = layer.owners[0]
+        _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
 
 
 def _fuse_losses(layers: list[_Layer], report: PatchReport) -> None:
@@ -133,6 +154,14 @@ def _is_text(layer: _Layer) -> bool:
         return False
     innermost, outermost = layer.owners[0].config, layer.owners[-1].config
     return type(innermost) is type(outermost.get_text_config(decoder=True))
+
+
+def _is_causal_text_attention(layer: _Layer) -> bool:
+    if not (_is_text(layer) and attention.is_attention(layer.module)):
+        return False
+    outermost = layer.owners[-1]
+    is_causal = getattr(layer.module, "is_causal", None) is True or outermost.can_generate()
+    return is_causal and not outermost.config.is_encoder_decoder
 
 
 def _kind_of(module: nn.Module) -> str | None:
@@ -200,21 +229,39 @@ def _changes_of(model: PreTrainedModel) -> _Changes:
     return vars(model).setdefault(_CHANGES_ATTRIBUTE, _Changes())
 
 
-def _switch(kind: str, owner: PreTrainedModel) -> None:
+def _setting_of(kind: str) -> str:
     # transformers' own setter would also reach a vision tower's config.
-    attribute = f"_{_CONFIG_SETTINGS[kind]}_implementation_internal"
-    if (before := getattr(owner.config, attribute, None)) != IMPLEMENTATION:
-        _changes_of(owner).config_before[attribute] = before
+    return f"_{_CONFIG_SETTINGS[kind]}_implementation_internal"
+
+
+def _is_switched(kind: str, layer: _Layer) -> bool:
+    return getattr(layer.module.config, _setting_of(kind), None) == IMPLEMENTATION
+
+
+def _switch(kind: str, layer: _Layer) -> None:
+    if not _is_switched(kind, layer):
+        owner, attribute = _config_owners(layer)[0], _setting_of(kind)
+        _changes_of(owner).config_before[attribute] = getattr(owner.config, attribute, None)
         setattr(owner.config, attribute, IMPLEMENTATION)
 
 
-def _add_hooks(owners: list[PreTrainedModel], recurrent: dict[str, _Layer]) -> None:
+def _add_hooks(
+    owners: list[PreTrainedModel],
+    recurrent: dict[str, _Layer],
+    watched: nn.Module | None = None,
+    why_refused: str | None = None,
+) -> None:
     """Hook a decoder, which is the first of `owners`, and each head that hides inputs from it."""
     decoder, *heads = owners
     if _changes_of(decoder).hooks is not None:
         return
-    inside = [name for name, layer in recurrent.items() if decoder in layer.owners]
+    if inside := [name for name, layer in recurrent.items() if decoder in layer.owners]:
+        why_refused = f"state carries over in {abbreviate(inside, shown=3)}"
+    hooks = _changes_of(decoder).hooks = PackingHooks(decoder, why_refused)
+    if watched is not None:
+        hooks.watch(watched)
     # Hooks on the outermost module cost `torch.compile` a graph each, so other heads get none.
-    for owner in decoder, *(head for head in heads if not passes_keywords_on(head, decoder)):
-        if (changes := _changes_of(owner)).hooks is None:
-            changes.hooks = PackingHooks(owner, inside)
+    for head in heads:
+        hides_inputs = head.config is not decoder.config or not passes_keywords_on(head, decoder)
+        if hides_inputs and (changes := _changes_of(head)).hooks is None:
+            changes.hooks = PackingHooks(head, why_refused)
