@@ -167,9 +167,9 @@ def test_padded_steps_reuse_their_buffers_as_keys_grow(folder, backend):
         [greedy(7), greedy(3), SamplingParams(max_tokens=5, seed=0)],
     )
     llm = as_on_a_gpu(LLM(folder, page_size=1))
-    assert tokens_of(llm.generate(prompts, params)) == tokens_of(
-        plain_llm(folder).generate(prompts, params)
-    )
+    with fusedops.backend("reference"):
+        expected = tokens_of(plain_llm(folder).generate(prompts, params))
+    assert tokens_of(llm.generate(prompts, params)) == expected
     graphs = llm._engine.runner.graphs
     assert graphs.is_enabled
     if backend == "triton" or llm._engine.model.device.type == "cpu":

@@ -1,13 +1,14 @@
 """Renders a conversation through the model's chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from fusedops.checkpoints.errors import blame
 from fusedops.engine.requests.limits import Limits
-from fusedops.engine.requests.templates import names_in, refuse_what_is_left_out, render
+from fusedops.engine.requests.templates import refuse_what_is_left_out, render
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -20,6 +21,7 @@ _RESERVED = {
     *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     "tokenizer_kwargs",
 }
+_READS_TEXT_PARTS = re.compile(r"""\.text\b|['"]text['"]""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,7 @@ def chat_prompt(
         del variables["tools"]
     with blame("the model has no usable chat template"):
         template = tokenizer.get_chat_template(tools=variables.get("tools"))
-    takes_parts = "text" in names_in(template)
+    takes_parts = bool(_READS_TEXT_PARTS.search(template))
     messages = [_with_text_content(message, takes_parts) for message in conversation]
     for message in messages:
         if isinstance(calls := message.get("tool_calls"), list | tuple):

@@ -24,7 +24,7 @@ def render(tokenizer: "TokenizersBackend", messages: Messages, variables: dict[s
 
 
 @functools.lru_cache(8)
-def names_in(template: str) -> frozenset[str]:
+def _names_in(template: str) -> frozenset[str]:
     """Return the names and strings in a template's code, as opposed to its text and comments."""
     import jinja2  # `import fusedops` should stay quick
 
@@ -43,7 +43,7 @@ def refuse_what_is_left_out(
     """Raise unless every tool, variable, message and field of a message has a part in `text`."""
     # A template that names something may rightly print nothing for it, as for the default value
     # of `enable_thinking`. That never holds for tools.
-    known = (names_in(template) | _NEED_NOT_BE_READ) - {"tools"}
+    known = (_names_in(template) | _NEED_NOT_BE_READ) - {"tools"}
     for name in sorted(variables.keys() - known, key=str):
         if render(tokenizer, messages, _without(variables, name)) == text:
             raise ValueError(f"the model's chat template never reads {name}: leave it out")
