@@ -1,6 +1,5 @@
 """DeepSeek-V3 and GLM-4-MoE: a latent cache, shared experts, and whole experts for each rank."""
 
-
 import numpy as np
 import pytest
 import torch
