@@ -101,7 +101,9 @@ OPS = [*TRAINED, append_kv, paged_attention, planned_attention, route, fused_moe
 def time_each_once(benchmark: Any, calls: Sequence[Call]) -> None:
     """Read the least or the median: a few calls compile a kernel."""
     remaining = iter(calls)
-    benchmark.pedantic(lambda: next(remaining)(), rounds=len(calls) - 1, warmup_rounds=1)
+    # Handing backward to another thread is paid once a step, and would only add noise here.
+    with torch.autograd.set_multithreading_enabled(False):
+        benchmark.pedantic(lambda: next(remaining)(), rounds=len(calls) - 1, warmup_rounds=1)
     torch.cuda.synchronize()
 
 

@@ -72,13 +72,13 @@ class Link(Generic[Layout]):
     def out_of_step(self, rank: int) -> str:
         return f"rank {rank} made another call: its {self.MUST_AGREE} or its options differ"
 
-    def meet(self, call: object) -> None:
+    def meet(self, call: object, timeout: float | None = None) -> None:
         """Check on the hosts that all ranks make the same call, or raise `RankFailure`.
 
         gloo would abort the process over a message of another size, and name no missing rank.
         """
         own = torch.tensor([signature_of(call)], device="cpu")
-        for rank, other in enumerate(self.ranks.gather(own, self.timeout)):
+        for rank, other in enumerate(self.ranks.gather(own, timeout or self.timeout)):
             if not torch.equal(other, own):
                 raise RankFailure(self.out_of_step(rank))
 

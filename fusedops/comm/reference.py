@@ -39,7 +39,7 @@ def check_replicated(grad: Tensor, name: str) -> None:
     summary = torch.cat([sums, size[None]]).cpu()
     link.begin_call()
     try:
-        link.meet("backward")
+        link.meet("backward", link.ranks.patience)  # a first backward may compile for minutes
         first, *others = link.ranks.gather(summary, link.timeout)
     except RankFailure as error:
         link.host_failure = str(error)

@@ -5,8 +5,10 @@ import torch
 import triton
 import triton.language as tl
 
+import fusedops
+from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import Compiler, compile_for
-from fusedops.runtime import proxy_fences
+from fusedops.runtime import launch_cache, proxy_fences
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch import launch
 
@@ -82,3 +84,18 @@ def test_an_edited_kernel_compiles_once_and_other_peoples_are_left_alone(monkeyp
     assert hits == [False, True, False]
     assert "exit;" not in theirs.asm["ptx"]
     assert ("fence.proxy" not in theirs.asm["ptx"]) == proxy_fences.are_left_out()
+
+
+@pytest.mark.gpu
+def test_an_op_under_torch_compile_has_the_fence_too(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs wgmma")
+    make, loaded, load = Inputs("cuda"), [], launch_cache._load
+    monkeypatch.setattr(launch_cache, "_CACHES", {})
+    monkeypatch.setattr(launch_cache, "_load", lambda each: loaded.append(each) or load(each))
+    x, weight = make.normal(128, 1024), fusedops.quantize_weight(make.weight(128, 1024))
+    y = torch.compile(fusedops.w4a4_linear, fullgraph=True, backend="aot_eager")(x, weight)
+    (ptx,) = (each.asm["ptx"] for each in loaded if "wgmma" in each.asm["ptx"])
+    assert "cp.async.wait_group" in ptx
+    assert not proxy_fences.unfenced_wgmmas(ptx.split("\n"))
+    assert torch.equal(y, fusedops.w4a4_linear(x, weight))
