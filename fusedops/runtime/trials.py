@@ -187,13 +187,10 @@ def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any])
 
 
 def _bug_report(subject: Subject, fault: str) -> str:
-    import fusedops
-
     return (
         f"fusedops' {subject.kernel} kernel {fault}. The slower fallback runs in its place, so "
         "your results are not affected. Please paste this into a bug report:\n"
         f"  {subject.card}, driver for CUDA {subject.driver}\n"
-        f"  fusedops {fusedops.__version__} ({subject.source}), torch {torch.__version__}, "
-        f"Triton {subject.triton}\n"
+        f"  fusedops source {subject.source}, torch {torch.__version__}, Triton {subject.triton}\n"
         f"  {subject.shape_class}"
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import statistics
 
 import pytest
 import torch
@@ -12,23 +13,26 @@ from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B
 from fusedops.devtools.workloads import workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import Lookup, forced
+from tests.support import slow_after
 
 SLOW = pytest.mark.slow
 
 
-def prefill(arch, head_dim, page_size, **options):
+def prefill(arch, head_dim, page_size, is_hopper=False, planned=False, **options):
     """The binary for one causal sequence, which is packed if `page_size` is None."""
     make, model = Inputs("meta"), dataclasses.replace(LLAMA_3_8B, head_dim=head_dim)
-    with compile_for(arch) as binaries:
+    with compile_for(arch) as binaries, forced_verdict(is_hopper):
         if page_size is None:
             q, k, v = (make.normal(4096, heads, head_dim) for heads in (32, 8, 8))
             fusedops.packed_attention(q, k, v, make.boundaries([4096]), causal=True, **options)
         else:
             batch = make.paged_batch(model, [4096], [4096], page_size)
-            fusedops.paged_attention(*batch, causal=True, **options)
-    (binary,) = binaries
-    return binary
+            plan = make.plan(batch) if planned else None
+            fusedops.paged_attention(*batch, causal=True, plan=plan, **options)
+    assert binaries[0].hazards == []
+    return binaries[0]
 
 
 def exponentials_under_a_wgmma(assembly):
@@ -38,33 +42,28 @@ def exponentials_under_a_wgmma(assembly):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "page_size", "window"),
-    [
-        (128, None, None),
-        *(
-            pytest.param(*case, marks=SLOW)
-            for case in [
-                *((64, None, None), (256, None, None), (128, None, (999, 0))),
-                *((64, 16, (128, 0)), (128, 16, None), (128, 128, None), (256, 16, None)),
-            ]
-        ),
-    ],
+    ("head_dim", "page_size", "options"),
+    slow_after(
+        2,
+        (128, None, {}),
+        (128, 16, {"planned": True}),
+        *((64, None, {}), (256, None, {}), (128, None, {"window": (999, 0)}), (96, 48, {})),
+        *((64, 16, {"window": (128, 0)}), (128, 128, {}), (256, 16, {"planned": True})),
+    ),
 )
-def test_the_gluon_kernel_runs_softmax_while_a_wgmma_is_in_flight(head_dim, page_size, window):
-    lookup = Lookup("attention", (128, head_dim, head_dim, 2, KNOWN_DEVICES["sm_90"]))
-    config = next(each for each in lookup.candidates() if each.warp_specialize)
-    with forced(lookup, config):
-        binary = prefill("sm_90", head_dim, page_size, window=window)
+def test_the_hopper_kernel_runs_softmax_under_a_wgmma_with_no_fence(head_dim, page_size, options):
+    binary = prefill("sm_90", head_dim, page_size, is_hopper=True, **options)
     assert binary.name == "attention_hopper_kernel"
-    # At 256, a few scalars that each Q tile reads once are kept in memory.
-    assert binary.spill_bytes <= (32 if head_dim == 256 else 0)
-    assert not [op for loop in binary.tensor_loops for op in loop if op.startswith(("LDL", "STL"))]
     assert binary.count(("USETMAXREG",))
-    assert bool(binary.count(("UTMALDG",))) == (page_size != 16)
-    # Two consumers, each with two loops or three, and a thread has half a row's scores.
-    counts = exponentials_under_a_wgmma(binary.assembly)
-    assert len(counts) == (6 if window else 4)
-    assert min(counts) >= config.block_n // 2
+    assert binary.count(("UTMALDG",))
+    # Two consumers, each with two loops or three.
+    assert len(binary.tensor_loops) == (6 if "window" in options else 4)
+    for loop in binary.tensor_loops:
+        assert not [op for op in loop if op.startswith(("LDL", "STL", "MEMBAR", "FENCE"))]
+        assert loop["BAR.SYNC.DEFER_BLOCKING"] <= 2
+        assert loop["WARPGROUP.DEPBAR.LE"] == 2  # more would mean serialized wgmmas
+    exponentials = binary.main_loop["MUFU.EX2"]
+    assert statistics.median(exponentials_under_a_wgmma(binary.assembly)) > 0.8 * exponentials
 
 
 @pytest.mark.parametrize(

@@ -235,12 +235,9 @@ def test_attention_holds_its_trial_under_torch_compile_but_not_when_batch_invari
     _, launched = hopper
     check_attention(batch_invariant=True)
     assert launched == []
+    inputs = packed_inputs([(150, 150)], (6, 2), (128, 128), torch.bfloat16)
     with torch.device("meta"):  # a default device must not reach the noise
-        inputs = [torch.empty(150, heads, 128, dtype=torch.bfloat16) for heads in (6, 2, 2)]
-        starts = torch.tensor([0, 150], dtype=torch.int32, device=DEVICE)
-        fusedops.packed_attention(
-            *(x.new_zeros(x.shape, device=DEVICE) for x in inputs), starts, causal=False
-        )
+        fusedops.packed_attention(*inputs, causal=False)
     assert len(launched) == 2
     check_attention(torch.compile(fusedops.packed_attention, fullgraph=True, backend="aot_eager"))
     assert len(launched) == 4
