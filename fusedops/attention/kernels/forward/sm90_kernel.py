@@ -221,15 +221,11 @@ def copy_boxes(
     """Start to load the block of keys from `start` by TMA, which has no mask."""
     BOXES: gl.constexpr = spec.BLOCK_N // staging.BOX_KEYS
     COLUMNS: gl.constexpr = staging.BLOCK_D // BOX_WIDTH
-    corners: gl.tuple = ()
-    for box in gl.static_range(BOXES):
-        key = start + box * staging.BOX_KEYS
-        if spec.PAGE_SIZE == 0:
-            corners += ((0, tile.k_start + key),)
-        else:
-            # A page outside the cache reads as zeros.
-            page = load_page_id(kv, key, key < kv.end, spec).to(gl.int32)
-            corners += ((page, (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)),)
+    lanes = gl.arange(0, 32, one_per_thread(1))
+    if spec.PAGE_SIZE != 0:
+        # Each lane loads one box's page. A page outside the cache reads as zeros.
+        keys = start + lanes * staging.BOX_KEYS
+        pages = load_page_id(kv, keys, (lanes < BOXES) & (keys < kv.end), spec).to(gl.int32)
     acquire(free, step)
     is_full = barrier_of(ring, step)
     boxes = reinterpret(
@@ -237,7 +233,11 @@ def copy_boxes(
     )
     mbarrier.expect(is_full, COLUMNS * BOXES * descriptor.block_type.nbytes)
     for box in gl.static_range(BOXES):
-        page, slot = corners[box]
+        key = start + box * staging.BOX_KEYS
+        page, slot = 0, tile.k_start + key
+        if spec.PAGE_SIZE != 0:
+            page = gl.sum(gl.where(lanes == box, pages, 0), 0)
+            slot = (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)
         for column in gl.static_range(COLUMNS):
             corner = [page, tile.kv_head, slot, column * BOX_WIDTH]
             tma_load(descriptor, corner, is_full, boxes.index(column * BOXES + box))
