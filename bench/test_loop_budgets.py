@@ -6,7 +6,6 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
@@ -102,7 +101,7 @@ def test_a_gemm_takes_fewer_instructions_than_the_peers(name: str) -> None:
 
 
 @triton.jit
-def plain_int8_kernel(x: Any, w: Any, y: Any, size: Any) -> None:
+def plain_int8_kernel(x: tl.tensor, w: tl.tensor, y: tl.tensor, size: tl.tensor) -> None:
     rows = tl.arange(0, 128)
     offsets = rows[:, None] * size + rows[None, :]
     sums = tl.zeros((128, 128), tl.int32)

@@ -113,8 +113,7 @@ class _AllReduceRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
         new_residual, weight = ctx.saved_tensors
         comm, options = ctx.comm, (None,) * 4
-        if comm.world_size > 1:
-            _check_replicated(grad_y, comm._name)
+        _check_replicated(grad_y, comm._name)
         if not ctx.is_sharded:
             grad, grad_weight = rms_norm_backward(
                 grad_y, grad_residual, new_residual, weight, ctx.eps

@@ -28,7 +28,7 @@ def check_replicated(grad: Tensor, name: str) -> None:
     It waits for the device, and so it stops after a communicator's first few layers.
     """
     link = AllReduceLink.named(name)
-    if grad.is_meta or link.gradients_compared >= _GRADIENTS_TO_COMPARE:
+    if link.ranks.size == 1 or grad.is_meta or link.gradients_compared >= _GRADIENTS_TO_COMPARE:
         return
     if grad.is_cuda and torch.cuda.is_current_stream_capturing():
         return

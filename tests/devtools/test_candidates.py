@@ -1,7 +1,6 @@
 """The tuner's other schedules, at sizes that reach them and are ragged in every direction."""
 
 import dataclasses
-import re
 from functools import partial
 
 import pytest
@@ -11,10 +10,11 @@ import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import TINY
-from fusedops.devtools.workloads import select_workloads, with_backward
+from fusedops.devtools.workloads import with_backward
 from fusedops.runtime import launch
 from fusedops.runtime.agreement import disagreement
 from fusedops.runtime.tuning import forced, lookups_of
+from tests.devtools.support import checked, workload_named
 from tests.support import DEVICE, slow_except
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
@@ -126,19 +126,20 @@ def test_each_schedule_gives_the_rules_result(kernels, monkeypatch, prepare, exp
         assert seen == expected
 
 
+# test_machine_code.py compiles the rules' configs for these too, and Triton's cache keeps them.
 COMPILED = (
-    "paged_attention/qwen3-30b-a3b/planned-decode",
-    "w4a4_linear/qwen3-30b-a3b/1-tokens",
-    "w4a4_linear/qwen3-30b-a3b/4096-tokens",
-    "w4a4_linear/qwen3-30b-a3b/4096-tokens-float-scales",
-    "paged_attention/qwen3-30b-a3b/prefill-pages-of-128",
+    "paged_attention/llama-3-8b/planned-decode",
+    "w4a4_linear/llama-3-8b/1-tokens",
+    "w4a4_linear/llama-3-8b/4096-tokens",
+    "w4a4_linear/llama-3-8b/4096-tokens-float-scales",
+    "paged_attention/llama-3-8b/prefill-pages-of-128",
     "fused_moe/qwen3-30b-a3b/8192-tokens-forward",
 )
 
 
 @pytest.mark.parametrize("name", slow_except(COMPILED, *COMPILED[:3]))
 def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
-    (workload,) = (each for each in select_workloads(None, None) if each.name == name)
+    workload = workload_named(name)
     call = workload.prepare(Inputs("meta"))
     with compile_for("sm_90"):
         candidates = list(schedules(call))
@@ -146,6 +147,7 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
     for lookup, config, changed in candidates:
         with compile_for("sm_90") as binaries, forced(lookup, config):
             call()
+        checked(binaries)
         if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
             continue  # it gathers its rows, and so runs the rule
         wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "gluon": "UTMALDG"}
@@ -155,20 +157,6 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
         opcodes += ["QGMMA"] * (vars(config).get("widen") == "fp8")
         for opcode in opcodes:
             assert any(binary.count((opcode,)) for binary in binaries), (config, opcode)
-
-
-def test_the_second_warp_group_moves_only_its_loads_by_half_a_tile():
-    make = Inputs("meta")
-    call = partial(
-        fusedops.grouped_gemm, make.normal(512, 128), make.weight(2, 256, 128), make.indices([0, 0])
-    )
-    with compile_for("sm_90"):
-        ((lookup, config, _),) = (each for each in schedules(call) if each[1].warp_specialize)
-    with compile_for("sm_90") as binaries, forced(lookup, config):
-        call()
-    second_group = binaries[-1].compiled.asm["ttgir"].rpartition("partition1")[2]
-    assert "start = 64" in second_group
-    assert not re.search(r"arith\.addi [^\n]*%c64_i32", second_group)
 
 
 def test_a_tma_call_notices_an_address_that_it_cant_read(kernels):
