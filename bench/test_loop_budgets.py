@@ -18,6 +18,7 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.workloads import select_workloads
 from fusedops.runtime.launch import launch
+from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import forced, lookups_of
 
 COUNTS = Path(__file__).parent / "results/counts.json"
@@ -58,9 +59,9 @@ BUDGETS = {
 }
 
 
-def compiled(name: str, arch: str = "sm_90") -> list[Binary]:
+def compiled(name: str, arch: str = "sm_90", wins_trials: bool = False) -> list[Binary]:
     (workload,) = (each for each in select_workloads(None, None) if each.name == name)
-    with compile_for(arch) as binaries:
+    with compile_for(arch) as binaries, forced_verdict(wins_trials):
         workload.prepare(Inputs("meta"))()
     return list({binary.compiled.hash: binary for binary in binaries}.values())
 
@@ -155,3 +156,14 @@ def test_the_large_4_bit_gemm_is_double_buffered_on_other_cards(arch: str) -> No
     )
     assert min(map(int, buffers)) >= 2
     assert arch != "sm_100" or binary.count(("UTMALDG",))
+
+
+@pytest.mark.parametrize(
+    "name", ["packed_attention/llama-3-8b/train", "paged_attention/llama-3-8b/planned-prefill"]
+)
+def test_the_hopper_kernels_loops_stay_close_to_flash_attention_3s(name: str) -> None:
+    (binary,) = (each for each in compiled(name, wins_trials=True) if "hopper" in each.name)
+    lengths = [loop.total() for loop in binary.tensor_loops]
+    # FlashAttention-3's own binary takes 470 instructions without a mask, and 619 with one.
+    assert min(lengths) <= 1.1 * 470
+    assert max(lengths) <= 1.1 * 619

@@ -85,7 +85,7 @@ def decode(make):
 @pytest.mark.parametrize(
     ("prepare", "expected"),
     [
-        (packed, {"tma", "head_major", "warp_specialize"}),
+        (packed, {"tma", "head_major"}),
         pytest.param(paged, {"tma", "head_major"}, marks=pytest.mark.slow),
         pytest.param(grouped, GROUPED, marks=pytest.mark.slow),
         pytest.param(experts, GROUPED, marks=pytest.mark.slow),

@@ -47,9 +47,18 @@ def all_slow(workloads):
     return slow_unless(lambda workload: False, workloads)
 
 
+def check_spills_stay_out_of(loops, binary):
+    assert binary.spill_bytes <= 256, binary.name
+    assert not [op for loop in loops for op in loop if op.startswith(("LDL", "STL"))], binary.name
+
+
 def check_for_hopper(workload, needs_wgmma=True):
     for binary in compiled(workload):
-        assert binary.spill_bytes == 0, binary.name
+        if binary.name == "attention_hopper_kernel":
+            # Its producer warps give most of their registers to the consumers.
+            check_spills_stay_out_of(binary.tensor_loops, binary)
+        else:
+            assert binary.spill_bytes == 0, binary.name
         # Attention's tiles for decode are 16 rows tall, and bound by memory.
         if needs_wgmma and binary.name.startswith(GEMM_KERNELS) and "decode" not in workload.case:
             assert binary.uses_wgmma, binary.name
@@ -96,10 +105,8 @@ def test_sm_90_at_other_head_sizes(workload):
         return
     # Accumulators take half the registers here. What spills stays out of the main loop.
     for binary in compiled(workload):
-        assert binary.spill_bytes <= 256, binary.name
-        if binary.tensor_loops:
-            assert binary.uses_wgmma, binary.name
-            assert not [op for op in binary.main_loop if op.startswith(("LDL", "STL"))]
+        check_spills_stay_out_of([binary.main_loop] if binary.tensor_loops else [], binary)
+        assert binary.uses_wgmma or not binary.tensor_loops, binary.name
 
 
 @slow_unless(
