@@ -3,6 +3,7 @@
 import pytest
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
+from fusedops.integrations.vllm import _latent_attention
 from tests.engine.tiny import FAMILIES, assert_logprobs_match, random_prompts, save_tiny
 from tests.vllm_plugin.serving import (
     OUR_EXPERTS,
@@ -27,7 +28,7 @@ from tests.vllm_plugin.serving import (
         ("mixtral", OUR_EXPERTS, ["route", "gate_up"]),
         ("qwen3_moe", OUR_EXPERTS | OUR_NORMS, ["route", "gate_up", "norm"]),
         ("gpt_oss", OUR_EXPERTS, ["route", "gate_up"]),
-        ("deepseek_v3", OUR_EXPERTS, ["planned", "merge_pair", "route"]),
+        ("deepseek_v3", OUR_EXPERTS, ["planned", "route"]),
     ],
 )
 def test_the_kernels_give_the_engines_tokens(tmp_path, family, options, kernels):
@@ -66,12 +67,23 @@ def test_what_our_engine_lacks_matches_transformers(tmp_path, monkeypatch, famil
     assert_logprobs_match(model, prompts, results)
 
 
-def test_an_mla_context_longer_than_the_workspace(tmp_path, monkeypatch):
+@pytest.mark.parametrize("absorbs", [False, True])
+def test_an_mla_context_is_absorbed_or_expanded_in_chunks(tmp_path, monkeypatch, absorbs):
     monkeypatch.setattr(MLAAttention, "chunked_prefill_workspace_size", 14)
     save_for_vllm(tmp_path, "deepseek_v3", first_k_dense_replace=2)
-    prompts = random_prompts(45, 50, 30)
-    with start_vllm(tmp_path, max_num_batched_tokens=32, long_prefill_token_threshold=11) as llm:
+    prompts, choose, counts = random_prompts(45, 50, 30), _latent_attention.count_absorbed, []
+
+    def choosing(new, cached, least, *dims):
+        counts.append((least, choose(new, cached, least, *dims) if absorbs else least))
+        return counts[-1][1]
+
+    monkeypatch.setattr(_latent_attention, "count_absorbed", choosing)
+    with (
+        start_vllm(tmp_path, max_num_batched_tokens=32, long_prefill_token_threshold=11) as llm,
+        running_kernels(*[] if absorbs else ["merge_pair"]),
+    ):
         results = vllm_logprobs(llm, prompts, 2)
+    assert any(count > least for least, count in counts) == absorbs
     assert_same(results, engine_logprobs(tmp_path, prompts, 2))
 
 

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
+from vllm.platforms import current_platform
 
 from fusedops.engine.quantizing.pipeline import quantize_model
 from fusedops.integrations.transformers import from_quantized
-from tests.engine.tiny import assert_logprobs_match, random_prompts
+from tests.engine.tiny import assert_logprobs_match, edit_json, edit_tensors, random_prompts
 from tests.vllm_plugin.serving import (
     ON_GPU,
     OUR_NORMS,
@@ -83,6 +85,47 @@ def test_lora_on_a_dense_folder(tmp_path):
     with start_vllm(folder, enable_lora=True) as llm:
         results = vllm_logprobs(llm, prompts, 2, lora_request=adapter)
     assert_logprobs_match(model, prompts, results)
+
+
+@pytest.mark.skipif(ON_GPU, reason="vLLM's LoRA kernels take no fp32")
+def test_an_adapter_for_other_activations_is_refused(tmp_path):
+    folder = quantized(tmp_path, "llama", act_bits=4)
+    adapter = add_lora(from_quantized(folder), tmp_path / "adapter", ("q_proj",))
+    record = {"fusedops_act_bits": {"*": 16}}
+    edit_json(tmp_path / "adapter/adapter_config.json", auto_mapping=record)
+    with (
+        start_vllm(folder, enable_lora=True) as llm,
+        pytest.raises(ValueError, match="trained with 16-bit activations"),
+    ):
+        llm.llm_engine.add_lora(adapter)
+
+
+@pytest.mark.parametrize(
+    ("options", "tensors", "message"),
+    [
+        ({"cpu_offload_gb": 1}, {}, "can't be served with --cpu-offload-gb"),
+        ({"enable_sleep_mode": True}, {}, "can't be served with --enable-sleep-mode"),
+        ({}, {"model.norm.weight": None}, "model.norm.weight is missing"),
+        ({}, {"model.norm.bias": torch.ones(128)}, "no place for these tensors: model.norm.bias"),
+    ],
+)
+def test_it_is_refused_at_start_up(tmp_path, monkeypatch, options, tensors, message):
+    # On a CPU, vLLM would refuse sleep mode itself.
+    monkeypatch.setattr(type(current_platform), "is_sleep_mode_available", lambda _: True)
+    folder = quantized(tmp_path, "llama")
+    edit_tensors(folder, tensors)
+    with pytest.raises(ValueError, match=message), start_vllm(folder, **options):
+        pass
+
+
+def test_a_stray_file_and_a_refused_reload_change_nothing(tmp_path):
+    folder, prompts = quantized(tmp_path, "llama"), random_prompts(3)
+    save_file({"model.norm.weight": torch.zeros(128)}, folder / "old.safetensors")
+    with start_vllm(folder) as llm:
+        with pytest.raises(ValueError, match="can't be reloaded"):
+            llm.collective_rpc("reload_weights")
+        results = vllm_logprobs(llm, prompts, 2)
+    assert_same(results, engine_logprobs(folder, prompts, 2), atol=1e-3)
 
 
 def test_a_float_model_is_sent_to_the_other_method(tmp_path):

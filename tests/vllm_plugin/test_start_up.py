@@ -13,8 +13,8 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from fusedops.integrations.vllm import register
 from fusedops.integrations.vllm._backend import FusedopsBackend
-from tests.engine.tiny import save_tiny
-from tests.vllm_plugin.serving import OUR_EXPERTS, start_vllm
+from tests.engine.tiny import edit_tensors, save_tiny
+from tests.vllm_plugin.serving import OUR_EXPERTS, save_for_vllm, start_vllm
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,25 @@ def test_what_an_older_gpu_is_refused(capability, cache, reasons):
     layer = AttentionSelectorConfig(128, torch.float16, cache, None)._asdict()
     gpu = DeviceCapability(*capability)
     assert FusedopsBackend.validate_configuration(device_capability=gpu, **layer) == reasons
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn.o_proj", "block_sparse_moe.gate"])
+def test_our_experts_leave_the_check_for_missing_weights_on(tmp_path, name):
+    save_tiny(tmp_path, "mixtral")
+    edit_tensors(tmp_path, {f"model.layers.1.{name}.weight": None})
+    with (
+        pytest.raises(ValueError, match=f"not initialized from checkpoint.*{name}"),
+        start_vllm(tmp_path, **OUR_EXPERTS),
+    ):
+        pass
+
+
+def test_a_model_with_its_own_mla_prefill_is_refused(tmp_path, monkeypatch):
+    """DeepSeek stands in for Kimi-Linear, whose code in vLLM needs CUDA's libraries to import."""
+    monkeypatch.setattr("fusedops.integrations.vllm._refusals._OWN_MLA_PREFILL", ("DeepseekV3",))
+    save_for_vllm(tmp_path, "deepseek_v3")
+    with pytest.raises(ValueError, match="can't serve DeepseekV3ForCausalLM"), start_vllm(tmp_path):
+        pass
 
 
 def test_nothing_is_ours_until_it_is_chosen(tmp_path):

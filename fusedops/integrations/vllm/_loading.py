@@ -12,12 +12,14 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from fusedops.integrations.vllm._folder import QuantizedFolder
+from fusedops.integrations.vllm._linear import QuantizedLinearMethod
 from fusedops.integrations.vllm._refusals import check_adapter
 
 
 @functools.cache
 def install() -> None:
     _wrap(DefaultModelLoader, "load_weights", _load_weights)
+    _wrap(DefaultModelLoader, "track_weights_loading", _track_weights_loading)
     _wrap(DefaultModelLoader, "get_all_weights", _get_all_weights)
     _wrap(WorkerLoRAManager, "_load_adapter", _load_adapter)
 
@@ -27,9 +29,13 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, lambda *args, **options: wrapper(method, *args, **options))
 
 
+def _quantized_layers(model: nn.Module) -> dict[str, QuantizedFolder]:
+    methods = {name: getattr(each, "quant_method", None) for name, each in model.named_modules()}
+    return {name: m.folder for name, m in methods.items() if isinstance(m, QuantizedLinearMethod)}
+
+
 def _folder_of(model: nn.Module) -> QuantizedFolder | None:
-    folders = (getattr(getattr(m, "quant_method", None), "folder", None) for m in model.modules())
-    return next((each for each in folders if isinstance(each, QuantizedFolder)), None)
+    return next(iter(_quantized_layers(model).values()), None)
 
 
 def _load_weights(method: Any, loader: Any, model: nn.Module, model_config: Any) -> None:
@@ -38,6 +44,15 @@ def _load_weights(method: Any, loader: Any, model: nn.Module, model_config: Any)
     if is_ours and loader.enable_weights_track is None:
         loader.enable_weights_track = True
     method(loader, model, model_config)
+
+
+def _track_weights_loading(
+    method: Any, loader: Any, model: nn.Module, loaded: set[str] | None, **options: Any
+) -> None:
+    """A quantized layer reads its bias itself, after this check."""
+    if loaded is not None:
+        loaded = loaded | {f"{name}.bias" for name in _quantized_layers(model)}
+    method(loader, model, loaded, **options)
 
 
 def _get_all_weights(method: Any, loader: Any, model_config: Any, model: nn.Module) -> Any:
