@@ -11,6 +11,8 @@ from fusedops.checkpoints.folder import read_json
 
 # In an adapter_config.json's `auto_mapping`: the activations' bits that it was trained with.
 ADAPTER_ACT_BITS = "fusedops_act_bits"
+# In config.json and in that `auto_mapping`: smoothing has rescaled the linear layers' inputs.
+FOLDED_SMOOTHING = "fusedops_folded_smoothing"
 # Older tools leave config.json alone, and describe their scheme in a file of their own.
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 # Lists and modules of these lengths are built before any tensor can contradict them.

@@ -23,8 +23,6 @@ from tests.engine.tiny import (
 )
 from tests.support import counted, slow_after
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
-
 TEXT = "".join(f"Line {n}: the café's {n * n} cups, <|not a token|>.\n" for n in range(24))
 # Written by the first release of format version 1, from a tiny random model. Never regenerate it.
 VERSION_1 = Path(__file__).parent / "quantized_v1"

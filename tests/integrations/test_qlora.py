@@ -1,6 +1,8 @@
 """LoRA adapters train on top of packed weights, under PEFT and torch's wrappers."""
 
 import copy
+from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -219,6 +221,19 @@ def test_an_adapter_reloads_with_the_activations_it_had(tmp_path, family, made_f
     other.save_pretrained(tmp_path / "other")
     with pytest.raises(ValueError, match="were trained with different activation bits"):
         loaded.load_adapter(tmp_path / "other", "other")
+
+
+def test_an_adapter_does_not_cross_the_nvfp4_recipes_smoothing(tmp_path):
+    folder = our_folder(tmp_path, recipe="nvfp4")
+    loaders = {
+        "on_floats": partial(load, tmp_path / "float"),
+        "on_nvfp4": partial(from_quantized, folder),
+    }
+    for name, other in permutations(loaders):
+        with_lora(loaders[name]()).save_pretrained(tmp_path / name)
+        peft.PeftModel.from_pretrained(loaders[name](), tmp_path / name)
+        with pytest.raises(ValueError, match="the nvfp4 recipe has rescaled the layers' inputs"):
+            peft.PeftModel.from_pretrained(loaders[other](), tmp_path / name)
 
 
 @pytest.mark.slow

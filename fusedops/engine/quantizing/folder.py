@@ -25,7 +25,7 @@ _KEPT_FILES = (
 )
 
 
-def write_settings(source: Path, folder: Path, scheme: dict[str, Any]) -> None:
+def write_settings(source: Path, folder: Path, changes: dict[str, Any]) -> None:
     """Copy the source's tokenizer, templates and licence, and write the new config.json."""
     with without_boms(source) as plain:
         for pattern in _KEPT_FILES:
@@ -33,9 +33,7 @@ def write_settings(source: Path, folder: Path, scheme: dict[str, Any]) -> None:
                 copy = folder / path.relative_to(plain)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
-    write_json(
-        folder / "config.json", read_json(source / "config.json") | {"quantization_config": scheme}
-    )
+    write_json(folder / "config.json", read_json(source / "config.json") | changes)
 
 
 def write_tensors(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fusedops.checkpoints.settings import FOLDED_SMOOTHING
 from fusedops.engine.corpus import check_token_ids
 from fusedops.engine.llm import LLM
 from fusedops.engine.loading.loader import CheckpointLoader
@@ -87,7 +88,10 @@ def quantize_model(
         layers = quantized_layers(config, loader, windows, RECIPES[recipe], act_bits)
         tensors = map(layout.layer_tensors, progress(layers, len(config.layers)))
         folder.write_tensors(chain([outer], tensors), draft)
-        folder.write_settings(opened.source.folder, draft, layout.quantization_config())
+        settings: dict[str, object] = {"quantization_config": layout.quantization_config()}
+        if isinstance(layout, Nvfp4Layout):
+            settings[FOLDED_SMOOTHING] = True
+        folder.write_settings(opened.source.folder, draft, settings)
 
 
 def _outer_tensors(config: ModelConfig, loader: CheckpointLoader) -> dict[str, Tensor]:

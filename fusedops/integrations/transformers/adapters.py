@@ -1,4 +1,4 @@
-"""Makes a saved adapter remember the activations' bits that it was trained with.
+"""Makes a saved adapter remember what it was trained on: the activations' bits, and any smoothing.
 
 PEFT has no hook for saving or loading, so the methods that do either are wrapped. The record goes
 in adapter_config.json under `auto_mapping`, the one free-form field that PEFT reads back.
@@ -15,7 +15,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from fusedops.checkpoints.folder import read_json
-from fusedops.checkpoints.settings import ADAPTER_ACT_BITS
+from fusedops.checkpoints.settings import ADAPTER_ACT_BITS, FOLDED_SMOOTHING
 from fusedops.gemm.ops import FrozenWeight, supported_act_bits
 from fusedops.integrations.transformers.quantizer import FusedopsQuantizer
 from fusedops.runtime.files import write_json
@@ -30,7 +30,8 @@ def register() -> None:
     from peft import PeftModel
 
     for owner in (PeftModel, PreTrainedModel):
-        _follow(owner, "save_pretrained", _record_act_bits)
+        _follow(owner, "save_pretrained", _record)
+        _follow(owner, "load_adapter", _check_smoothing)
         _follow(owner, "load_adapter", _restore_act_bits)
 
 
@@ -57,22 +58,40 @@ def _weights(model: Any) -> dict[str, FrozenWeight]:
     return {name: each for name, each in modules if isinstance(each, FrozenWeight)}
 
 
-def _record_act_bits(model: Any, arguments: dict[str, Any]) -> None:
-    if not isinstance(getattr(model, "hf_quantizer", None), FusedopsQuantizer):
+def _is_smoothed(model: Any) -> bool:
+    return getattr(getattr(model, "config", None), FOLDED_SMOOTHING, False)
+
+
+def _record(model: Any, arguments: dict[str, Any]) -> None:
+    record: dict[str, Any] = {FOLDED_SMOOTHING: True} if _is_smoothed(model) else {}
+    if bits := {name: weight.act_bits for name, weight in _weights(model).items()}:
+        ((usual, _),) = Counter(bits.values()).most_common(1)
+        others = {name: each for name, each in bits.items() if each != usual}
+        record[ADAPTER_ACT_BITS] = {_ANY_LAYER: usual} | others
+    if not record or not arguments["is_main_process"]:
         return
-    bits = {name: weight.act_bits for name, weight in _weights(model).items()}
-    if not bits or not arguments["is_main_process"]:
-        return
-    ((usual, _),) = Counter(bits.values()).most_common(1)
-    record = {_ANY_LAYER: usual} | {name: each for name, each in bits.items() if each != usual}
     folder = Path(arguments["save_directory"])
     names = arguments.get("selected_adapters") or model.peft_config
     for name in names if not isinstance(model, PreTrainedModel) else ["default"]:
         path = (folder if name == "default" else folder / name) / "adapter_config.json"
         if path.is_file():  # under torch.distributed, transformers writes on one rank
             config = read_json(path)
-            config["auto_mapping"] = (config.get("auto_mapping") or {}) | {ADAPTER_ACT_BITS: record}
+            config["auto_mapping"] = (config.get("auto_mapping") or {}) | record
             write_json(path, config)
+
+
+def _check_smoothing(model: Any, arguments: dict[str, Any]) -> None:
+    config = model.peft_config[arguments["adapter_name"] or "default"]
+    was_smoothed = (getattr(config, "auto_mapping", None) or {}).get(FOLDED_SMOOTHING, False)
+    if was_smoothed == _is_smoothed(model):
+        return
+    # An adapter that was saved without `register()` has no record, but names its model.
+    if config.base_model_name_or_path != getattr(model, "name_or_path", None):
+        raise ValueError(
+            f"the adapter was trained on {config.base_model_name_or_path}, and doesn't fit this "
+            "model: the nvfp4 recipe has rescaled the layers' inputs in one of the two. "
+            "Merge it into its own model, and quantize the result"
+        )
 
 
 def _restore_act_bits(model: Any, arguments: dict[str, Any]) -> None:
