@@ -19,6 +19,7 @@ from bench.trace import built_in_trace
 from fusedops.devtools.inputs import Inputs, PagedBatch
 from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import Call, with_backward
+from fusedops.runtime.trials import forced_verdict
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA driver")
 
@@ -70,6 +71,12 @@ def packed_attention(make: Inputs, tokens: int) -> Call:
     return partial(fusedops.packed_attention, *heads(make, tokens), **options)
 
 
+def prefill_attention(make: Inputs, tokens: int) -> Call:
+    """One sequence, which on Hopper takes the warp-specialised kernel and its TMA descriptors."""
+    options: Any = {"cu_seqlens_q": make.boundaries([tokens]), "causal": True}
+    return partial(fusedops.packed_attention, *make.normal(3, tokens, 1, 64), **options)
+
+
 def paged_attention(make: Inputs, tokens: int) -> Call:
     return partial(fusedops.paged_attention, *paged_batch(make, tokens), causal=True)
 
@@ -95,14 +102,15 @@ def w4a4_linear(make: Inputs, tokens: int) -> Call:
 
 
 TRAINED = [rms_norm, add_rms_norm, swiglu, rope, packed_attention]
-OPS = [*TRAINED, append_kv, paged_attention, planned_attention, route, fused_moe, w4a4_linear]
+OPS = [*TRAINED, prefill_attention, paged_attention, planned_attention, append_kv, route]
+OPS += [fused_moe, w4a4_linear]
 
 
 def time_each_once(benchmark: Any, calls: Sequence[Call]) -> None:
     """Read the least or the median: a few calls compile a kernel."""
     remaining = iter(calls)
     # Handing backward to another thread is paid once a step, and would only add noise here.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), forced_verdict(True):
         benchmark.pedantic(lambda: next(remaining)(), rounds=len(calls) - 1, warmup_rounds=1)
     torch.cuda.synchronize()
 
