@@ -33,6 +33,13 @@ from fusedops.integrations.transformers import patch, unpatch
 from fusedops.loss.ops import linear_cross_entropy, linear_logprobs
 from fusedops.moe.ops import ExpertCommunicator, expert_parallel_moe, fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.recurrent.ops import (
+    causal_conv1d,
+    causal_conv1d_decode,
+    gated_delta_rule,
+    gated_delta_rule_decode,
+    gated_rms_norm,
+)
 from fusedops.runtime.backends import backend
 
 __version__ = "0.1.0"
@@ -53,9 +60,14 @@ __all__ = [
     "all_reduce_rms_norm",
     "append_kv",
     "backend",
+    "causal_conv1d",
+    "causal_conv1d_decode",
     "copy_to_ranks",
     "expert_parallel_moe",
     "fused_moe",
+    "gated_delta_rule",
+    "gated_delta_rule_decode",
+    "gated_rms_norm",
     "grouped_gemm",
     "integrations",
     "linear_cross_entropy",

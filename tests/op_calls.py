@@ -141,6 +141,37 @@ def fused_expert_parallel(x, *tensors):
     return fo.expert_parallel_moe(x, *tensors, comm, algorithm="fused", act_bits=16)
 
 
+def delta_args(t, *channels):
+    q, k, v = randn(t, 1, 16), randn(t, 1, 16), randn(t, 2, 16)
+    return q, k, v, -randn(t, 2, *channels).abs(), randn(t, 2).sigmoid(), randn(2, 2, 16, 16)
+
+
+def delta_rule(q, k, v, g, beta, state, cu_seqlens):
+    options = {"normalize_qk": True, "initial_state": state, "return_state": True}
+    return fo.gated_delta_rule(q, k, v, g, beta, cu_seqlens, **options)
+
+
+def delta_decode(q, k, v, g, beta, states, indices):
+    return fo.gated_delta_rule_decode(q, k, v, g, beta, states, indices), states + 0
+
+
+def conv_args(t):
+    return randn(t, 16), randn(16, 4), randn(16), randn(2, 16, 3)
+
+
+def conv(x, weight, bias, state, cu_seqlens):
+    options = {"activation": "silu", "initial_state": state, "return_state": True}
+    return fo.causal_conv1d(x, weight, cu_seqlens, bias=bias, **options)
+
+
+def conv_decode(x, weight, bias, states, indices):
+    return fo.causal_conv1d_decode(x, weight, states, indices, bias=bias), states + 0
+
+
+def two_live_tokens(t):
+    return ints([1, 0] + [-1] * (t - 2))
+
+
 EXAMPLES = {
     "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
     "add_rms_norm": Example(
@@ -189,6 +220,17 @@ EXAMPLES = {
         fo.merge_attention,
         lambda t: (randn(t, 2, 16), randn(t, 2), randn(t, 2, 16), randn(t, 2)),
         (0, 1, 2, 3),
+    ),
+    "gated_delta_rule": Example(
+        delta_rule, lambda t: (*delta_args(t), ints([0, 2, t])), tuple(range(6)), is_gemm=True
+    ),
+    "gated_delta_rule_decode": Example(
+        delta_decode, lambda t: (*delta_args(t, 16), two_live_tokens(t))
+    ),
+    "causal_conv1d": Example(conv, lambda t: (*conv_args(t), ints([0, 2, t])), (0, 1, 2, 3)),
+    "causal_conv1d_decode": Example(conv_decode, lambda t: (*conv_args(t), two_live_tokens(t))),
+    "gated_rms_norm": Example(
+        fo.gated_rms_norm, lambda t: (randn(t, 2, 16), randn(t, 2, 16), randn(16)), (0, 1, 2)
     ),
     "sample": Example(sample, lambda t: Inputs(DEVICE, torch.float32).sampling(t, 40, 9, 0.9)),
     "route": Example(functools.partial(fo.route, top_k=2), lambda t: (randn(t, 8),), (0,)),
