@@ -137,7 +137,7 @@ class HopperConfig:
     q_stages: int
     head_major: bool = False
     q_in_registers: bool = False
-    variant: int = 0
+    variant: int = 3
 
     @functools.cached_property
     def tile(self) -> AttentionConfig:

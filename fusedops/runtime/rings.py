@@ -89,12 +89,6 @@ def acquire_all(barriers: NamedBarriers) -> None:
 
 
 @gluon.jit
-def pinned(x: gl.tensor) -> gl.tensor:
-    """A copy of an int32. LLVM won't hoist what depends on it out of loops, and then spill it."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@gluon.jit
 def make_idle_barrier() -> gl.shared_memory_descriptor:
     barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(barrier, count=1)

@@ -44,6 +44,7 @@ from fusedops.attention.kernels.forward.sm90_tiles import (
     Tile,
     TileRows,
     describe_tile_rows,
+    lane_of,
     load_tile,
     one_per_thread,
     planned_tile,
@@ -62,7 +63,6 @@ from fusedops.runtime.rings import (
     keep_order,
     make_idle_barrier,
     make_ring,
-    pinned,
     release,
     release_all,
     stage_of,
@@ -82,7 +82,7 @@ BOX_WIDTH = gl.constexpr(64)  # features in one TMA copy, which fill a swizzled 
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
 _MMA_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 _PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_ROWS_PER_COPY = gl.constexpr(8)  # whose addresses fit in a producer's registers
+_PIECE_ROWS = gl.constexpr(16)  # that one round of cp.async copies. No page has fewer.
 
 
 class Staging(NamedTuple):
@@ -121,6 +121,25 @@ class Pipeline(NamedTuple):
 
 
 @gluon.jit
+def copy_rows(
+    buffer: gl.shared_memory_descriptor, first_row: gl.tensor, starts: gl.tensor, mask: gl.tensor,
+    spec: Spec,
+) -> None:
+    """Start to copy the heads at `starts` into a tile's rows by cp.async, with zeros where masked.
+
+    A tile lies in shared memory as columns of BOX_WIDTH features, one after another.
+    """
+    PIECES: gl.constexpr = buffer.shape[0] // _PIECE_ROWS
+    COLUMNS: gl.constexpr = buffer.shape[1] // BOX_WIDTH
+    pieces = reinterpret(buffer, [COLUMNS * PIECES, _PIECE_ROWS, BOX_WIDTH], _MMA_LAYOUT)
+    lanes = gl.arange(0, BOX_WIDTH, gl.SliceLayout(0, starts.type.layout.parent))[None, :]
+    for column in gl.static_range(COLUMNS):
+        offs_d = column * BOX_WIDTH + lanes
+        piece = pieces.index(column * PIECES + first_row // _PIECE_ROWS)
+        cp_async(piece, starts[:, None] + offs_d, mask[:, None] & (offs_d < spec.HEAD_DIM))
+
+
+@gluon.jit
 def signal_copies(is_full: gl.shared_memory_descriptor) -> None:
     """Wait for this partition's cp.async, and hand what it wrote to wgmma.
 
@@ -152,16 +171,11 @@ def publish(
     mbarrier.arrive(barrier_of(pipeline.tiles, count), count=1)
 
     # GQA packs any number of heads into the rows, which is why TMA doesn't load them.
-    layout: gl.constexpr = row_major_layout(staging.BLOCK_D, 2)
-    offs_d = gl.arange(0, staging.BLOCK_D, gl.SliceLayout(0, layout))
-    for group in range(2):
-        q = pipeline.q.buffers.index(2 * stage + group)
-        for row in gl.static_range(0, GROUP_ROWS, _ROWS_PER_COPY):
-            lanes = gl.arange(0, _ROWS_PER_COPY, gl.SliceLayout(1, layout))
-            rows = rows_of(found, pinned(group * GROUP_ROWS + row) + lanes, entries, sizes, spec)
-            pointers = head_starts(operands.q, rows)[:, None] + offs_d[None, :]
-            mask = rows.mask[:, None] & (offs_d < spec.HEAD_DIM)[None, :]
-            cp_async(q.slice(row, _ROWS_PER_COPY), pointers, mask)
+    lanes = gl.arange(0, _PIECE_ROWS, gl.SliceLayout(1, row_major_layout(BOX_WIDTH, 2)))
+    for row in range(0, spec.BLOCK_M, _PIECE_ROWS):
+        rows = rows_of(found, row + lanes, entries, sizes, spec)
+        q = pipeline.q.buffers.index(2 * stage + row // GROUP_ROWS)
+        copy_rows(q, row % GROUP_ROWS, head_starts(operands.q, rows), rows.mask, spec)
     signal_copies(pipeline.q.is_full.index(stage))
 
 
@@ -214,30 +228,32 @@ def next_tile(tiles: Ring, count: gl.tensor) -> Tile:
 
 
 @gluon.jit
+def load_pages(kv: KvView, start: gl.tensor, spec: Spec, staging: Staging) -> gl.tensor:
+    """Lane i gets the page of a block's box i."""
+    pages = gl.arange(0, 32, one_per_thread(1))  # unused if packed
+    if spec.PAGE_SIZE != 0:
+        keys = start + pages * staging.BOX_KEYS
+        mask = keys < gl.minimum(start + spec.BLOCK_N, kv.end)
+        pages = load_page_id(kv, keys, mask, spec).to(gl.int32)
+    return pages
+
+
+@gluon.jit
 def copy_boxes(
-    ring: Ring, free: NamedBarriers, step: gl.tensor, descriptor: gl.base_value, kv: KvView,
-    tile: Tile, start: gl.tensor, spec: Spec, staging: Staging,
+    buffer: gl.shared_memory_descriptor, is_full: gl.shared_memory_descriptor,
+    descriptor: gl.base_value, tile: Tile, pages: gl.tensor, start: gl.tensor, spec: Spec,
+    staging: Staging,
 ) -> None:
-    """Start to load the block of keys from `start` by TMA, which has no mask."""
+    """Start to load a block of keys by TMA. A page outside the cache reads as zeros."""
     BOXES: gl.constexpr = spec.BLOCK_N // staging.BOX_KEYS
     COLUMNS: gl.constexpr = staging.BLOCK_D // BOX_WIDTH
-    lanes = gl.arange(0, 32, one_per_thread(1))
-    if spec.PAGE_SIZE != 0:
-        # Each lane loads one box's page. A page outside the cache reads as zeros.
-        keys = start + lanes * staging.BOX_KEYS
-        pages = load_page_id(kv, keys, (lanes < BOXES) & (keys < kv.end), spec).to(gl.int32)
-    acquire(free, step)
-    is_full = barrier_of(ring, step)
-    boxes = reinterpret(
-        buffer_of(ring, step), [COLUMNS * BOXES, 1, 1, staging.BOX_KEYS, BOX_WIDTH], BOX_LAYOUT
-    )
+    boxes = reinterpret(buffer, [COLUMNS * BOXES, 1, 1, staging.BOX_KEYS, BOX_WIDTH], BOX_LAYOUT)
     mbarrier.expect(is_full, COLUMNS * BOXES * descriptor.block_type.nbytes)
     for box in gl.static_range(BOXES):
         key = start + box * staging.BOX_KEYS
         page, slot = 0, tile.k_start + key
         if spec.PAGE_SIZE != 0:
-            page = gl.sum(gl.where(lanes == box, pages, 0), 0)
-            slot = (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)
+            page, slot = lane_of(pages, box), (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)
         for column in gl.static_range(COLUMNS):
             corner = [page, tile.kv_head, slot, column * BOX_WIDTH]
             tma_load(descriptor, corner, is_full, boxes.index(column * BOXES + box))
@@ -245,24 +261,21 @@ def copy_boxes(
 
 @gluon.jit
 def copy_with_mask(
-    buffer: gl.shared_memory_descriptor, kv: KvView, start: gl.tensor, spec: Spec, staging: Staging
+    buffer: gl.shared_memory_descriptor, kv: KvView, pages: gl.tensor, start: gl.tensor, spec: Spec,
+    staging: Staging,
 ) -> None:
     """Start to load a block of V by cp.async, with zeros for the keys that can't be read."""
     pointer, page_stride, slot_stride, _ = kv.v
-    layout: gl.constexpr = row_major_layout(staging.BLOCK_D, 1)
-    offs_d = gl.arange(0, staging.BLOCK_D, gl.SliceLayout(0, layout))
-    for row in gl.static_range(0, spec.BLOCK_N, _ROWS_PER_COPY):
-        first = pinned(start + row)
-        keys = first + gl.arange(0, _ROWS_PER_COPY, gl.SliceLayout(1, layout))
+    lanes = gl.arange(0, _PIECE_ROWS, gl.SliceLayout(1, row_major_layout(BOX_WIDTH, 1)))
+    for row in range(0, spec.BLOCK_N, _PIECE_ROWS):
+        keys = start + row + lanes
         if spec.PAGE_SIZE == 0:
             offsets = keys.to(gl.int64) * page_stride
         else:
-            page = load_page_id(kv, first, first < kv.end, spec)  # these keys share one
+            page = clamp_page_ids(lane_of(pages, row // staging.BOX_KEYS), kv)
             slots = (keys.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int64)
-            offsets = clamp_page_ids(page, kv) * page_stride + slots * slot_stride
-        mask = may_read(kv, keys, spec)[:, None] & (offs_d < spec.HEAD_DIM)[None, :]
-        pointers = pointer + offsets[:, None] + offs_d[None, :]
-        cp_async(buffer.slice(row, _ROWS_PER_COPY), pointers, mask)
+            offsets = page * page_stride + slots * slot_stride
+        copy_rows(buffer, row, pointer + offsets, may_read(kv, keys, spec), spec)
 
 
 @gluon.jit
@@ -279,13 +292,15 @@ def load(
         kv = view_kv(operands, sizes, tile.seq_idx, tile.k_start, tile.kv_head, first, end)
         for n_block in range(tile.num_blocks - 1, -1, -1):
             start = tile.origin + n_block * spec.BLOCK_N
-            # The mask hides any score, but a P of zero doesn't hide a NaN in V.
+            pages = load_pages(kv, start, spec, staging)
+            acquire(free, step)
+            buffer, is_full = buffer_of(ring, step), barrier_of(ring, step)
+            # TMA has no mask. The softmax's hides any score, but a P of zero hides no NaN in V.
             if IS_V and (start < first) | (start + spec.BLOCK_N > end):
-                acquire(free, step)
-                copy_with_mask(buffer_of(ring, step), kv, start, spec, staging)
-                signal_copies(barrier_of(ring, step))
+                copy_with_mask(buffer, kv, pages, start, spec, staging)
+                signal_copies(is_full)
             else:
-                copy_boxes(ring, free, step, descriptor, kv, tile, start, spec, staging)
+                copy_boxes(buffer, is_full, descriptor, tile, pages, start, spec, staging)
             step += 1
         count += 1
         tile = next_tile(tiles, count)

@@ -66,6 +66,12 @@ def one_per_thread(num_warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
+def lane_of(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """One lane's value. After a reduction the compiler keeps it in a uniform register."""
+    return gl.sum(gl.where(gl.arange(0, 32, values.type.layout) == lane, values, 0), 0)
+
+
+@gluon.jit
 def make_tile(
     seq: Sequence, kv_head: gl.tensor, keys: gl.tuple, is_partial: gl.tensor,
     KEY_ALIGNMENT: gl.constexpr, spec: Spec,
@@ -175,10 +181,8 @@ def store_tile(buffer: gl.shared_memory_descriptor, tile: Tile) -> None:
 
 @gluon.jit
 def load_tile(buffer: gl.shared_memory_descriptor) -> Tile:
-    layout: gl.constexpr = one_per_thread(gl.num_warps())
-    lanes, fields = gl.arange(0, 32, layout), buffer.load(layout)
+    fields = buffer.load(one_per_thread(gl.num_warps()))
     values: gl.tuple = ()
     for i in gl.static_range(NUM_TILE_FIELDS):
-        # A reduction tells the compiler that the lanes agree, so that it uses uniform registers.
-        values += (gl.sum(gl.where(lanes == i, fields, 0), 0),)
+        values += (lane_of(fields, i),)
     return Tile(*values)
