@@ -47,9 +47,16 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         lines["device"] = device.type
         lines["gpu"] = why_no_gpu() or "not chosen"
     return lines | {
-        "backend": f"{current_backend()}, which runs {describe_backend(device)}",
+        "backend": f"{current_backend()}, which {_what_runs(device)}",
         "table": ", then ".join(tables) or f"none at {user_table_path(facts.name)}; rules apply",
         "trials": f"on, with verdicts in {verdicts_folder()}"
         if are_trials_on()
         else "off, so the fallback kernels run",
     }
+
+
+def _what_runs(device: torch.device) -> str:
+    try:
+        return f"runs {describe_backend(device)}"
+    except RuntimeError as error:  # this Triton is refused on this card
+        return f"can't run: {error}"

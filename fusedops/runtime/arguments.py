@@ -10,9 +10,20 @@ from torch import Tensor
 @functools.lru_cache(maxsize=None, typed=True)
 def constants(spec: Any, **values: float | str) -> Any:
     """Fill the NamedTuple `spec` with compile-time constants, to pass them as one argument."""
+    return spec(**{name: constant(value) for name, value in values.items()})
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def constant(value: float | str) -> Any:
+    """The one `tl.constexpr` of this value. A launch hashes dozens, and these hash by identity."""
+    return _interned_constexpr()(value)
+
+
+@functools.cache
+def _interned_constexpr() -> type:
     import triton.language as tl
 
-    return spec(**{name: tl.constexpr(value) for name, value in values.items()})
+    return type("constexpr", (tl.constexpr,), {"__hash__": object.__hash__})
 
 
 def suits_tma(tensor: Tensor) -> bool:

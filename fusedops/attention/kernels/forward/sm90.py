@@ -23,6 +23,7 @@ from fusedops.attention.noise import noise_like
 from fusedops.attention.schedule import count_workers
 from fusedops.attention.tiling import page_size_of, rows_per_kv_head
 from fusedops.runtime.counters import zeroed_counters
+from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.trials import Trial
 
@@ -92,7 +93,7 @@ def _descriptor(cache: Tensor, box_keys: int) -> TensorDescriptor:
     """Of [pages, Hkv, page_size, D]. Packed keys count as one page."""
     *pages, slots, heads, head_dim = cache.shape
     *page_stride, slot_stride, head_stride, _ = cache.stride()
-    return TensorDescriptor(
+    return unchecked_descriptor(
         cache, [*(pages or [1]), heads, slots, head_dim],
         [*(page_stride or [slot_stride]), head_stride, slot_stride, 1],
         [1, 1, box_keys, BOX_WIDTH.value], BOX_LAYOUT.value,

@@ -52,6 +52,7 @@ from fusedops.attention.kernels.forward.sm90_tiles import (
     search_tile,
     store_tile,
 )
+from fusedops.runtime.arguments import constant
 from fusedops.runtime.gluon_names import cp_async, reinterpret, tma_load
 from fusedops.runtime.rings import (
     NamedBarriers,
@@ -104,11 +105,11 @@ def staging_for(config: HopperConfig, block_d: int, box_keys: int, is_paged: boo
     first, barriers = 6, []  # Triton takes the first two, and one for each worker partition
     # How many barriers, and the warps that meet at each.
     for count, warps in ((config.q_stages, 12), *[(config.kv_stages, 9)] * 2, (2, 8)):
-        barriers.append(NamedBarriers(*map(gl.constexpr, (first, count, 32 * warps))))
+        barriers.append(NamedBarriers(*map(constant, (first, count, 32 * warps))))
         first += count
     assert first <= 16
     sizes = block_d, box_keys, box_keys if is_paged else 1, config.q_in_registers, config.variant
-    return Staging._make([*map(gl.constexpr, sizes), *barriers])
+    return Staging._make([*map(constant, sizes), *barriers])
 
 
 class Pipeline(NamedTuple):
