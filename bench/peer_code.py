@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner, JITFunction
 
+from bench.report import markdown_table
 from fusedops.devtools.binary import Binary, Loop
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import Compiler, compile_for
@@ -161,3 +162,8 @@ def _liger_loops() -> Iterator[tuple[str, Loop]]:
                 compiler.take(tuner.fn, (1,), tuple(args), options | config.all_kwargs())
                 for loop in compiler.binaries[0].tensor_loops:
                     yield _LIGER_KERNELS[tuner.fn.__name__], loop
+
+
+if __name__ == "__main__":
+    rows = peer_loops()
+    print(markdown_table(list(rows[0]), ([*row.values()] for row in rows)))

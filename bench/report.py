@@ -20,14 +20,17 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
 
 
-def render_run(results: Results, plots: Sequence[str]) -> str:
+def provenance(results: Results) -> str:
     versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
+    return f"Commit `{results['commit']}`, {results['date']}; {versions}; {results['trace']} trace."
+
+
+def render_run(results: Results, plots: Sequence[str]) -> str:
     hashes = ", ".join(f"{name} `{digest}`" for name, digest in results["kernel_hashes"].items())
     blocks = [
         f"## {results['card']}",
         *[f"**{SMOKE_NOTICE}**"] * results["smoke"],
-        f"Commit `{results['commit']}`, {results['date']}; {versions}; {results['trace']} trace. "
-        f"Kernel hashes: {hashes}.",
+        f"{provenance(results)} Kernel hashes: {hashes}.",
     ]
     if unfinished := unfinished_parts(results):
         blocks.append(f"Parts that did not finish: {', '.join(unfinished)}.")

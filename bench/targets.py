@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from bench.case import OURS
+from bench.cases.attention_peers import FLASH_ATTENTION_3
 from bench.figures import Comparison
 
 
@@ -90,20 +91,22 @@ class Target(NamedTuple):
 
 TARGETS = [
     Target("packed_attention/llama-3-8b/prefill", (8192,), Speedup(1.0, "sdpa-cudnn")),
-    Target("packed_attention/llama-3-8b/prefill", (8192,), Teraflops(685)),
+    Target("packed_attention/llama-3-8b/prefill", (8192,), Speedup(0.97, FLASH_ATTENTION_3)),
     Target(
-        "packed_attention/llama-3-8b/prefill-train", (8192,), BackwardSpeedup(0.9, "sdpa-cudnn")
+        "packed_attention/llama-3-8b/prefill-train", (8192,), BackwardSpeedup(1.0, "sdpa-cudnn")
     ),
     Target("paged_attention/llama-3-8b/decode-2k-keys*", (128,), ShareOfCeiling(0.9)),
     Target("mla_attention/16-heads/decode", (128,), ShareOfCeiling(0.8)),
+    Target("mla_attention/128-heads/decode", (128,), Teraflops(500)),
     Target("fused_moe/*/forward", (8192,), Teraflops(550)),
+    Target("fused_moe/*/train", (8192,), Teraflops(550)),
     Target("route_and_fused_moe/*", (1,), ShareOfCeiling(1 / 1.3)),
     Target("expert_parallel_moe/*", (128,), Speedup(1.5, "all_to_all")),
-    Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.6, "cublas-bf16")),
-    Target("w4a4_linear/llama-3-8b/*", (1, 16), Speedup(3.0, "cublas-bf16")),
-    Target("quantized_linear/w4a16/*", (1, 16), Speedup(3.0, "cublas-bf16")),
+    Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.75, "cublas-bf16")),
+    Target("w4a4_linear/llama-3-8b/*", (1, 16), Speedup(3.3, "cublas-bf16")),
+    Target("quantized_linear/w4a16/*", (1, 16), Speedup(3.3, "cublas-bf16")),
     Target("quantized_linear/w4a16/*", (1, 16), Speedup(1.0, "torch._weight_int4pack_mm")),
-    Target("quantized_linear/fp8-*", (4096,), Speedup(0.9, "torch._scaled_mm")),
+    Target("quantized_linear/fp8-*", (4096,), Speedup(1.0, "torch._scaled_mm")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1.0, "liger")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.4, "torch.compile")),
     Target("training step/llama-3-8b/*", (8192,), Speedup(1.0, "liger")),

@@ -21,7 +21,7 @@ from fusedops.runtime.launch import launch
 from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import forced, lookups_of
 
-COUNTS = Path(__file__).parent / "results/counts.json"
+COUNTS = Path(__file__).parent / "peer_counts.json"  # from `python -m bench.peer_code`
 # Instructions a thread, about 3% above the most that Triton 3.6 to 3.8 give.
 BUDGETS = {
     # Forward takes 128 keys in a step, and backward five GEMMs.
@@ -94,7 +94,7 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name: str) -> None:
     "name", [name for name in BUDGETS if "train" in name and "entropy" not in name]
 )
 def test_a_gemm_takes_fewer_instructions_than_the_peers(name: str) -> None:
-    peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["peers"]["rows"]}
+    peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["rows"]}
     for _, binary in hot_binaries(name):
         assert binary.main_loop.per_mma_tile <= peers[binary.name]["per_mma_tile"]
         if binary.name.startswith(("attention", "activation_grad")):

@@ -42,7 +42,7 @@ from fusedops.recurrent.ops import (
 )
 from fusedops.runtime.backends import backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",

@@ -59,6 +59,7 @@ def _series(settings: Settings, model: ModelShape, shrink: int) -> Iterator[Case
     yield _paged(model, "shared-prefix", prefix, lengths, planned=True, shared_keys=prefix)
     yield _paged(model, "prefill-pages-of-128", prompt, [(prompt, prompt)], page_size=128)
     yield _paged(model, "prefill", prompt, [(prompt, prompt)])
+    yield _paged(model, "planned-prefill", prompt, [(prompt // 4, prompt)], planned=True)
     yield _paged(model, "trace-decode", many, settings.trace.decoding(many), planned=True)
     yield _packed(model, "trace-train", tokens, settings.trace.prompts(tokens), train=True)
 

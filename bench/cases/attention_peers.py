@@ -15,6 +15,8 @@ from bench.cases.peers import compiled, need_gpu, on_tensors
 from fusedops.devtools.inputs import PagedBatch
 from fusedops.devtools.timing import Call
 
+FLASH_ATTENTION_3 = "fa3-fwd (a third party's build)"
+
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -53,7 +55,7 @@ def contiguous_peers(train: bool = False) -> dict[str, Implementation]:
         "flex-attention": _flex,
     }
     if not train:
-        peers["fa3-fwd (a third party's build)"] = _fa3
+        peers[FLASH_ATTENTION_3] = _fa3
     return {name: partial(prepare, peer) for name, peer in peers.items()}
 
 

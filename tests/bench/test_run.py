@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -98,10 +97,8 @@ def test_a_loss_is_published_like_a_win(path, tmp_path):
 
     Table(tmp_path / "table.json", "Test Card").save()
     publish.keep_run(tmp_path, tmp_path / "kept", tmp_path / "shipped")
-    shutil.copy(publish.RESULTS / "counts.json", tmp_path / "kept")
-    page = publish.render_page(tmp_path / "kept")
-    assert "have run on: Test Card" in page
-    assert "| 0.50 |" in page
+    assert "### Test Card" in publish.render_runs(tmp_path / "kept")
+    assert "| 0.50 |" in (tmp_path / "kept/test-card.md").read_text()
     assert (tmp_path / "shipped/test-card.json").exists()
 
 
@@ -115,7 +112,8 @@ def test_a_report_says_which_targets_are_met(path):
         row("fusedops", 5, "expert_parallel_moe/deepseek-v3/8-ranks", "comm", size=128),
         row("all_to_all", 7, "expert_parallel_moe/deepseek-v3/8-ranks", "comm", size=128),
         row("cublas-bf16", 7, gemm, "gemm", size=16),
-        row("fusedops", 2, prefill, "attention", size=8192) | {"flops": 1.4e9},
+        row("fusedops", 2, "fused_moe/a/forward", "moe", size=8192) | {"flops": 1.4e9},
+        row("fusedops", 2, prefill, "attention", size=8192),
         row("sdpa-cudnn", 3, prefill, "attention", size=8192),
         row("fusedops", 12, f"{prefill}-train", "attention", size=8192),
         row("fusedops", 2, "training step/llama-3-8b/2-layers", "training", size=8192),
@@ -127,17 +125,17 @@ def test_a_report_says_which_targets_are_met(path):
     with store.updating(path) as results:
         results["rows"] = {str(index): each for index, each in enumerate(rows)}
     report = render_run(results, [])
-    assert "| 16 | 3.00x cublas-bf16 | 3.50x cublas-bf16 | yes |" in report
-    assert "| 4096 | 1.60x cublas-bf16 | unmeasured |" in report
+    assert "| 16 | 3.30x cublas-bf16 | 3.50x cublas-bf16 | yes |" in report
+    assert "| 4096 | 1.75x cublas-bf16 | unmeasured |" in report
     assert "| 1 | 80% of the ceiling | 75% of the ceiling | no |" in report
     assert "| 128 | 1.50x all_to_all | 1.40x all_to_all | no |" in report
     assert "| 0.50x less memory than liger | no |" in report
-    assert "| 685 TFLOP/s | 700 TFLOP/s | yes |" in report
+    assert "| 550 TFLOP/s | 700 TFLOP/s | yes |" in report
     assert "| 0.80x sdpa-cudnn in backward | no |" in report
 
 
 def test_the_performance_page_is_generated_from_the_kept_results():
-    assert publish.PAGE.read_text(encoding="utf-8") == publish.render_page(publish.RESULTS)
+    assert publish.PAGE.read_text(encoding="utf-8").endswith(publish.render_runs(publish.RESULTS))
 
 
 @pytest.mark.slow
