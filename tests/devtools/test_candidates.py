@@ -167,3 +167,13 @@ def test_a_tma_call_notices_an_address_that_it_cant_read(kernels):
         with forced(lookup, config):
             for x in [aligned, aligned, shifted]:
                 assert disagreement(fusedops.grouped_gemm(x, w, offsets), x @ w[0].T) is None
+
+
+def test_no_hazard_comes_of_choosing_tma_for_a_short_tile_of_gate_and_up():
+    call = workload_named("fused_moe/qwen3-30b-a3b/1-tokens-forward").prepare(Inputs("meta"))
+    with compile_for("sm_90") as binaries:
+        lookup, config, _ = next(each for each in schedules(call) if "tma" in each[2])
+        with forced(lookup, config):
+            call()
+    assert "n=1536" in lookup.shape_class
+    checked(binaries)

@@ -90,6 +90,8 @@ def float_operands(
     if config.warp_specialize and (is_gathered or has_bias or not w.is_contiguous()):
         config = tunable.fall_back(*key)
     fits_tma = suits_tma(w) or (suits_tma(w.mT) and not has_halves)
+    # In a short tile these weights reach wgmma through registers, which ptxas reuses too early.
+    fits_tma &= not (has_halves and config.block_m < 64 and key[-1].has_wgmma)
     if config.tma and not (fits_tma and (is_gathered or suits_tma(x_rows))):
         config = replace(tunable.fall_back(*key), tma=False, persistent=False)
     spec = _spec(
