@@ -111,6 +111,7 @@ TARGETS = [
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.4, "torch.compile")),
     Target("training step/llama-3-8b/*", (8192,), Speedup(1.0, "liger")),
     Target("training step/llama-3-8b/*", (8192,), MemorySaving(1.0, "liger")),
+    Target("dora layer/*/*-rank-384/*", (4096,), Speedup(1.5, "peft")),
     Target("engine/llama-3-8b/decode, a token*", (1,), ShareOfCeiling(0.8)),
 ]
 COLUMNS = ("Case", "Size", "Target", "Measured", "Met")

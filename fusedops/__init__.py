@@ -17,6 +17,7 @@ from fusedops.attention.ops import (
 )
 from fusedops.checkpoints.schemes import load_quantized_weight
 from fusedops.comm.ops import Communicator, all_reduce_rms_norm, copy_to_ranks
+from fusedops.dora.ops import dora_compose, dora_norm
 from fusedops.engine.llm import LLM
 from fusedops.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from fusedops.engine.params import SamplingParams
@@ -63,6 +64,8 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_decode",
     "copy_to_ranks",
+    "dora_compose",
+    "dora_norm",
     "expert_parallel_moe",
     "fused_moe",
     "gated_delta_rule",

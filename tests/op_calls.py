@@ -172,6 +172,14 @@ def two_live_tokens(t):
     return ints([1, 0] + [-1] * (t - 2))
 
 
+def dora_with_dropout(base, lora, magnitude, norm, bias, dropped_base):
+    return fo.dora_compose(base, lora, magnitude, norm, bias=bias, dropped_base=dropped_base)
+
+
+def dora_args(t):
+    return randn(t, 32), randn(t, 32), randn(32), randn(32).abs() + 1
+
+
 EXAMPLES = {
     "rms_norm": Example(fo.rms_norm, lambda t: (randn(t, 32), randn(32)), (0, 1)),
     "add_rms_norm": Example(
@@ -274,6 +282,22 @@ EXAMPLES = {
         (0, 2),
         smooth_twin=lambda x, weight, bias: 2 * (x @ weight.dequantize().T + bias),
         is_gemm=True,
+    ),
+    "dora_norm": Example(
+        fo.dora_norm,
+        lambda t: (randn(t, 32), randn(4, 32), randn(t, 4)),
+        is_gemm=True,
+        gives_fp32=True,
+    ),
+    "packed_dora_norm": Example(
+        fo.dora_norm,
+        lambda t: (fo.quantize_weight(randn(16, 64)), randn(t, 64), randn(16, t)),
+        is_gemm=True,
+        gives_fp32=True,
+    ),
+    "dora_compose": Example(fo.dora_compose, dora_args, (0, 1, 2, 3)),
+    "dora_with_dropout": Example(
+        dora_with_dropout, lambda t: (*dora_args(t), randn(32), randn(t, 32)), (0, 1, 2, 3, 4, 5)
     ),
     "gated_linear": Example(gated_linear, lambda t: (randn(t, 32), randn(48, 32), randn(48))),
     "quantize_activation": Example(

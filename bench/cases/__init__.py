@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterator
 
 from bench.case import Case, Settings
-from bench.cases import attention, ceilings, comm, gemm, loss, moe, sampling, streaming, training
+from bench.cases import (
+    attention,
+    ceilings,
+    comm,
+    dora,
+    gemm,
+    loss,
+    moe,
+    sampling,
+    streaming,
+    training,
+)
 
 CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "ceilings": ceilings.cases,
@@ -11,6 +22,7 @@ CASES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "moe": moe.cases,
     "gemm": gemm.cases,
     "loss": loss.cases,
+    "dora": dora.cases,
     "norm": streaming.norm_cases,
     "activation": streaming.activation_cases,
     "sampling": sampling.cases,

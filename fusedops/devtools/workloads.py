@@ -21,6 +21,7 @@ from fusedops.attention.ops import (
 from fusedops.comm.ops import all_reduce_rms_norm, copy_to_ranks
 from fusedops.devtools.inputs import Inputs, MlaBatch, PagedBatch
 from fusedops.devtools.shapes import LLAMA_3_8B, MODELS, QWEN3_30B_A3B, ModelShape
+from fusedops.dora.ops import dora_compose, dora_norm
 from fusedops.gemm.ops import (
     gated_linear,
     norm_quantize,
@@ -51,6 +52,7 @@ FAMILIES = {
     "moe": ("route", "grouped_gemm", "fused_moe"),
     "gemm": ("quantize_activation", "w4a4_linear", "quantized_linear", "gated_linear"),
     "loss": ("linear_cross_entropy", "linear_logprobs", "linear_logits"),
+    "dora": ("dora_norm", "dora_compose"),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
     "sampling": ("sample",),
@@ -90,6 +92,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         _other_formats,
         _gated,
         _lm_head,
+        _dora,
         _streaming,
         _between_ranks,
         *[_expert_parallel] * bool(model.num_experts),
@@ -421,6 +424,26 @@ def _lm_head(model: ModelShape) -> Iterator[Workload]:
     yield Workload("linear_cross_entropy", model, "train", cross_entropy)
     yield Workload("linear_logprobs", model, "train-with-every-option", logprobs)
     yield Workload("linear_logits", model, "prompt-logprobs", logits)
+
+
+def _dora(model: ModelShape) -> Iterator[Workload]:
+    tokens, size = _scaled(model, 4096), model.hidden
+
+    def norm(rank: int, is_packed: bool, make: Inputs) -> Call:
+        weight, factors = (
+            make.weight(size, size),
+            (make.weight(rank, size), make.weight(size, rank)),
+        )
+        return partial(dora_norm, quantize_weight(weight) if is_packed else weight, *factors, 2.0)
+
+    def compose(make: Inputs) -> Call:
+        layer = partial(dora_compose, norm=make.normal(size).abs() + 1, bias=make.normal(size))
+        outputs = make.normal(tokens, size), make.normal(tokens, size)
+        return with_backward(layer, *outputs, make.normal(size))
+
+    yield Workload("dora_norm", model, "rank-384", partial(norm, _scaled(model, 384), False))
+    yield Workload("dora_norm", model, "rank-16-packed", partial(norm, 16, True))
+    yield Workload("dora_compose", model, "train", compose)
 
 
 def _between_ranks(model: ModelShape) -> Iterator[Workload]:

@@ -54,6 +54,7 @@ def patch(
     norms: bool = True,
     mlp: bool = True,
     loss: bool = False,
+    dora: bool = True,
 ) -> PatchReport:
     """Switch a transformers model's attention, experts, norms and MLP activation to fusedops.
 
@@ -61,6 +62,8 @@ def patch(
     maths it doesn't recognise is left alone. An input that it can't honour, such as a custom 4-D
     mask, or packed sequences that the model would mix, raises when the model is called.
     ``model.config`` becomes a copy, so other models that shared it don't change.
+
+    PEFT's DoRA layers get `dora_norm` and `dora_compose`, so patch after adding the adapters.
 
     With ``loss=True``, a call that brings ``labels`` fuses the LM head with its cross-entropy. The
     logits are then never stored, and the output's ``logits`` is None. A call in eval mode with
@@ -73,7 +76,7 @@ def patch(
     from fusedops.integrations.transformers.patching import patch_model
 
     wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp, "loss": loss}
-    return patch_model(model, wanted)
+    return patch_model(model, wanted | {"dora": dora})
 
 
 def unpatch(model: nn.Module) -> None:

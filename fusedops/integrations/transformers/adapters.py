@@ -29,6 +29,9 @@ def register() -> None:
         return
     from peft import PeftModel
 
+    from fusedops.integrations.peft import dora
+
+    dora.register()
     for owner in (PeftModel, PreTrainedModel):
         _follow(owner, "save_pretrained", _record)
         _follow(owner, "load_adapter", _check_smoothing)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedops.integrations.peft.patching import dora_layers, patch_dora, unpatch_dora
 from fusedops.integrations.transformers import attention, experts, loss, modules
 from fusedops.integrations.transformers.configs import unshare_configs
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
@@ -39,7 +40,7 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
     """Patch each kind of module that `wanted` enables."""
     layers = _layers_of(model)
     register()
-    report = PatchReport()
+    report = PatchReport(*patch_dora(model, wanted["dora"]))
     recurrent = _recurrent_layers(layers)
     by_config: dict[tuple[str, int], list[_Layer]] = defaultdict(list)
     for layer in layers:
@@ -79,6 +80,7 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
 def unpatch_model(model: nn.Module) -> None:
     """Undo `patch_model`."""
     layers = _layers_of(model)
+    unpatch_dora(model)
     if any(vars(each.module).get(_CHANGES_ATTRIBUTE, _Changes()).config_before for each in layers):
         unshare_configs(model)  # a model may have been made from them since
     for _, module, _ in layers:
@@ -125,7 +127,8 @@ def _fuse_losses(layers: list[_Layer], report: PatchReport) -> None:
 
 def _layers_of(model: nn.Module) -> list[_Layer]:
     by_name = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
-    if not any(isinstance(module, PreTrainedModel) for module in by_name.values()):
+    has_model = any(isinstance(module, PreTrainedModel) for module in by_name.values())
+    if not has_model and not dora_layers(model):
         raise TypeError(f"model is of type {type(model).__name__}, expected a transformers model")
 
     def owners_of(name: str) -> Iterator[PreTrainedModel]:

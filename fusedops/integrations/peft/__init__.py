@@ -1,0 +1,1 @@
+"""Runs PEFT's adapters on fusedops. `patch` and `from_quantized` use it; it has no public names."""
