@@ -44,7 +44,7 @@ def _step(in_fp32: bool, train: bool, is_patched: bool, tensors: list[Tensor]) -
     import peft
 
     x, weight, lora_a, lora_b = tensors
-    linear = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight, requires_grad=False)
     config = peft.LoraConfig(
         r=len(lora_a), lora_alpha=len(lora_a) // 8, target_modules=["0"], use_dora=True

@@ -442,7 +442,7 @@ def _dora(model: ModelShape) -> Iterator[Workload]:
         return with_backward(layer, *outputs, make.normal(size))
 
     yield Workload("dora_norm", model, "rank-384", partial(norm, _scaled(model, 384), False))
-    yield Workload("dora_norm", model, "rank-16-packed", partial(norm, 16, True))
+    yield Workload("dora_norm", model, "rank-64-packed", partial(norm, 64, True))
     yield Workload("dora_compose", model, "train", compose)
 
 

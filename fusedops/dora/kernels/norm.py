@@ -44,12 +44,13 @@ def dora_norm_terms_kernel(
         tl.store(terms + offs_n * TERMS, tl.sum(squares, axis=1), offs_n < N)
     else:
         offs_r = (term - 1) * BLOCK_RANK + tl.arange(0, BLOCK_RANK)
-        cross = tl.zeros((BLOCK_N, BLOCK_RANK), tl.float32)
+        cross = tl.zeros((BLOCK_RANK, BLOCK_N), tl.float32)
         for first in range(0, K, BLOCK_K):
             a_tile = load_tile(a, offs_r, first + offs_k, RANK, K)  # [BLOCK_RANK, BLOCK_K]
             w_tile = load_tile(w, offs_n, first + offs_k, N, K).to(a_tile.dtype)
-            cross = tl.dot(w_tile, tl.trans(a_tile), cross, input_precision=PRECISION)
-        both = 2.0 * cross + scaling * load_tile(b_gram, offs_n, offs_r, N, RANK)
+            # Cast on the left, W would lie in registers that wgmma reads while they are refilled.
+            cross = tl.dot(a_tile, tl.trans(w_tile), cross, input_precision=PRECISION)
+        both = 2.0 * tl.trans(cross) + scaling * load_tile(b_gram, offs_n, offs_r, N, RANK)
         both *= load_tile(b, offs_n, offs_r, N, RANK).to(tl.float32)
         tl.store(terms + offs_n * TERMS + term, scaling * tl.sum(both, axis=1), offs_n < N)
 
