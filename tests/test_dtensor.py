@@ -33,6 +33,7 @@ FREE_CUTS = {
     "linear_logprobs": [(0, None, None, 0)],
     "dora_compose": [(0, 0, None, None), (1, 1, 0, 0)],
     "dora_with_dropout": [(0, 0, None, None, None, 0)],
+    "linear_cross_entropy": [(0, None, None, 0)],
     "route": [(0,)],
     "grouped_gemm": [(None, 1, None), (1, 2, None)],
     "fused_moe": [(0, None, None, 0, 0)],

@@ -1,5 +1,6 @@
-"""Tile sizes for the fused LM head's GEMMs, and how they divide the vocabulary."""
+"""Tile sizes for the fused LM head's GEMMs, and how they divide the tokens and the vocabulary."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ ROW_ALIGNMENT, COLUMN_ALIGNMENT = 128, 256
 MAX_VOCAB_SPLITS = 128
 _MIN_STRIP = 4096
 _MAX_K_SPLITS, _MIN_K_PER_SPLIT = 16, 1024
+_MIN_CHUNK, _FROZEN_CHUNK, _LONG_CHUNK = 256, 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,32 @@ class HeadConfig:
     tma: bool = False  # with it, a program's tiles share one pipeline
 
 
+def padded_sizes(num_tokens: int, hidden: int, vocab_size: int) -> tuple[int, int, int]:
+    """R, H and V for the kernels' own buffers: whole tiles of rows, and aligned columns."""
+    return _padded(num_tokens, ROW_ALIGNMENT), _padded(hidden, 16), _padded(vocab_size, 128)
+
+
+def _padded(size: int, alignment: int) -> int:
+    return max(ceil_div(size, alignment), 1) * alignment
+
+
+def _longest_chunk(hidden: int) -> int:
+    """Each chunk reads and writes the weight's fp32 sums, so its GEMM must be long beside that."""
+    return max(hidden, clamp(2 * hidden, _MIN_CHUNK, _LONG_CHUNK))
+
+
+def fits_one_chunk(num_tokens: int, hidden: int) -> bool:
+    """Whether all the logits' gradient takes no more memory than a chunk and the weight's sums."""
+    return num_tokens <= _longest_chunk(hidden) + hidden
+
+
+def chunk_rows(num_rows: int, hidden: int, needs_weight: bool) -> int:
+    """How many rows of the logits' gradient a summed loss holds at once."""
+    longest = _longest_chunk(hidden) if needs_weight else min(_longest_chunk(hidden), _FROZEN_CHUNK)
+    num_chunks = ceil_div(num_rows, _padded(longest, ROW_ALIGNMENT))
+    return _padded(ceil_div(num_rows, max(num_chunks, 1)), ROW_ALIGNMENT)
+
+
 def strip_width(vocab_size: int, hidden: int) -> int:
     """How many columns of the logits' gradient backward holds at once.
 
@@ -36,8 +64,15 @@ def strip_width(vocab_size: int, hidden: int) -> int:
 
 
 def choose_k_splits(num_tiles: int, strip: int, facts: DeviceFacts) -> int:
-    """Split-K for x's gradient, whose few tiles would otherwise leave SMs idle at a small T."""
-    return clamp(min(facts.num_sms // num_tiles, strip // _MIN_K_PER_SPLIT), 1, _MAX_K_SPLITS)
+    """Split-K for x's gradient: the fewest splits that keep nine SMs in ten busy, or the best."""
+
+    def busy_share(splits: int) -> float:
+        waves = num_tiles * splits / facts.num_sms
+        return min(waves / math.ceil(waves), 0.9)
+
+    # Many tiles waste little of their last wave, and their sums are large.
+    most = min(strip // _MIN_K_PER_SPLIT, 4 * facts.num_sms // num_tiles)
+    return max(range(1, clamp(most, 1, _MAX_K_SPLITS) + 1), key=busy_share)
 
 
 def _fitted(tile: tuple[int, int, int, int, int], itemsize: int, facts: DeviceFacts) -> HeadConfig:

@@ -7,7 +7,20 @@ import torch
 from torch import Tensor
 
 from fusedops.loss import reference, sharding
-from fusedops.loss.call import HeadGrads, LossCall, Needs, Stats, empty_grad, empty_stats
+from fusedops.loss.call import (
+    LossAndGrads,
+    LossCall,
+    LossTerms,
+    Needs,
+    Scores,
+    Stats,
+    empty_head_grads,
+    empty_loss_and_grads,
+    empty_scores,
+    gradient_scale,
+    token_losses,
+)
+from fusedops.loss.configs import fits_one_chunk
 from fusedops.runtime.checks import (
     FLOATS,
     INDICES,
@@ -79,10 +92,14 @@ def linear_logprobs(
     Returns:
         [...] in fp32, or that and the entropy. Both are differentiable.
     """
-    bias = None if bias is None else autocast(bias)
     call = LossCall(targets, bias, softcap, temperature, ignore_index, return_entropy, False)
-    stats = _linear_log_softmax(autocast(x), autocast(weight), call)
-    return (stats.logprobs, stats.entropy) if return_entropy else stats.logprobs
+    scores = linear_scores(x, weight, call)
+    return (scores.logprobs, scores.entropy) if return_entropy else scores.logprobs
+
+
+def linear_scores(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
+    """`linear_logprobs` with all that the kernels find out about a token, for trainers' metrics."""
+    return _linear_log_softmax(*_autocast_operands(x, weight, call))
 
 
 def linear_cross_entropy(
@@ -96,8 +113,12 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    temperature: float = 1.0,
 ) -> Tensor:
-    """``F.cross_entropy(x @ weight.T + bias, targets)``, with no logits stored.
+    """``F.cross_entropy(x @ weight.T + bias, targets)``, in memory that doesn't grow with T x V.
+
+    Where a scalar loss needs gradients, they are computed with it, and backward only scales them.
+    Call it under ``torch.no_grad()`` if no backward will follow.
 
     Args:
         x: [..., H], the LM head's input.
@@ -110,6 +131,7 @@ def linear_cross_entropy(
             is 0 if there are none.
         label_smoothing: the share of each target that is spread evenly over the vocabulary.
         z_loss: adds ``z_loss * logsumexp(logits) ** 2`` for each token.
+        temperature: divides the logits, after the softcap.
 
     Returns:
         An fp32 scalar, or [...] under ``"none"``.
@@ -118,17 +140,37 @@ def linear_cross_entropy(
     check_types({"label_smoothing": "float", "z_loss": "float"}, (label_smoothing, z_loss))
     check_range("label_smoothing", label_smoothing, 0, 1)
     check_range("z_loss", z_loss, 0)
-    bias, is_smoothed = None if bias is None else autocast(bias), bool(label_smoothing > 0)
-    call = LossCall(targets, bias, softcap, 1.0, ignore_index, False, is_smoothed)
-    stats = _linear_log_softmax(autocast(x), autocast(weight), call)
-    losses = -stats.logprobs
-    if is_smoothed:
-        losses = (1 - label_smoothing) * losses + label_smoothing * (stats.lse - stats.mean_logit)
-    if z_loss > 0:
-        losses = losses + z_loss * stats.lse.square()
-    if reduction == "mean":
-        return losses.sum() / (targets != ignore_index).sum().clamp(min=1)
-    return losses.sum() if reduction == "sum" else losses
+    terms, is_smoothed = LossTerms(label_smoothing, z_loss), bool(label_smoothing > 0)
+    call = LossCall(targets, bias, softcap, temperature, ignore_index, False, is_smoothed)
+    x, weight, call = _autocast_operands(x, weight, call)
+    needs = Needs(_needs_gradient(x), _needs_gradient(weight), _needs_gradient(call.bias))
+    if reduction == "none":
+        return token_losses(_linear_log_softmax(x, weight, call), terms)
+    if any(needs):
+        total = _linear_cross_entropy(x, weight, call, terms, needs, _defers_weight(x, needs)).loss
+    else:
+        total = token_losses(_linear_log_softmax(x, weight, call), terms).sum()
+    return total if reduction == "sum" else total / (targets != ignore_index).sum().clamp(min=1)
+
+
+def _autocast_operands(
+    x: Tensor, weight: Tensor, call: LossCall
+) -> tuple[Tensor, Tensor, LossCall]:
+    bias = None if call.bias is None else autocast(call.bias)
+    return autocast(x), autocast(weight), call._replace(bias=bias)
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and isinstance(tensor, Tensor) and tensor.requires_grad
+
+
+def _defers_weight(x: Tensor, needs: Needs) -> bool:
+    """Whether the weight's GEMM waits for backward. Its padded operands have no DTensor form."""
+    if not needs.needs_weight or type(x).__name__ == "DTensor":
+        return False
+    if not isinstance(x, Tensor) or x.ndim == 0:
+        return False  # for the op to refuse
+    return bool(fits_one_chunk(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _check_head(x: Tensor, weight: Tensor) -> None:
@@ -182,20 +224,46 @@ def _backward(
     needed: set[str],
 ) -> Grads:
     grads = Stats(grad_logprobs, grad_lse, grad_entropy, grad_mean_logit)
-    needs = Needs("x" in needed, "weight" in needed, "bias" in needed)
-    return _linear_log_softmax_backward(x, weight, call, stats, grads, needs)._asdict()
+    return _linear_log_softmax_backward(x, weight, call, stats, grads, _needs_of(needed))._asdict()
+
+
+def _scale_gradients(
+    x: Tensor,
+    weight: Tensor,
+    call: LossCall,
+    computed: Needs,
+    saved: LossAndGrads,
+    grad_loss: Tensor,
+    needed: set[str],
+) -> Grads:
+    needs = _needs_of(needed)
+    if any(is_needed > is_there for is_needed, is_there in zip(needs, computed, strict=True)):
+        raise RuntimeError(
+            "linear_cross_entropy was traced for fewer gradients than it is now asked for: "
+            "trace it again with the inputs that require them"
+        )
+    factor = grad_loss / gradient_scale(x.dtype, call.temperature)
+    return _linear_cross_entropy_backward(x, weight, call.bias, saved, factor, needs)._asdict()
+
+
+def _needs_of(needed: set[str]) -> Needs:
+    return Needs("x" in needed, "weight" in needed, "bias" in needed)
 
 
 _linear_log_softmax = register(
     Op(
-        "_linear_log_softmax",
+        "_linear_log_softmax_scores",
         reference.linear_log_softmax,
         [Implementation("fusedops.loss.kernels.forward:linear_log_softmax")],
-        fake=empty_stats,
+        fake=empty_scores,
         check=_check,
         check_values=_check_targets,
         flops=lambda x, weight, call: _gemm_flops(x, weight),
-        gradient=Gradient(lambda stats, x, weight, call: (x, weight, call, stats), _backward),
+        gradient=Gradient(
+            lambda scores, x, weight, call: (x, weight, call, Stats._make(scores[:4])),
+            _backward,
+            num_outputs=4,
+        ),
         sharding=sharding.linear_log_softmax,
     )
 )
@@ -205,8 +273,8 @@ _linear_log_softmax_backward = register(
         "_linear_log_softmax_backward",
         reference.linear_log_softmax_backward,
         [Implementation("fusedops.loss.kernels.backward:linear_log_softmax_backward")],
-        fake=lambda x, weight, call, stats, grads, needs: HeadGrads(
-            *map(empty_grad, (x, weight, call.bias), needs, (x, x, x))
+        fake=lambda x, weight, call, stats, grads, needs: empty_head_grads(
+            x, weight, call.bias, needs
         ),
         # The logits are computed again.
         flops=lambda x, weight, call, stats, grads, needs: (
@@ -214,6 +282,40 @@ _linear_log_softmax_backward = register(
         ),
         is_backward=True,
         sharding=sharding.linear_log_softmax_backward,
+    )
+)
+
+_linear_cross_entropy = register(
+    Op(
+        "_linear_cross_entropy",
+        reference.linear_cross_entropy,
+        [Implementation("fusedops.loss.kernels.summed_loss:linear_cross_entropy")],
+        fake=empty_loss_and_grads,
+        check=lambda x, weight, call, *_: _check(x, weight, call),
+        check_values=lambda x, weight, call, *_: _check_targets(x, weight, call),
+        flops=lambda x, weight, call, terms, needs, defers_weight: (
+            _gemm_flops(x, weight) * (1 + needs.needs_x + needs.needs_weight - defers_weight)
+        ),
+        gradient=Gradient(
+            lambda saved, x, weight, call, terms, needs, _: (x, weight, call, needs, saved),
+            _scale_gradients,
+            num_outputs=1,
+        ),
+        sharding=sharding.linear_cross_entropy,
+    )
+)
+
+_linear_cross_entropy_backward = register(
+    Op(
+        "_linear_cross_entropy_backward",
+        reference.linear_cross_entropy_backward,
+        [Implementation("fusedops.loss.kernels.summed_loss:linear_cross_entropy_backward")],
+        fake=lambda x, weight, bias, saved, factor, needs: empty_head_grads(x, weight, bias, needs),
+        flops=lambda x, weight, bias, saved, factor, needs: (
+            _gemm_flops(x, weight) * (needs.needs_weight and saved.rows.numel() > 0)
+        ),
+        is_backward=True,
+        sharding=sharding.linear_cross_entropy_backward,
     )
 )
 

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
 from fusedops.loss import reference
-from fusedops.loss.call import LossCall, Needs
+from fusedops.loss.call import LossCall, LossTerms, Needs, Stats
+from fusedops.loss.configs import fits_one_chunk
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.launch import send_meta_launches_to
 from gpusim import simulated_card
@@ -44,7 +46,7 @@ def working_bytes(forward, backward, tokens, hidden, vocab, device):
     x, weight = (torch.zeros(rows, hidden, dtype=BF16, device=device) for rows in (tokens, vocab))
     call = LossCall(x.new_zeros(tokens, dtype=torch.int64), None, None, 1.0, -100, True, False)
     with PeakMemory() as memory:
-        stats = forward(x, weight, call)
+        stats = Stats._make(forward(x, weight, call)[:4])
         backward(x, weight, call, stats, stats, Needs(True, True, False))
     return memory.peak - weight.nbytes
 
@@ -69,22 +71,86 @@ def test_the_reference_never_holds_the_logits_either():
     assert small == large < 64 * 65536 * 4 / 4
 
 
-def launches_of(targets, trains_x=True, trains_weight=True):
+def summed_loss_bytes(module, tokens, hidden, vocab, device, trains_weight=True):
+    """The same for a scalar loss."""
+    x, weight = (torch.zeros(rows, hidden, dtype=BF16, device=device) for rows in (tokens, vocab))
+    call = LossCall(x.new_zeros(tokens, dtype=torch.int64), None, None, 1.0, -100, False, False)
+    needs, defers = Needs(True, trains_weight, False), fits_one_chunk(tokens, hidden)
+    with PeakMemory() as memory:
+        saved = module.linear_cross_entropy(
+            x, weight, call, LossTerms(0.0, 0.0), needs, trains_weight and defers
+        )
+        module.linear_cross_entropy_backward(x, weight, None, saved, saved.loss, needs)
+    return memory.peak - trains_weight * weight.nbytes
+
+
+@needs_triton
+def test_a_scalar_losses_memory_has_a_term_in_v_and_one_in_t_but_none_in_both():
+    from fusedops.loss.kernels import summed_loss
+
+    count = partial(summed_loss_bytes, summed_loss, hidden=4096, vocab=128256, device="meta")
+    sink = SimpleNamespace(facts=KNOWN_DEVICES["sm_90"], take=lambda *_: None)
+    with send_meta_launches_to(sink):
+        for tokens in (1024, 8192, 8193, 65536):
+            per_token = 12 * tokens * 4096 + 5e7
+            assert count(tokens) < min(4 * 4096, 2 * tokens) * 128256 + per_token
+            assert count(tokens, trains_weight=False) < 2 * 1024 * 128256 + per_token
+
+
+def test_the_references_scalar_loss_has_no_term_in_both_either():
+    def growth_with_v(tokens):
+        small, large = (summed_loss_bytes(reference, tokens, 8, v, "cpu") for v in (1024, 2048))
+        return large - small
+
+    assert growth_with_v(512) == growth_with_v(2048)
+
+
+def launches_of(targets, reduction, trains_x=True, trains_weight=True, is_grad_enabled=True):
     x = torch.randn(len(targets), 256, dtype=BF16, requires_grad=trains_x)
     weight = torch.randn(256, 256, dtype=BF16, requires_grad=trains_weight)
-    with counted() as launches:
-        fo.linear_cross_entropy(x, weight, targets).backward()
+    with counted() as launches, torch.set_grad_enabled(is_grad_enabled):
+        loss = fo.linear_cross_entropy(x, weight, targets, reduction=reduction).sum()
+        if is_grad_enabled:
+            loss.backward()
     return {launch.kernel.removesuffix("_kernel"): launch.total for launch in launches}
 
 
 @pytest.mark.parametrize(
-    ("frozen", "gemms"), [({}, 4), ({"trains_weight": False}, 3), ({"trains_x": False}, 3)]
+    ("reduction", "frozen", "gemms"),
+    [
+        ("mean", {}, 3),
+        ("mean", {"trains_weight": False}, 2),
+        ("mean", {"trains_x": False}, 2),
+        ("mean", {"is_grad_enabled": False}, 1),
+        ("none", {}, 4),
+        ("none", {"trains_weight": False}, 3),
+        ("none", {"trains_x": False}, 3),
+    ],
 )
-def test_gemms_run_only_for_kept_tokens_and_needed_gradients(kernels, frozen, gemms):
-    launches = launches_of(torch.tensor([5, -100] * 128), **frozen)
+def test_gemms_run_only_for_kept_tokens_and_needed_gradients(kernels, reduction, frozen, gemms):
+    launches = launches_of(torch.tensor([5, -100] * 128), reduction, **frozen)
     assert sum(work.flops for work in launches.values()) == gemms * 2 * 128 * 256 * 256
-    # Forward stores a maximum, a sum and the target's logit for each kept token.
-    assert launches["log_softmax"].stored.total() == 3 * 4 * 128
+    if reduction == "none" or gemms == 1:
+        # Forward stores a maximum, a sum and the target's logit for each kept token.
+        assert launches["log_softmax"].stored.total() == 3 * 4 * 128
+
+
+def test_in_bf16_only_the_gemms_read_the_stored_logits(kernels):
+    x, weight = torch.randn(128, 16, dtype=BF16), torch.randn(256, 16, dtype=BF16)
+    with counted() as launches:
+        fo.linear_cross_entropy(x.requires_grad_(), weight, torch.arange(128))
+    (work,) = (each.total for each in launches if each.kernel == "stored_to_grad_kernel")
+    assert (work.loaded["values"], work.stored["grad_logits"]) == (0, 128 * 2)
+
+
+@pytest.mark.parametrize("tokens", [5, 400])
+@pytest.mark.parametrize(("trains_weight", "gemms"), [(True, 3), (False, 2)])
+def test_torchs_flop_counter_sees_plain_pytorchs_gemms(tokens, trains_weight, gemms):
+    x = torch.randn(tokens, 8, requires_grad=True)
+    weight = torch.randn(20, 8, requires_grad=trains_weight)
+    with FlopCounterMode(display=False) as counter:
+        fo.linear_cross_entropy(x, weight, torch.zeros(tokens, dtype=torch.int64)).backward()
+    assert counter.get_total_flops() == gemms * 2 * tokens * 8 * 20
 
 
 def compiled_gemms(arch, dtype):
@@ -94,9 +160,11 @@ def compiled_gemms(arch, dtype):
         torch.empty(4096, 1024, dtype=dtype, device="meta", requires_grad=True) for _ in range(2)
     )
     with compile_for(arch) as binaries:
-        fo.linear_cross_entropy(x, weight, x.new_empty(4096, dtype=torch.int64)).backward()
+        targets = x.new_empty(4096, dtype=torch.int64)
+        fo.linear_logprobs(x, weight, targets).sum().backward()
+        fo.linear_cross_entropy(x, weight, targets).backward()
     gemms = [binary for binary in binaries if binary.name.startswith(("log", "head"))]
-    assert len(gemms) == 4
+    assert len({binary.name for binary in gemms}) == 5
     return gemms
 
 
@@ -129,7 +197,6 @@ def plain_in_chunks(x, weight, targets, seeds):
 
 
 def check_at(tokens, hidden, vocab):
-    assert tokens * vocab > 2**31
     x, weight = (
         randn(tokens, hidden, dtype=BF16),
         randn(vocab, hidden, dtype=BF16, std=hidden**-0.5),
@@ -143,6 +210,15 @@ def check_at(tokens, hidden, vocab):
     for *trio, factor in zip(ours, plain, exact, (2, 3, 3), strict=True):
         assert_accurate(*trio, factor)
 
+    seeds = torch.full_like(seeds, 0.37)
+    ours = torch.autograd.grad(
+        0.37 * fo.linear_cross_entropy(*leaves, targets, reduction="sum"), leaves
+    )
+    plain = plain_in_chunks(x, weight, targets, seeds)[1:]
+    exact = plain_in_chunks(x.double(), weight.double(), targets, seeds)[1:]
+    for trio in zip(ours, plain, exact, strict=True):
+        assert_accurate(*trio, 3)
+
 
 @pytest.mark.slow
 def test_more_logits_than_32_bits_can_number():
@@ -151,5 +227,6 @@ def test_more_logits_than_32_bits_can_number():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(bool(simulated_card()), reason="takes hours to simulate")
-def test_the_same_at_a_real_models_width():
-    check_at(16411, 2048, 131101)
+@pytest.mark.parametrize(("tokens", "hidden"), [(16411, 2048), (8192, 4096)])
+def test_the_same_at_a_real_models_width(tokens, hidden):
+    check_at(tokens, hidden, 131101)

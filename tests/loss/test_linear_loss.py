@@ -28,8 +28,10 @@ def plain_logprobs(targets, x, weight, bias=None, temperature=1.0, softcap=None)
     return picked.where(targets != -100, 0), entropy.where(targets != -100, 0)
 
 
-def plain_losses(targets, x, weight, bias=None, softcap=None, label_smoothing=0.0, z_loss=0.0):
-    logits = plain_logits(x, weight, bias, softcap)
+def plain_losses(
+    targets, x, weight, bias=None, softcap=None, label_smoothing=0.0, z_loss=0.0, temperature=1.0
+):
+    logits = plain_logits(x, weight, bias, softcap) / temperature
     losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
     return losses + z_loss * logits.logsumexp(-1).square() * (targets != -100)
 

@@ -1,4 +1,4 @@
-"""Backward's launcher, which walks the vocabulary a strip at a time.
+"""Backward for per-token results, which walks the vocabulary a strip at a time.
 
 A strip's weight gradient is one finished GEMM, so only x's gradient is summed across strips, and
 nothing needs atomics.
@@ -20,7 +20,7 @@ def linear_log_softmax_backward(
 ) -> HeadGrads:
     (vocab_size, hidden), packed = weight.shape, pack(x, len(weight), call)
     coefficients = coefficients_of(packed, vocab_size, call, stats, grads)
-    num_kept, row_of_token, bound = packed.num_kept, packed.row_of_token, coefficients.bound
+    num_kept, token_of_row, bound = packed.num_kept, packed.token_of_row, coefficients.bound
     grad_weight = empty_grad(weight, needs.needs_weight, x)
     grad_bias = empty_grad(call.bias, needs.needs_bias, x)
     width = strip_width(vocab_size, hidden)
@@ -35,13 +35,12 @@ def linear_log_softmax_backward(
         if sums is not None:
             add_input_grad(grad_logits, weight, strip, num_kept, sums)
         if needs.needs_weight:
-            weight_grad(grad_logits, packed, bound, grad_weight[strip])
+            weight_grad(grad_logits, packed.x, num_kept, grad_weight[strip], bound=bound)
         if needs.needs_bias:
-            bias_grad(grad_logits, packed, bound, grad_bias[strip])
+            bias_grad(grad_logits, num_kept, grad_bias[strip], bound=bound)
 
     del grad_logits, packed  # so that x's gradient can take their memory
-    if sums is None:
-        grad_x = x.new_empty(0)
-    else:
-        grad_x = unpack_input_grad(sums, row_of_token, num_kept, bound, x)
+    grad_x = empty_grad(x, needs.needs_x, x)
+    if sums is not None:
+        unpack_input_grad(sums, token_of_row, num_kept, grad_x, bound=bound)
     return HeadGrads(grad_x, grad_weight, grad_bias)

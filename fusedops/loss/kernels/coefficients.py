@@ -45,11 +45,11 @@ def fp16_scale(bound: tl.tensor | None, INVERSE: tl.constexpr = False) -> tl.ten
 
 @triton.jit
 def coefficients_kernel(
-    stats: Stats, grads: Stats, row_of_token: tl.tensor, num_kept: tl.tensor, out: Coefficients,
+    stats: Stats, grads: Stats, token_of_row: tl.tensor, num_kept: tl.tensor, out: Coefficients,
     temperature: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    rows = tl.load(row_of_token + tokens)
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tokens = tl.load(token_of_row + rows)
     is_kept = rows < tl.load(num_kept)
     logprob = load_vector(stats.logprobs, tokens, is_kept)
     grad_logprob = load_vector(grads.logprobs, tokens, is_kept) / temperature
@@ -93,6 +93,6 @@ def coefficients_of(
         coefficients_kernel,
         (len(x) // _BLOCK,),
         Stats._make(map(per_token, stats)), Stats._make(map(per_token, grads)),
-        packed.row_of_token, packed.num_kept, out, call.temperature, V=vocab_size, BLOCK=_BLOCK,
+        packed.token_of_row, packed.num_kept, out, call.temperature, V=vocab_size, BLOCK=_BLOCK,
     )
     return out

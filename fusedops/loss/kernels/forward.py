@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.loss.call import LossCall, Stats, empty_stats
+from fusedops.loss.call import LossCall, Scores, empty_scores
 from fusedops.loss.configs import MAX_VOCAB_SPLITS, logits_config
 from fusedops.loss.kernels.gemm import Spec, choose_tiles, mainloop, matrix, tiles_of
 from fusedops.loss.kernels.logits import LOWEST, compute_logits, fast_exp, logit_factors
-from fusedops.loss.kernels.packing import pack
-from fusedops.runtime.arguments import strided_or_none
+from fusedops.loss.kernels.packing import Packed, pack
+from fusedops.loss.kernels.stored_logits import StoredLogits, store_logits
+from fusedops.runtime.arguments import strided, strided_or_none
 from fusedops.runtime.launch import gemm_options, launch
 from fusedops.runtime.sizes import ceil_div, next_power_of_2
 from fusedops.runtime.tiles import swizzle_tile
@@ -33,7 +34,8 @@ class Partials(NamedTuple):
 @triton.jit
 def log_softmax_kernel(
     x: tl.tuple, weight: tl.tuple, bias: tl.tuple | None, targets: tl.tensor, num_kept: tl.tensor,
-    partials: Partials, tanh_scale: tl.tensor | None, scale: tl.tensor | None, spec: Spec,
+    partials: Partials, stored: tl.tuple | None, maxima: tl.tuple | None,
+    tanh_scale: tl.tensor | None, scale: tl.tensor | None, spec: Spec,
     V: tl.constexpr, NUM_SPLITS: tl.constexpr, SPLIT_SIZE: tl.constexpr,
 ) -> None:
     num_pid_m = tl.cdiv(tl.load(num_kept), spec.BLOCK_M)
@@ -44,6 +46,8 @@ def log_softmax_kernel(
     end, rows = tl.minimum(start + SPLIT_SIZE, V), m + tl.arange(0, spec.BLOCK_M)
     x_tiles = tiles_of(x, spec.BLOCK_M, spec.BLOCK_K, spec)
     w_tiles = tiles_of(weight, spec.BLOCK_N, spec.BLOCK_K, spec)
+    if stored is not None:
+        stored_tiles = tiles_of(stored, spec.BLOCK_M, spec.BLOCK_N // 2, spec)
     target = tl.load(targets + rows)
 
     row_max = tl.full((spec.BLOCK_M,), LOWEST, tl.float32)
@@ -65,6 +69,8 @@ def log_softmax_kernel(
         if partials.moment is not None:
             moment = alpha * (moment + shift * row_sum) + tl.sum(p * tl.maximum(shifted, LOWEST), 1)
         row_max, row_sum = new_max, alpha * row_sum + tl.sum(p, 1)
+        if stored is not None:
+            store_logits(stored_tiles, stored[0], maxima, m, n, shifted, p, row_max, spec)
 
     tl.store(partials.target_logit + rows, target_logit, (target >= start) & (target < end))
     offsets = rows.to(tl.int64) * NUM_SPLITS + split
@@ -78,12 +84,12 @@ def log_softmax_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def merge_vocab_splits_kernel(
-    partials: Partials, targets: tl.tensor, row_of_token: tl.tensor, num_kept: tl.tensor,
-    stats: Stats, num_tokens: tl.tensor, V: tl.constexpr, NUM_SPLITS: tl.constexpr,
+    partials: Partials, targets: tl.tensor, token_of_row: tl.tensor, num_kept: tl.tensor,
+    stats: Scores, num_tokens: tl.tensor, V: tl.constexpr, NUM_SPLITS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    rows, splits = tl.load(row_of_token + tokens), tl.arange(0, BLOCK_SPLITS)
+    rows = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    tokens, splits = tl.load(token_of_row + rows), tl.arange(0, BLOCK_SPLITS)
     exists, is_kept = tokens < num_tokens, rows < tl.load(num_kept)
     offsets = rows.to(tl.int64)[:, None] * NUM_SPLITS + splits[None, :]
     mask = is_kept[:, None] & (splits < NUM_SPLITS)[None, :]
@@ -101,6 +107,7 @@ def merge_vocab_splits_kernel(
     logprobs = target_logit - row_max - log_sum
     tl.store(stats.logprobs + tokens, tl.where(is_kept, logprobs, 0.0), exists)
     tl.store(stats.lse + tokens, tl.where(is_kept, row_max + log_sum, 0.0), exists)
+    tl.store(stats.is_top1 + tokens, is_kept & (target_logit == row_max), exists)
     if partials.moment is not None:
         moments = tl.load(partials.moment + offsets, mask, other=0.0)
         moment = tl.sum(alpha * (moments + shift * sums), 1)
@@ -110,9 +117,19 @@ def merge_vocab_splits_kernel(
         tl.store(stats.mean_logit + tokens, tl.where(is_kept, logit_sum / V, 0.0), exists)
 
 
-def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Stats:
-    stats, vocab_size = empty_stats(x, weight, call), len(weight)
-    packed = pack(x, vocab_size, call)
+def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
+    scores = empty_scores(x, weight, call)
+    score_rows(pack(x, len(weight), call), weight, call, scores)
+    return scores
+
+
+def score_rows(
+    packed: Packed, weight: Tensor, call: LossCall, scores: Scores,
+    stored: StoredLogits | None = None,
+) -> None:
+    """Fill in the `scores` of these rows' tokens, and with `stored`, keep their logits there."""
+    x, vocab_size = packed.x, len(weight)
+    outputs = (None, None) if stored is None else (matrix(stored.values), strided(stored.maxima))
     config, spec = choose_tiles(logits_config, weight)
     split_size = max(ceil_div(vocab_size, MAX_VOCAB_SPLITS * config.block_n), 1) * config.block_n
     num_rows, num_splits = len(packed.x), ceil_div(vocab_size, split_size)
@@ -127,16 +144,15 @@ def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Stats:
         log_softmax_kernel,
         (num_rows // config.block_m * num_splits,),
         matrix(packed.x), matrix(weight), strided_or_none(call.bias), packed.targets,
-        packed.num_kept, partials, *logit_factors(call), spec,
+        packed.num_kept, partials, *outputs, *logit_factors(call), spec,
         V=vocab_size, NUM_SPLITS=num_splits, SPLIT_SIZE=split_size, **gemm_options(config),
     )
     launch(
         merge_vocab_splits_kernel,
-        (ceil_div(call.targets.numel(), _MERGE_TOKENS),),
-        partials, packed.targets, packed.row_of_token, packed.num_kept, stats, call.targets.numel(),
-        V=vocab_size, NUM_SPLITS=num_splits,
+        (num_rows // _MERGE_TOKENS,),
+        partials, packed.targets, packed.token_of_row, packed.num_kept, scores,
+        call.targets.numel(), V=vocab_size, NUM_SPLITS=num_splits,
         BLOCK_TOKENS=_MERGE_TOKENS, BLOCK_SPLITS=next_power_of_2(num_splits),
         # With a multiply fused into a sum's first step, a token's threads would round apart.
         enable_fp_fusion=False,
     )
-    return stats

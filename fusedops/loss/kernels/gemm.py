@@ -112,6 +112,23 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def add_to_sums(
+    sums: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor, has_earlier: tl.tensor
+) -> None:
+    """Add a tile to an fp32 `matrix`, or with no earlier terms there, store it."""
+    # In quarters, since the old sums need registers beside the accumulator.
+    QUARTER: tl.constexpr = tile.shape[1] // 4
+    left, right = halves(tile)
+    parts = halves(left) + halves(right)
+    for quarter in tl.static_range(4):
+        pointers, mask = tile_pointers(
+            sums, row, column + quarter * QUARTER, tile.shape[0], QUARTER
+        )
+        earlier = tl.load(pointers, mask & has_earlier, other=0.0)
+        tl.store(pointers, earlier + parts[quarter], mask)
+
+
+@triton.jit
 def mainloop(
     a: tl.tuple, b: tl.tuple, m: tl.tensor, n: tl.tensor, k_start: tl.tensor, k_end: tl.tensor,
     spec: Spec, TRANS_A: tl.constexpr = False, TRANS_B: tl.constexpr = False,

@@ -9,11 +9,10 @@ from fusedops.loss.configs import choose_k_splits, grads_config
 from fusedops.loss.kernels.coefficients import fp16_scale
 from fusedops.loss.kernels.gemm import (
     Spec,
+    add_to_sums,
     choose_tiles,
-    halves,
     mainloop,
     matrix,
-    tile_pointers,
     tiles_of,
 )
 from fusedops.loss.kernels.packing import BLOCK_FEATURES, BLOCK_TOKENS, Packed
@@ -40,37 +39,29 @@ def head_input_grad_kernel(
     acc = mainloop(  # [BLOCK_M, BLOCK_N]
         grad_tiles, w_tiles, m, n, k_start, tl.minimum(k_start + k_per_split, weight[1]), spec
     )
-
-    # In quarters, since the old sums need registers beside the accumulator.
-    QUARTER: tl.constexpr = spec.BLOCK_N // 4
-    left, right = halves(acc)
-    parts = halves(left) + halves(right)
     num_rows = grad_logits[1]
     own = sums + split.to(tl.int64) * num_rows * PADDED_H
-    for quarter in tl.static_range(4):
-        pointers, mask = tile_pointers(
-            (own, num_rows, PADDED_H, PADDED_H, 1), m, n + quarter * QUARTER, spec.BLOCK_M, QUARTER
-        )
-        earlier = tl.load(pointers, mask & (first_column > 0), other=0.0)
-        tl.store(pointers, earlier + parts[quarter], mask)
+    add_to_sums((own, num_rows, PADDED_H, PADDED_H, 1), m, n, acc, first_column > 0)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "num_splits"])
 def unpack_rows_kernel(
-    sums: tl.tensor, grad_x: tl.tensor, row_of_token: tl.tensor, num_kept: tl.tensor,
-    bound: tl.tensor | None, num_tokens: tl.tensor, num_rows: tl.tensor, num_splits: tl.tensor,
-    H: tl.constexpr, PADDED_H: tl.constexpr,
+    sums: tl.tensor, grad_x: tl.tensor, token_of_row: tl.tensor, num_kept: tl.tensor,
+    bound: tl.tensor | None, row_scales: tl.tensor | None, num_tokens: tl.tensor,
+    num_rows: tl.tensor, num_splits: tl.tensor, H: tl.constexpr, PADDED_H: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_FEATURES: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    rows = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     features = tl.program_id(1) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
-    rows = tl.load(row_of_token + tokens).to(tl.int64)
-    mask = (rows < tl.load(num_kept)) & (features < PADDED_H)
+    tokens, is_kept = tl.load(token_of_row + rows), rows < tl.load(num_kept)
+    mask, offsets = is_kept & (features < PADDED_H), rows.to(tl.int64) * PADDED_H + features
     acc = tl.zeros((BLOCK_TOKENS, BLOCK_FEATURES), tl.float32)
     for _ in range(num_splits):
-        acc += tl.load(sums + rows * PADDED_H + features, mask, other=0.0)
-        rows += num_rows
+        acc += tl.load(sums + offsets, mask, other=0.0)
+        offsets += num_rows.to(tl.int64) * PADDED_H
     acc *= fp16_scale(bound, INVERSE=True)
+    if row_scales is not None:
+        acc *= tl.load(row_scales + rows, is_kept, other=0.0)
     pointers = grad_x + tokens.to(tl.int64) * H + features
     tl.store(pointers, acc, (tokens < num_tokens) & (features < H))
 
@@ -98,14 +89,15 @@ def add_input_grad(
 
 
 def unpack_input_grad(
-    sums: Tensor, row_of_token: Tensor, num_kept: Tensor, bound: Tensor | None, x: Tensor
-) -> Tensor:
-    grad_x, num_tokens, hidden = x.new_empty(x.shape), x.shape[:-1].numel(), x.shape[-1]
+    sums: Tensor, token_of_row: Tensor, num_kept: Tensor, grad_x: Tensor, *,
+    bound: Tensor | None = None, row_scales: Tensor | None = None,
+) -> None:
+    """Add up the K splits, and write each row to its token's place in `grad_x`."""
+    num_tokens, hidden = grad_x.shape[:-1].numel(), grad_x.shape[-1]
     num_splits, num_rows, padded_hidden = sums.shape
     launch(
         unpack_rows_kernel,
-        (ceil_div(num_tokens, BLOCK_TOKENS), ceil_div(hidden, BLOCK_FEATURES)),
-        sums, grad_x, row_of_token, num_kept, bound, num_tokens, num_rows, num_splits,
+        (num_rows // BLOCK_TOKENS, ceil_div(hidden, BLOCK_FEATURES)),
+        sums, grad_x, token_of_row, num_kept, bound, row_scales, num_tokens, num_rows, num_splits,
         H=hidden, PADDED_H=padded_hidden, BLOCK_TOKENS=BLOCK_TOKENS, BLOCK_FEATURES=BLOCK_FEATURES,
     )
-    return grad_x

@@ -4,6 +4,7 @@ Their number stays on the device. The other rows are zero, so the GEMMs can run 
 and a NaN in an ignored token reaches no gradient.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.loss.call import LossCall
-from fusedops.loss.configs import ROW_ALIGNMENT
+from fusedops.loss.configs import ROW_ALIGNMENT, padded_sizes
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import launch
 from fusedops.runtime.sizes import ceil_div
@@ -28,8 +29,20 @@ class Packed(NamedTuple):
 
     x: Tensor  # [R, H], with H rounded up to 16
     targets: Tensor  # [R], int32; -1 if ignored or out of range
-    row_of_token: Tensor  # [R]
+    token_of_row: Tensor  # [R]; the padding has the numbers that follow the last token's
     num_kept: Tensor  # [1]
+
+    def chunks(self, size: int) -> Iterator["Packed"]:
+        """Runs of `size` rows, each with its own count of kept tokens."""
+        starts = range(0, len(self.x), size)
+        counts = self.num_kept[None]
+        if len(starts) > 1:
+            firsts = torch.arange(0, len(self.x), size, dtype=torch.int32, device=self.x.device)
+            # 16 bytes apart, so that all the chunks run the same compiled kernels.
+            counts = (self.num_kept - firsts).clamp_(0, size)[:, None].repeat(1, 4)[:, :1]
+        for start, count in zip(starts, counts, strict=True):
+            rows = slice(start, start + size)
+            yield Packed(self.x[rows], self.targets[rows], self.token_of_row[rows], count)
 
 
 @triton.jit
@@ -40,7 +53,7 @@ def rows_in_use(num_kept: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "ignore_index"])
 def assign_rows_kernel(
-    targets: tl.tuple, packed_targets: tl.tensor, row_of_token: tl.tensor, num_kept: tl.tensor,
+    targets: tl.tuple, packed_targets: tl.tensor, token_of_row: tl.tensor, num_kept: tl.tensor,
     num_tokens: tl.tensor, num_rows: tl.tensor, ignore_index: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
@@ -54,7 +67,7 @@ def assign_rows_kernel(
         flags = is_kept.to(tl.int32)
         kept_before = total + tl.cumsum(flags) - flags
         rows = tl.where(is_kept, kept_before, num_rows - 1 - (tokens - kept_before))
-        tl.store(row_of_token + tokens, rows, tokens < num_rows)
+        tl.store(token_of_row + rows, tokens, tokens < num_rows)
         target = tl.where(is_kept & (target >= 0) & (target < V), target, -1)
         tl.store(packed_targets + rows, target.to(tl.int32), tokens < num_rows)
         total += tl.sum(flags)
@@ -63,13 +76,13 @@ def assign_rows_kernel(
 
 @triton.jit
 def pack_rows_kernel(
-    x: tl.tuple, packed_x: tl.tensor, row_of_token: tl.tensor, num_kept: tl.tensor,
+    x: tl.tuple, packed_x: tl.tensor, token_of_row: tl.tensor, num_kept: tl.tensor,
     H: tl.constexpr, PADDED_H: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_FEATURES: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    rows = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     features = tl.program_id(1) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)
-    rows = tl.load(row_of_token + tokens)[:, None]
+    tokens, rows = tl.load(token_of_row + rows), rows[:, None]
     values = load_rows(x, tokens, features, (rows < tl.load(num_kept)) & (features < H)[None, :])
     pointers = packed_x + rows.to(tl.int64) * PADDED_H + features[None, :]
     tl.store(pointers, values, (features < PADDED_H)[None, :])
@@ -82,20 +95,19 @@ def per_token(tensor: Tensor) -> tuple[Tensor, int]:
 
 def pack(x: Tensor, vocab_size: int, call: LossCall) -> Packed:
     num_tokens, hidden = call.targets.numel(), x.shape[-1]
-    num_rows = max(ceil_div(num_tokens, ROW_ALIGNMENT), 1) * ROW_ALIGNMENT
-    padded_hidden = max(ceil_div(hidden, 16), 1) * 16
+    num_rows, padded_hidden, _ = padded_sizes(num_tokens, hidden, vocab_size)
     indices = (x.new_empty(size, dtype=torch.int32) for size in (num_rows, num_rows, 1))
     packed = Packed(x.new_empty(num_rows, padded_hidden), *indices)
     launch(
         assign_rows_kernel,
         (1,),
-        per_token(call.targets), packed.targets, packed.row_of_token, packed.num_kept,
+        per_token(call.targets), packed.targets, packed.token_of_row, packed.num_kept,
         num_tokens, num_rows, call.ignore_index, V=vocab_size, BLOCK=_SCAN_BLOCK,
     )
     launch(
         pack_rows_kernel,
         (num_rows // BLOCK_TOKENS, ceil_div(padded_hidden, BLOCK_FEATURES)),
-        as_matrix(x), packed.x, packed.row_of_token, packed.num_kept,
+        as_matrix(x), packed.x, packed.token_of_row, packed.num_kept,
         H=hidden, PADDED_H=padded_hidden, BLOCK_TOKENS=BLOCK_TOKENS, BLOCK_FEATURES=BLOCK_FEATURES,
     )
     return packed
