@@ -108,10 +108,11 @@ TARGETS = [
     Target("quantized_linear/w4a16/*", (1, 16), Speedup(1.0, "torch._weight_int4pack_mm")),
     Target("quantized_linear/fp8-*", (4096,), Speedup(1.0, "torch._scaled_mm")),
     Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1.0, "liger")),
-    Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.4, "torch.compile")),
+    Target("linear_cross_entropy/llama-3-8b/train", (8192,), Speedup(1 / 1.1, "torch.compile")),
     Target("training step/llama-3-8b/*", (8192,), Speedup(1.0, "liger")),
     Target("training step/llama-3-8b/*", (8192,), MemorySaving(1.0, "liger")),
     Target("dora layer/*/*-rank-384/*", (4096,), Speedup(1.5, "peft")),
+    Target("training step/llama-3.2-1b/*", (8192,), Speedup(1.2, "liger")),
     Target("engine/llama-3-8b/decode, a token*", (1,), ShareOfCeiling(0.8)),
 ]
 COLUMNS = ("Case", "Size", "Target", "Measured", "Met")

@@ -48,6 +48,16 @@ BUDGETS = {
     },
     "linear_cross_entropy/llama-3-8b/train": {
         "log_softmax": 100,
+        "head_input_grad": 77,
+        "head_weight_grad": 101,
+    },
+    "linear_cross_entropy/llama-3-8b/train-in-chunks": {
+        "log_softmax": 100,
+        "head_input_grad": 77,
+        "head_weight_grad_sums": 79,
+    },
+    "linear_logprobs/llama-3-8b/train-with-every-option": {
+        "log_softmax": 100,
         "logits_grad": 106,
         "head_input_grad": 77,
         "head_weight_grad": 101,
@@ -91,7 +101,7 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name: str) -> None:
 
 # The LM head's peers run cuBLAS, whose code is not counted.
 @pytest.mark.parametrize(
-    "name", [name for name in BUDGETS if "train" in name and "entropy" not in name]
+    "name", [name for name in BUDGETS if "train" in name and "linear_" not in name]
 )
 def test_a_gemm_takes_fewer_instructions_than_the_peers(name: str) -> None:
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["rows"]}

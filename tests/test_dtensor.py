@@ -69,7 +69,8 @@ def check_ops(rank, size):
             shards = distributed(args, dims)
             with torch.no_grad(), CommDebugMode() as traffic:
                 example.function(*shards)
-            assert traffic.get_total_counts() == 0, (name, dims)
+            # A mean adds up the ranks' counts of tokens.
+            assert traffic.get_total_counts() == (name == "linear_cross_entropy"), (name, dims)
         # Cuts that fit no rule must be redistributed, and give the same result.
         for dims in (*cuts, [arg.ndim - 1 for arg in args]):
             actual = outputs_and_gradients(example, distributed(args, dims))

@@ -33,7 +33,8 @@ def cases(settings: Settings) -> Iterator[Case]:
             ("frozen-head", 2, 0.0),
             ("half-ignored", 3, 0.5),
         ):
-            for tokens in settings.sizes(8192, 1024) if form == "train" else settings.sizes(8192):
+            sizes = (8192, 1024, 16384) if form == "train" else (8192,)
+            for tokens in settings.sizes(*sizes):
                 # Liger counts the tokens on the host, so no graph can hold it.
                 step = partial(_step, form == "frozen-head")
                 yield Case(

@@ -1,8 +1,9 @@
 """Forward and backward of a model's layers on a packed batch: patched, unpatched, and Liger's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -10,7 +11,7 @@ import fusedops
 from bench.case import Case, Settings
 from bench.cases.peers import need_gpu
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.shapes import LLAMA_3_8B, QWEN3_30B_A3B, ModelShape
+from fusedops.devtools.shapes import LLAMA_3_2_1B, LLAMA_3_8B, QWEN3_30B_A3B, ModelShape
 from fusedops.devtools.timing import Call
 
 _LAYERS = 2
@@ -31,20 +32,29 @@ def cases(settings: Settings) -> Iterator[Case]:
             on_host=True,
             is_compared=True,
         )
-    (model,) = settings.models(LLAMA_3_8B)
-    for tokens in settings.sizes(8192):
-        yield Case(
-            f"training step/{model.name}/{_LAYERS}-layers-and-loss",
-            tokens,
-            partial(_labelled_batch, model, settings.trace.prompts(tokens)),
-            partial(_step_with_loss, model, partial(fusedops.patch, loss=True)),
-            {
-                "transformers": partial(_step_with_loss, model, lambda _: None),
-                "liger": partial(_step_with_loss, model, _apply_liger_to_llama),
-            },
-            on_host=True,
-            is_compared=True,
-        )
+    llamas = {
+        f"{_LAYERS}-layers-and-loss": (LLAMA_3_8B, {"num_hidden_layers": _LAYERS}),
+        "whole-model": (
+            LLAMA_3_2_1B,
+            {"num_hidden_layers": 1 if settings.smoke else 16, "tie_word_embeddings": True},
+        ),
+    }
+    for name, (shape, config) in llamas.items():
+        (model,) = settings.models(shape)
+        step = partial(_step_with_loss, model, config)
+        for tokens in settings.sizes(8192):
+            yield Case(
+                f"training step/{model.name}/{name}",
+                tokens,
+                partial(_labelled_batch, model, settings.trace.prompts(tokens)),
+                partial(step, partial(fusedops.patch, loss=True)),
+                {
+                    "transformers": partial(step, lambda _: None),
+                    "liger": partial(_with_liger, step),
+                },
+                on_host=True,
+                is_compared=True,
+            )
 
 
 def _batch(
@@ -103,15 +113,16 @@ def _labelled_batch(model: ModelShape, lengths: list[int], make: Inputs) -> dict
     return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
 
 
-def _step_with_loss(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Call:
+def _step_with_loss(
+    shape: ModelShape, settings: dict[str, Any], switch: Any, batch: dict[str, Any]
+) -> Call:
     """A Llama from its embedding to its loss, with no optimiser."""
     import transformers
 
     config = transformers.LlamaConfig(
-        vocab_size=shape.vocab, hidden_size=shape.hidden, num_hidden_layers=_LAYERS,
-        head_dim=shape.head_dim, num_attention_heads=shape.q_heads,
-        num_key_value_heads=shape.kv_heads, intermediate_size=shape.intermediate,
-        bos_token_id=None, eos_token_id=None,
+        vocab_size=shape.vocab, hidden_size=shape.hidden, head_dim=shape.head_dim,
+        num_attention_heads=shape.q_heads, num_key_value_heads=shape.kv_heads,
+        intermediate_size=shape.intermediate, bos_token_id=None, eos_token_id=None, **settings,
     )  # fmt: skip
     device = batch["input_ids"].device
     torch.manual_seed(0)
@@ -131,8 +142,18 @@ def _step_with_loss(shape: ModelShape, switch: Any, batch: dict[str, Any]) -> Ca
     return call
 
 
-def _apply_liger_to_llama(model: Any) -> None:
-    need_gpu(next(model.parameters()))
+def _with_liger(step: Callable[..., Call], batch: dict[str, Any]) -> Call:
+    """Liger rebinds names in transformers' Llama module. Here they hold only during its calls."""
+    need_gpu(batch["input_ids"])
     from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
 
-    apply_liger_kernel_to_llama(model=model)
+    with mock.patch.dict(names := vars(modeling_llama)):
+        call = step(lambda model: apply_liger_kernel_to_llama(model=model), batch)
+        ligers_names = dict(names)
+
+    def call_with_ligers_names() -> object:
+        with mock.patch.dict(names, ligers_names):
+            return call()
+
+    return call_with_ligers_names

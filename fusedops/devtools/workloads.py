@@ -408,6 +408,13 @@ def _lm_head(model: ModelShape) -> Iterator[Workload]:
         loss = partial(linear_cross_entropy, targets=make.targets(tokens, model.vocab))
         return with_backward(loss, *operands(tokens, make))
 
+    def in_chunks(make: Inputs) -> Call:
+        # More tokens than one chunk holds. Where they are only checked, a narrow head needs fewer.
+        hidden = model.hidden if tokens == 8192 else 32
+        count = max(4 * hidden, 300)
+        loss = partial(linear_cross_entropy, targets=make.targets(count, model.vocab))
+        return with_backward(loss, make.normal(count, hidden), make.weight(model.vocab, hidden))
+
     def logprobs(make: Inputs) -> Call:
         targets = make.targets(tokens, model.vocab, ignored_share=0.25)
 
@@ -422,6 +429,7 @@ def _lm_head(model: ModelShape) -> Iterator[Workload]:
         return partial(linear_logits, *operands(min(tokens, 256), make))
 
     yield Workload("linear_cross_entropy", model, "train", cross_entropy)
+    yield Workload("linear_cross_entropy", model, "train-in-chunks", in_chunks)
     yield Workload("linear_logprobs", model, "train-with-every-option", logprobs)
     yield Workload("linear_logits", model, "prompt-logprobs", logits)
 

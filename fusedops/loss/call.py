@@ -18,6 +18,7 @@ class LossCall(NamedTuple):
     ignore_index: int
     with_entropy: bool
     with_mean_logit: bool
+    with_top1: bool = False
 
 
 class Stats(NamedTuple):
@@ -36,7 +37,7 @@ class Scores(NamedTuple):
     lse: Tensor
     entropy: Tensor
     mean_logit: Tensor
-    is_top1: Tensor  # whether no logit is above the target's; False for an ignored token
+    is_top1: Tensor  # whether the target is the logits' argmax; empty unless asked for
 
 
 class LossTerms(NamedTuple):
@@ -100,7 +101,7 @@ def empty_scores(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
     wanted = True, True, call.with_entropy, call.with_mean_logit
     shapes = (x.shape[:-1] if is_wanted else (0,) for is_wanted in wanted)
     stats = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
-    flags = torch.empty(x.shape[:-1], dtype=torch.bool, device=x.device)
+    flags = torch.empty(x.shape[:-1] if call.with_top1 else (0,), dtype=torch.bool, device=x.device)
     return Scores._make((*stats, flags))
 
 

@@ -270,7 +270,7 @@ _linear_log_softmax = register(
 
 _linear_log_softmax_backward = register(
     Op(
-        "_linear_log_softmax_backward",
+        "_linear_log_softmax_scores_backward",
         reference.linear_log_softmax_backward,
         [Implementation("fusedops.loss.kernels.backward:linear_log_softmax_backward")],
         fake=lambda x, weight, call, stats, grads, needs: empty_head_grads(

@@ -32,12 +32,16 @@ def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
     # `moment` is the sum of exp(logit - row_max) * (logit - row_max).
     row_sum, moment, logit_sum = rows.new_zeros(3, len(rows))
     target_logit = torch.full_like(row_max, torch.nan)
+    best = torch.full_like(targets, -1)
     for strip in _strips(rows, weight):
         logits, _ = _logits(rows, weight, call, strip)
         at_targets = _targets_in(strip, targets)
         target_logit[at_targets[0]] = logits[at_targets]
         if call.with_mean_logit:
             logit_sum += logits.sum(1)
+        if call.with_top1:
+            largest, columns = logits.max(1)
+            best = torch.where(largest > row_max, strip.start + columns, best)
         new_max = torch.maximum(row_max, logits.amax(1))
         shift, shifted = row_max - new_max, logits.sub_(new_max[:, None])
         p = shifted.exp()
@@ -59,7 +63,7 @@ def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
         for_every_token(row_max + log_sum),
         for_every_token(log_sum - moment / row_sum, call.with_entropy),
         for_every_token(logit_sum / len(weight), call.with_mean_logit),
-        for_every_token(target_logit == row_max),
+        for_every_token(best == targets, call.with_top1),
     )
 
 

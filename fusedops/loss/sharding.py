@@ -21,7 +21,10 @@ def linear_log_softmax(
     mesh_size: int, x: Tensor, weight: Tensor, call: LossCall
 ) -> Iterator[Sharding]:
     for dim in range(x.ndim - 1):
-        yield Sharding({"x": dim, "targets": dim}, [*_stats_cut_along(dim, call), dim])
+        yield Sharding(
+            {"x": dim, "targets": dim},
+            [*_stats_cut_along(dim, call), dim if call.with_top1 else None],
+        )
 
 
 def linear_log_softmax_backward(

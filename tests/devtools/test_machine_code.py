@@ -80,7 +80,7 @@ def check_for_hopper(workload, needs_wgmma=True):
 
 
 def is_representative(workload):
-    """Qwen3 is there for its experts, and `linear_logprobs` has cross-entropy's main loops."""
+    """Qwen3 is there for its experts, and `linear_logprobs` shares cross-entropy's loops."""
     is_llama = workload.model is LLAMA_3_8B
     if workload.name.endswith(CLOSE_TO_ANOTHER):
         return False

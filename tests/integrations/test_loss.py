@@ -77,11 +77,11 @@ def test_thirty_steps_give_the_stock_loss_curve():
     assert curves[0][-1] < 0.7 * curves[0][0]
 
 
-def test_backward_keeps_nothing_as_wide_as_the_vocabulary():
-    model, shapes = pair("llama", loss=True, vocab_size=211)[0], set()
+def test_backward_keeps_nothing_with_a_row_of_the_vocabulary_for_each_token():
+    model, shapes = pair("llama", loss=True, vocab_size=256)[0], set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape), lambda x: x):
-        model(**labelled(2, 9))
-    assert {shape for shape in shapes if 211 in shape} == {model.lm_head.weight.shape}
+        model(**labelled(30, 15))
+    assert {shape for shape in shapes if 256 in shape} == {model.lm_head.weight.shape}
 
 
 @pytest.mark.parametrize("count", [None, 0, torch.tensor(0)])

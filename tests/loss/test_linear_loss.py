@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import fusedops as fo
 from fusedops.loss import configs
-from fusedops.loss.ops import linear_logits
+from fusedops.loss.call import LossCall
+from fusedops.loss.ops import linear_logits, linear_scores
 from fusedops.runtime.precision import widen
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.support import DEVICE, assert_accurate, check_against_plain, every_dtype, ints, randn
@@ -121,6 +122,18 @@ def test_logits_are_never_rounded_to_16_bits(backend):
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=2e-5)
     exact_logits = x.double() @ weight.double().T
     assert_accurate(linear_logits(x, weight), x.float() @ weight.float().T, exact_logits)
+
+
+def test_is_top1_follows_argmax_which_takes_the_first_of_a_tie(backend, many_pieces):
+    targets, x, weight = head(12, 16, 600, BF16)
+    weight[[5, 7, 300, 599]], x[3:7] = 2 * x[3], x[3].clone()
+    targets[3:7] = ints([5, 7, 300, 599])
+    best = (x.double() @ weight.double().T).argmax(1)
+    targets[8:10] = best[8:10]
+    call = LossCall(targets, None, None, 1.0, -100, False, False, with_top1=True)
+    is_top1 = linear_scores(x, weight, call).is_top1
+    assert torch.equal(is_top1, targets == best)
+    assert is_top1[3:7].tolist() == [True, False, False, False]
 
 
 def test_any_strides_and_int32_targets(backend):

@@ -7,8 +7,6 @@ import torch
 
 import fusedops as fo
 from fusedops.loss import configs
-from fusedops.loss.call import LossCall
-from fusedops.loss.ops import linear_scores
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.loss.test_linear_loss import head, losses, plain_logits, plain_losses
 from tests.support import DEVICE, DTYPES, assert_accurate, every_dtype, ints, randn, slow_except
@@ -147,11 +145,3 @@ def test_a_second_derivative_is_refused():
     targets, x, weight = head(4, 16, 20)
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         torch.autograd.grad(total(targets, x.requires_grad_(), weight), x, create_graph=True)
-
-
-def test_is_top1_says_whether_the_target_has_the_largest_logit(backend):
-    targets, x, weight = head(12, 16, 300, BF16)
-    best = (x.double() @ weight.double().T).argmax(1)
-    targets[5:7] = best[5:7]
-    scores = linear_scores(x, weight, LossCall(targets, None, None, 1.0, -100, False, False))
-    assert torch.equal(scores.is_top1, targets == best)

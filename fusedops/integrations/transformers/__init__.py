@@ -66,7 +66,7 @@ def patch(
     PEFT's DoRA layers get `dora_norm` and `dora_compose`, so patch after adding the adapters.
 
     With ``loss=True``, a call that brings ``labels`` fuses the LM head with its cross-entropy. The
-    logits are then never stored, and the output's ``logits`` is None. A call in eval mode with
+    output's ``logits`` is then None, and memory doesn't grow with them. A call in eval mode with
     gradients off, as in ``Trainer.predict``, still gives the logits.
 
     Returns:

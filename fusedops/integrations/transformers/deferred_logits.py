@@ -4,6 +4,7 @@ A model's own forward then runs unchanged, router losses and all. Its scaling an
 logits are recorded, and become arguments of the fused op.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedops.loss.ops import linear_logprobs
+from fusedops.loss.ops import linear_cross_entropy
 from fusedops.runtime.compat import has_forward_pre_hooks
 
 
@@ -57,25 +58,31 @@ class DeferredLogits:
             logits = torch.tanh(logits * self.tanh_scale)
         return logits * self.scale
 
-    def logprobs(self, targets: Tensor, ignore_index: int) -> Tensor:
-        """The log-probability of each of `targets`, which has one for every row of `x`."""
+    def summed_loss(self, targets: Tensor, ignore_index: int) -> Tensor:
+        """The sum of the cross-entropy of `targets`, which has one for every row of `x`."""
 
-        def score(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        def loss(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             softcap = None if self.tanh_scale is None else 1 / self.tanh_scale
-            return linear_logprobs(
+            return linear_cross_entropy(
                 x, weight, targets.to(x.device).reshape(x.shape[:-1]), bias=bias, softcap=softcap,
                 temperature=(softcap or 1.0) / self.scale, ignore_index=ignore_index,
+                reduction="sum",
             )  # fmt: skip
 
-        if not (has_forward_pre_hooks(self.head) or "forward" in vars(self.head)):
-            return score(self.x, self.head.weight, self.head.bias)
-        # Under FSDP2 or accelerate, the weight is whole and on its device only inside the call.
-        with _InPlaceOfLinear(score):
-            return self.head(self.x)
+        return in_place_of_linear(self.head, self.x, loss)
 
     # Last, since it hides the built-in from the annotations above.
     def float(self) -> "DeferredLogits":
         return self
+
+
+def in_place_of_linear(head: nn.Linear, x: Tensor, function: Callable[..., Any]) -> Any:
+    """Return ``function(x, weight, bias)``, with the weight and bias that `head(x)` would use."""
+    if not (has_forward_pre_hooks(head) or "forward" in vars(head)):
+        return function(x, head.weight, head.bias)
+    # Under FSDP2 or accelerate, the weight is whole and on its device only inside the call.
+    with _InPlaceOfLinear(function):
+        return head(x)
 
 
 class _InPlaceOfLinear(TorchFunctionMode):

@@ -136,7 +136,7 @@ def _causal_lm_loss(
         )
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    total = -logits.logprobs(shift_labels, ignore_index).float().sum()
+    total = logits.summed_loss(shift_labels, ignore_index).float()
     count = num_items_in_batch
     if count is None:
         count = (shift_labels != ignore_index).sum()

@@ -29,6 +29,7 @@ class Partials(NamedTuple):
     row_sum: tl.tensor  # of exp(logit - row_max)
     moment: tl.tensor | None  # the sum of exp(logit - row_max) * (logit - row_max), for entropy
     logit_sum: tl.tensor | None
+    max_before: tl.tensor | None  # of the logits before the target's, which win a tie for argmax
 
 
 @triton.jit
@@ -53,7 +54,7 @@ def log_softmax_kernel(
     row_max = tl.full((spec.BLOCK_M,), LOWEST, tl.float32)
     zeros = tl.zeros((spec.BLOCK_M,), tl.float32)
     row_sum, moment, logit_sum, target_logit = zeros, zeros, zeros, zeros
-    offs_n = tl.arange(0, spec.BLOCK_N)
+    max_before, offs_n = row_max, tl.arange(0, spec.BLOCK_N)
     # Flattened with the K loop, so that the next tile's loads run during this one's softmax.
     for n in tl.range(start, end, spec.BLOCK_N, flatten=spec.TMA):
         acc = mainloop(x_tiles, w_tiles, m, n, 0, spec.H, spec, TRANS_B=True)  # [BLOCK_M, BLOCK_N]
@@ -63,6 +64,9 @@ def log_softmax_kernel(
             logit_sum += tl.sum(logits, 1)  # past V, the weight and the bias load as zeros
         if V % spec.BLOCK_N != 0:
             logits = tl.where(offs_n[None, :] < V - n, logits, float("-inf"))
+        if partials.max_before is not None:
+            before = tl.where(offs_n[None, :] < (target - n)[:, None], logits, LOWEST)
+            max_before = tl.maximum(max_before, tl.max(before, 1))
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         shift, shifted = row_max - new_max, logits - new_max[:, None]
         alpha, p = fast_exp(shift), fast_exp(shifted)
@@ -80,6 +84,8 @@ def log_softmax_kernel(
         tl.store(partials.moment + offsets, moment)
     if partials.logit_sum is not None:
         tl.store(partials.logit_sum + offsets, logit_sum)
+    if partials.max_before is not None:
+        tl.store(partials.max_before + offsets, max_before)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -107,7 +113,10 @@ def merge_vocab_splits_kernel(
     logprobs = target_logit - row_max - log_sum
     tl.store(stats.logprobs + tokens, tl.where(is_kept, logprobs, 0.0), exists)
     tl.store(stats.lse + tokens, tl.where(is_kept, row_max + log_sum, 0.0), exists)
-    tl.store(stats.is_top1 + tokens, is_kept & (target_logit == row_max), exists)
+    if partials.max_before is not None:
+        max_before = tl.max(tl.load(partials.max_before + offsets, mask, other=LOWEST), 1)
+        is_top1 = is_kept & (target_logit == row_max) & (target_logit > max_before)
+        tl.store(stats.is_top1 + tokens, is_top1, exists)
     if partials.moment is not None:
         moments = tl.load(partials.moment + offsets, mask, other=0.0)
         moment = tl.sum(alpha * (moments + shift * sums), 1)
@@ -137,7 +146,7 @@ def score_rows(
         x.new_empty(num_rows, dtype=torch.float32),
         *(
             x.new_empty(num_rows, num_splits, dtype=torch.float32) if is_wanted else None
-            for is_wanted in (True, True, call.with_entropy, call.with_mean_logit)
+            for is_wanted in (True, True, call.with_entropy, call.with_mean_logit, call.with_top1)
         ),
     )
     launch(
