@@ -71,7 +71,7 @@ def test_a_text_may_start_at_any_earlier_position():
     ours = patched(ids, position_ids=cut).logits
     torch.testing.assert_close(ours, each_alone(plain, ids), **CLOSE)
     with pytest.raises(NotImplementedError, match="state carries over"):
-        family_pair("lfm2")[0](ids, position_ids=cut)
+        family_pair("mamba2")[0](ids, position_ids=cut)
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
@@ -142,7 +142,7 @@ def test_recurrent_layers_raise_under_the_models_own_attention(family):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba2"])
 def test_keeping_the_models_attention_doesnt_let_recurrent_layers_mix_texts(family):
     model = tiny_model(family).to(DEVICE)
-    fusedops.patch(model, attention=False, norms=False, mlp=False)
+    fusedops.patch(model, attention=False, recurrent=False, norms=False, mlp=False)
     with pytest.raises(NotImplementedError, match="state carries over") as refusal:
         model(tokens(1, 12), position_ids=positions(*LENGTHS), use_cache=False)
     assert "attention=False" not in str(refusal.value)
@@ -206,7 +206,8 @@ def test_checking_the_mask_breaks_no_graph():
 
 
 def test_recurrent_layers_raise_by_name():
-    (patched, plain), ids = family_pair("qwen3_next"), tokens(1, 12)
+    plain, ids = tiny_model("qwen3_next").to(DEVICE), tokens(1, 12)
+    fusedops.patch(patched := copy.deepcopy(plain), recurrent=False)
     packed = {"position_ids": positions(*LENGTHS), **offsets(0, 5, 12)}
     layers = ", ".join(f"model.layers.{index}.linear_attn" for index in range(3))
     for names in (["position_ids"], ["cu_seq_lens_q"], packed):

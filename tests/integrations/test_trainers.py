@@ -22,6 +22,11 @@ TEXTS = [
     "A tile.",
     "Sum in fp32.",
 ]
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+}
 BATCHINGS = {
     "padded": {},
     "packed": {"packing": True, "max_length": 32},
@@ -152,6 +157,18 @@ def test_sft_trainer(batching, compiler, tokenizer, tmp_path):
     options = BATCHINGS[batching] | {"torch_compile_backend": compiler}
     maker = sft_trainer_maker(tokenizer, tmp_path, **options)
     assert_trains_alike(maker, "llama", is_compiled=compiler is not None, loss=batching != "packed")
+
+
+def test_sft_trainer_packs_qwen3_5_and_gives_the_losses_of_padding(tokenizer, tmp_path):
+    """The stock model would mix packed texts. With one batch, both see all texts in each step."""
+    patched, plain = pair("qwen3_5_text", **HYBRID, vocab_size=257, use_cache=False)
+    whole = {f"per_device_{use}_batch_size": len(TEXTS) for use in ("train", "eval")}
+    whole["learning_rate"] = 0.02  # larger steps blow this model's rounding errors up
+    ours, theirs = (
+        train_and_evaluate(sft_trainer_maker(tokenizer, tmp_path, **whole, **options)(model))
+        for model, options in ((patched, BATCHINGS["packed"]), (plain, {}))
+    )
+    torch.testing.assert_close(ours[:2], theirs[:2], **CLOSE)
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])

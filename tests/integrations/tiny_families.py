@@ -116,12 +116,12 @@ def _shrink(config_class, overrides):
     return config_class(**settings | _OVERRIDES.get(config_class.model_type, {}) | overrides)
 
 
-def tiny_model(family, **overrides):
+def tiny_model(family, auto_class=None, **overrides):
     """An eager model on the CPU, whose weights are large enough for every layer to matter."""
 
     def build():
         config = tiny_config(family, **overrides)
-        return _AUTO_CLASSES[family].from_config(
+        return (auto_class or _AUTO_CLASSES[family]).from_config(
             config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
         )
 

@@ -53,6 +53,7 @@ def patch(
     experts: bool = True,
     norms: bool = True,
     mlp: bool = True,
+    recurrent: bool = True,
     loss: bool = False,
     dora: bool = True,
 ) -> PatchReport:
@@ -64,6 +65,8 @@ def patch(
     ``model.config`` becomes a copy, so other models that shared it don't change.
 
     PEFT's DoRA layers get `dora_norm` and `dora_compose`, so patch after adding the adapters.
+    ``recurrent`` covers hybrid models' linear attention and short convolutions, which then keep
+    packed sequences apart too.
 
     With ``loss=True``, a call that brings ``labels`` fuses the LM head with its cross-entropy. The
     output's ``logits`` is then None, and memory doesn't grow with them. A call in eval mode with
@@ -76,7 +79,7 @@ def patch(
     from fusedops.integrations.transformers.patching import patch_model
 
     wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp, "loss": loss}
-    return patch_model(model, wanted | {"dora": dora})
+    return patch_model(model, wanted | {"recurrent": recurrent, "dora": dora})
 
 
 def unpatch(model: nn.Module) -> None:

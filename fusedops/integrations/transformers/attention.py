@@ -22,6 +22,7 @@ from fusedops.integrations.transformers.layouts import (
 from fusedops.integrations.transformers.masks import unpadded_key_flags
 from fusedops.integrations.transformers.packing import why_config_refuses_packing
 from fusedops.integrations.transformers.refusals import refuse
+from fusedops.integrations.transformers.sequences import KEYWORD, Sequences
 from fusedops.runtime.checks import FLOATS
 from fusedops.runtime.precision import autocast
 
@@ -127,6 +128,7 @@ def attention_forward(
         pages = cached_layout(decode_layout, attention_mask, kv_heads=kv_heads)
         out = paged_attention(query[:, :, 0], as_pages(key), as_pages(value), *pages, **options)
         return out[:, None], None
+    separates_states = isinstance(keywords.get(KEYWORD), Sequences)
     layout = cached_layout(
         packed_layout,
         attention_mask,
@@ -134,7 +136,7 @@ def attention_forward(
         position_ids=position_ids,
         cu_seqlens=cu_seq_lens_q,
         has_chunks=getattr(config, "attention_chunk_size", None) is not None,
-        why_refused=why_config_refuses_packing(config, num_keys),
+        why_refused=why_config_refuses_packing(config, num_keys, separates_states),
     )
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     return _varlen_attention(q, k, v, layout, options).unflatten(0, (batch, num_queries)), None

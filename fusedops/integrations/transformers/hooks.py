@@ -3,11 +3,14 @@
 import ast
 import inspect
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fusedops.integrations.transformers import linear_attention
 from fusedops.integrations.transformers.own_attention import check_kept_apart
 from fusedops.integrations.transformers.packing import (
     Packing,
@@ -18,20 +21,30 @@ from fusedops.integrations.transformers.packing import (
 )
 from fusedops.integrations.transformers.refusals import refuse_unless
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
+from fusedops.integrations.transformers.sequences import KEYWORD, find_sequences
 
 
 class PackingHooks:
     """Keeps `packing.running` set for the length of each of one decoder's forward passes.
 
     Under a model's own attention no mask function of ours runs, so the hooks themselves refuse the
-    packed batches that it, or recurrent layers, would mix.
+    packed batches that it, or recurrent layers, would mix. They also tell the recurrent layers
+    that run on our ops where sequences start.
     """
+
+    recurrent_layers: Sequence[nn.Module] = ()  # those that run on our ops
+    passes_sequences = False  # only the innermost model that has them does
 
     def __init__(self, decoder: PreTrainedModel, why_refused: str | None) -> None:
         _self, *self.parameters = inspect.signature(type(decoder).forward).parameters
         self.why_refused = why_refused
         if why_refused is None and "position_ids" not in self.parameters:
             self.why_refused = f"{type(decoder).__name__} takes no position_ids"
+        self.recurrent_layers = list(filter(linear_attention.is_replaced, decoder.modules()))
+        inner = (each for each in decoder.modules() if isinstance(each, PreTrainedModel))
+        self.passes_sequences = bool(self.recurrent_layers) and not any(
+            self.recurrent_layers[0] in each.modules() for each in inner if each is not decoder
+        )
         # Handles, like the bound methods, follow the model through deepcopy and pickle.
         self.handles = [
             decoder.register_forward_pre_hook(self.before_forward, with_kwargs=True),
@@ -54,9 +67,16 @@ class PackingHooks:
         position_ids, cu_seqlens = inputs.get("position_ids"), inputs.get("cu_seq_lens_q")
         tokens = inputs.get("input_ids")
         tokens = inputs.get("inputs_embeds") if tokens is None else tokens
-        packing = Packing(position_ids, cu_seqlens, self.why_refused)
+        packing = Packing(position_ids, cu_seqlens, self.why_refused, bool(self.recurrent_layers))
         if position_ids is None and cu_seqlens is None:
             _refuse_several_sequences(inputs.get("seq_idx"))
+        if self.passes_sequences and tokens is not None:
+            # Another library may have taken a layer over since, and would not read `Sequences`.
+            if torch.compiler.is_compiling() or tokens.shape[1] == 1 or self._has_all_layers():
+                sequences = find_sequences(tokens, inputs.get("attention_mask"), packing)
+                kwargs = kwargs | {KEYWORD: sequences}
+            else:
+                packing.why_refused = "something has replaced a recurrent layer's forward"
         if decoder.config._attn_implementation != IMPLEMENTATION:
             if tokens is not None:
                 _note_starts(decoder, packing, tokens, inputs.get("attention_mask"))
@@ -68,6 +88,9 @@ class PackingHooks:
             kwargs = kwargs | {"position_ids": positions_from_cu_seqlens(cu_seqlens, tokens)}
         running.config, running.packing = decoder.config, packing
         return args, kwargs
+
+    def _has_all_layers(self) -> bool:
+        return all(map(linear_attention.is_replaced, self.recurrent_layers))
 
     def after_forward(self, decoder: PreTrainedModel, args: object, output: object) -> None:
         running.config = running.packing = running.starts_for_own_attention = None
@@ -88,7 +111,8 @@ def _note_starts(decoder: PreTrainedModel, packing: Packing, tokens: Tensor, mas
     # In a ready-made mask, as `generate` passes, padding can't be told from a new sequence.
     if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= length:
         config = decoder.config.get_text_config(decoder=True)
-        packing.why_refused = packing.why_refused or why_config_refuses_packing(config, length)
+        reason = why_config_refuses_packing(config, length, packing.separates_states)
+        packing.why_refused = packing.why_refused or reason
         running.starts_for_own_attention = find_starts(mask[:, -length:] != 0, packing)
 
 

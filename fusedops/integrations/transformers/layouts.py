@@ -110,7 +110,7 @@ def packed_layout(
     elif not may_be_packed(mask):
         starts = torch.arange(batch, device=flags.device) * num_keys
     else:
-        starts = _nonzero(F.pad(flags[:, 1:] & START != 0, (1, 0), value=True).flatten())
+        starts = offsets_of_starts(flags & START != 0)
 
     def cu_seqlens_of(is_counted: Tensor) -> Tensor:
         counts = F.pad(is_counted.flatten().cumsum(0), (1, 0))
@@ -123,6 +123,11 @@ def packed_layout(
         unpadding = Unpadding(order, order.argsort(), true_first(is_real.flatten()))
     is_real_query = is_real & (flags & QUERY != 0)
     return PackedLayout(cu_seqlens_of(is_real_query), cu_seqlens_of(is_real), unpadding)
+
+
+def offsets_of_starts(is_start: Tensor) -> Tensor:
+    """Return where in the flattened batch [B, T] a row or a packed sequence starts."""
+    return _nonzero(F.pad(is_start[:, 1:], (1, 0), value=True).flatten())
 
 
 @torch.library.custom_op(

@@ -65,7 +65,7 @@ def create_key_flags(
             may_be_packed = local_size is not None and not has_window  # chunked attention
         else:
             reason = packing.why_refused or why_config_refuses_packing(
-                config, kv_offset + kv_length
+                config, kv_offset + kv_length, packing.separates_states
             )
             flags = mark_starts(flags, q_length, replace(packing, why_refused=reason))
     return flags_to_mask(flags, has_window=has_window, may_be_packed=may_be_packed)

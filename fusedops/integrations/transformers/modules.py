@@ -102,9 +102,14 @@ def replace_forward(module: Any) -> str | None:
         return f"its weight is {weight.dtype} {list(weight.shape)}"
     if has_foreign_forward(module):
         return "something else has replaced its forward"
-    base: Any = type(module)
-    set_class(module, _subclass(base, replacement.forward))
+    set_forward(module, replacement.forward)
     return None
+
+
+def set_forward(module: nn.Module, forward: Forward) -> None:
+    """Give a module a fused forward, through a subclass that `restore_forward` takes away."""
+    base: Any = type(module)
+    set_class(module, _subclass(base, forward))
 
 
 def restore_forward(module: nn.Module) -> None:

@@ -25,6 +25,7 @@ class Packing:
     position_ids: Tensor | None
     cu_seqlens: Tensor | None
     why_refused: str | None = None  # if the model can't keep packed sequences apart
+    separates_states: bool = False  # whether its recurrent layers are told where sequences start
 
 
 class _RunningDecoder(threading.local):
@@ -38,9 +39,11 @@ class _RunningDecoder(threading.local):
 running = _RunningDecoder()
 
 
-def why_config_refuses_packing(config: PreTrainedConfig, num_keys: int) -> str | None:
+def why_config_refuses_packing(
+    config: PreTrainedConfig, num_keys: int, separates_states: bool
+) -> str | None:
     """Return the reason why rows of `num_keys` tokens can't be packed, as far as a config shows."""
-    if has_recurrent_layer_types(config):
+    if has_recurrent_layer_types(config) and not separates_states:
         return "its linear attention, Mamba or convolution layers carry state from one to the next"
     # Llama 4 counts both of these from the start of the row, whatever the positions are.
     chunk_size = getattr(config, "attention_chunk_size", None)

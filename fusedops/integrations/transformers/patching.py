@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedops.integrations.peft.patching import dora_layers, patch_dora, unpatch_dora
-from fusedops.integrations.transformers import attention, experts, loss, modules
+from fusedops.integrations.transformers import attention, experts, linear_attention, loss, modules
 from fusedops.integrations.transformers.configs import unshare_configs
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
 from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
@@ -41,15 +41,15 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
     layers = _layers_of(model)
     register()
     report = PatchReport(*patch_dora(model, wanted["dora"]))
-    recurrent = _recurrent_layers(layers)
+    stateful = _recurrent_layers(layers)
+    _replace_recurrent(stateful, wanted["recurrent"], report)
+    recurrent = {name: layer for name, layer in stateful.items() if name in report.left}
     by_config: dict[tuple[str, int], list[_Layer]] = defaultdict(list)
     for layer in layers:
         name, module, _ = layer
-        if name in recurrent:
-            report.left[name] = "it carries state from token to token, also across packed sequences"
-        elif (kind := _kind_of(module)) is None:
+        if name in stateful or (kind := _kind_of(module)) is None:
             continue
-        elif not wanted[kind]:
+        if not wanted[kind]:
             report.left[name] = f"{kind}=False"
         elif kind in _CONFIG_SETTINGS:
             by_config[kind, id(getattr(module, "config", None))].append(layer)
@@ -72,6 +72,9 @@ def patch_model(model: nn.Module, wanted: Mapping[str, bool]) -> PatchReport:
                 _add_hooks(owners, recurrent, layer.module)
         report.replaced |= dict.fromkeys(names, kind)
     _guard_what_is_left(layers, report, recurrent)
+    for layer in stateful.values():
+        decoder = layer.owners[0]
+        _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
     if wanted["loss"]:
         _fuse_losses(layers, report)
     return report
@@ -96,7 +99,7 @@ def unpatch_model(model: nn.Module) -> None:
 def _guard_what_is_left(
     layers: list[_Layer], report: PatchReport, recurrent: dict[str, _Layer]
 ) -> None:
-    """Make the model raise on packed sequences that its own attention or recurrence would mix."""
+    """Make the model raise on packed sequences that its own attention would mix."""
     for layer in layers:
         if report.left.get(layer.name) == _MASK_FROM_OUTSIDE:
             _add_hooks([layer.owners[-1]], recurrent, why_refused="it has several decoders")
@@ -105,9 +108,26 @@ def _guard_what_is_left(
                 continue
             reason = attention.why_no_mask_can_separate(layer.module, layer.owners[-1])
             _add_hooks(list(layer.owners), recurrent, layer.module, reason)
-    for layer in recurrent.values():
-        decoder = layer.owners[0]
-        _add_hooks([each for each in layer.owners if each.config is decoder.config], recurrent)
+
+
+def _replace_recurrent(stateful: dict[str, _Layer], is_wanted: bool, report: PatchReport) -> None:
+    """Replace all of a decoder's recurrent layers, or none."""
+    for owners in dict.fromkeys(layer.owners for layer in stateful.values()):
+        own = {name: layer.module for name, layer in stateful.items() if layer.owners == owners}
+        reason = linear_attention.why_unsupported(own.values()) if is_wanted else "recurrent=False"
+        if attention.is_foreign(owners[0].config._attn_implementation):
+            reason = reason or "another library's attention may split a sequence over ranks"
+        if reason:
+            carries = "it carries state from token to token, also across packed sequences"
+            report.left |= dict.fromkeys(own, f"{carries}, and {reason}")
+            continue
+        for changes in (vars(owner).get(_CHANGES_ATTRIBUTE) for owner in owners):
+            if changes and changes.hooks:  # an earlier call's, which may refuse packing
+                changes.hooks.remove()
+                changes.hooks = None
+        for module in own.values():
+            linear_attention.replace_forward(module)
+        report.replaced |= dict.fromkeys(own, "recurrent")
 
 
 def _fuse_losses(layers: list[_Layer], report: PatchReport) -> None:
