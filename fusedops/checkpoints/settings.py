@@ -22,6 +22,8 @@ _MAX_SIZES = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 2**12),
     **dict.fromkeys(("num_attention_heads", "head_dim", "qk_rope_head_dim"), 2**12),
     **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 2**18),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2**12),
+    "shared_expert_intermediate_size": 2**18,
     "num_labels": 2**18,
     "vocab_size": 2**22,
 }

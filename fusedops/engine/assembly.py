@@ -19,11 +19,14 @@ from fusedops.engine.running.kv_cache import (
     cache_budget,
     cache_layout,
     check_num_pages,
+    page_bytes,
     pages_within,
 )
 from fusedops.engine.running.runner import ModelRunner
+from fusedops.engine.running.state_cache import StateCache, slot_bytes, slots_within
 from fusedops.engine.scheduling.pages import PagePool
 from fusedops.engine.scheduling.scheduler import Scheduler
+from fusedops.engine.scheduling.states import StatePool
 from fusedops.runtime.checks import check_choice
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.sizes import ceil_div
@@ -119,22 +122,33 @@ def build_engine(
     cache_dtype, page_size = cache_dtype or decoder.dtype, options.page_size
     max_sequences, max_tokens = options.max_num_seqs, options.max_num_batched_tokens
     layout = cache_layout(decoder, page_size)
-    if (num_pages := options.num_pages) is None:
-        budget = cache_budget(decoder, max_sequences, max_tokens, left_free)
-        most_usable = max_sequences * ceil_div(max_model_len, page_size)
-        num_pages = min(pages_within(budget, decoder, layout, cache_dtype), most_usable)
-    else:
+    budget = cache_budget(decoder, max_sequences, max_tokens, left_free)
+    num_pages = options.num_pages or max_sequences * ceil_div(max_model_len, page_size)
+    kv_bytes = num_pages * page_bytes(decoder, layout, cache_dtype)
+    # The states get what the KV cache leaves, and at least half unless `num_pages` takes more.
+    for_states = budget - (kv_bytes if options.num_pages else min(kv_bytes, budget // 2))
+    num_slots = slots_within(for_states, decoder, max_sequences)
+    if options.num_pages:
         check_num_pages(num_pages, decoder, layout, cache_dtype)
-    num_pages = tp_group.minimum(num_pages) if tp_group else num_pages
+    else:
+        budget -= num_slots * slot_bytes(decoder)
+        num_pages = min(pages_within(budget, decoder, layout, cache_dtype), num_pages)
+    if tp_group:
+        num_pages, num_slots = tp_group.minimum(num_pages), tp_group.minimum(num_slots)
+    states = StateCache(decoder, num_slots) if num_slots else None
     pool = PagePool(num_pages * len(layout.windows), layout)
     runner = ModelRunner(
         decoder,
-        allocate_cache(decoder, layout, pool.num_pages, cache_dtype),
+        allocate_cache(decoder, layout, pool.num_pages, cache_dtype, states),
         max_sequences,
         uses_graphs=device.type == "cuda" and not options.enforce_eager,
         overlap_min_tokens=options.overlap_min_tokens if tp_group else None,
+        states=states,
     )
-    scheduler = Scheduler(pool, max_sequences, max_tokens, options.enable_prefix_caching)
+    state_pool = StatePool(num_slots) if num_slots else None
+    scheduler = Scheduler(
+        pool, max_sequences, max_tokens, options.enable_prefix_caching, state_pool
+    )
     return Engine(runner, scheduler, opened, max_model_len, options.seed)
 
 

@@ -134,7 +134,9 @@ class Engine:
                 "the checkpoint is quantized, so its weights are not a state dict's: "
                 "load the float model, with quantization= to round it"
             )
-        pairs = as_pairs(named_tensors)
+        config = self.model.config
+        unused = tuple(f"{name}." for name in (*config.draft_modules, *config.vision_modules))
+        pairs = [pair for pair in as_pairs(named_tensors) if not pair[0].startswith(unused)]
         with self.lock:
             if tp_group := self.model.tp_group:
                 tp_group.check_same("weights", [(name, tensor.shape) for name, tensor in pairs])
@@ -171,7 +173,10 @@ class Engine:
         while len(self._in_flight) < self.steps_in_flight:
             if not (chunks := self.scheduler.schedule()):
                 break
-            self._in_flight.append(self.runner.launch(chunks))
+            states = self.scheduler.states
+            self._in_flight.append(
+                self.runner.launch(chunks, states.take_copies() if states else ())
+            )
         if self._in_flight:
             self._finish(self._in_flight.popleft())
 

@@ -20,7 +20,7 @@ _QUANTIZED_ROWS = 256  # whose logits exist at once
 def window_losses(model: Decoder, windows: list[list[int]]) -> Iterator[float]:
     """Yield each window's mean loss in nats, over every token but its first."""
     check_token_ids(windows, model.config.vocab_size)
-    one_group = group_layers([None] * len(model.layers), page_size=len(windows[0]))
+    one_group = group_layers([None] * len(model.paged_blocks), page_size=len(windows[0]))
     cache = allocate_cache(model, one_group, 1, model.dtype)
     head = model.lm_head.float_weight()
     for number, window in enumerate(windows, 1):

@@ -22,6 +22,7 @@ from tests.checkpoints.loaders import (
 from tests.engine.makers import MAKERS, save_quantized
 from tests.engine.tiny import (
     FAMILIES,
+    HYBRIDS,
     add_byte_tokenizer,
     all_logprobs,
     edit_json,
@@ -198,7 +199,9 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(tmp_path, backend, names, scal
 
 @pytest.mark.parametrize(
     "family",
-    slow_except(sorted(FAMILIES.keys() - {"deepseek_v3"}), "gpt_oss", "granitemoe", "qwen2"),
+    slow_except(
+        sorted(FAMILIES.keys() - {"deepseek_v3", *HYBRIDS}), "gpt_oss", "granitemoe", "qwen2"
+    ),
 )
 def test_the_plug_in_accounts_for_every_tensor(tmp_path, family):
     folder = our_folder(tmp_path, family, "apex4-mixed" if family == "qwen2" else "integer")

@@ -23,14 +23,18 @@ def test_the_correction_fits_the_signal_and_little_of_the_noise(monkeypatch, max
     assert not correction(0 * x, noise, weights).any()
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text", "olmo2", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mixtral", "gemma3_text", "olmo2", "glm4_moe", "qwen3_next"]
+)
 def test_folding_changes_the_weights_and_not_the_logits(tmp_path, family):
     save_tiny(tmp_path, family)
     opened, batch = OpenedModel(tmp_path), batch_of([[5, 9, 30, 2]], torch.device("cpu"))
     loader = opened.loader(torch.float32, torch.device("cpu"))
     loader.repacks = False
     model = Decoder(opened.config, loader)
-    cache = allocate_cache(model, group_layers([None, None], page_size=4), 1, torch.float32)
+    cache = allocate_cache(
+        model, group_layers([None] * len(model.paged_blocks), 4), 1, torch.float32
+    )
     before, layer = model([batch], cache), model.layers[0]
     sizes = {"qkv": 64, "o": layer.self_attn.spec.row_parallel_k, "mlp": 64, "down": 48}
     weight = layer.self_attn.o_proj.weight.clone()

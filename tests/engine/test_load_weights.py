@@ -21,7 +21,7 @@ from tests.engine.tiny import (
 from tests.ranks import run_ranks
 
 NORM, UP = "model.norm.weight", "model.layers.0.mlp.up_proj.weight"
-QUICK = ("qwen2", "gemma3_text", "phi3", "gpt_oss")
+QUICK = ("qwen2", "gemma3_text", "phi3", "gpt_oss", "qwen3_next")
 
 
 def old_and_new(folder, family="llama", **settings):

@@ -260,7 +260,7 @@ def test_an_abort_from_inside_a_step_waits_for_its_end(folder, monkeypatch):
     llm.add_request("abandoned", second, greedy(50))
     pool, launch = llm._engine.scheduler.pool, llm._engine.runner.launch
     monkeypatch.setattr(
-        llm._engine.runner, "launch", lambda chunks: llm.abort("abandoned") or launch(chunks)
+        llm._engine.runner, "launch", lambda *step: llm.abort("abandoned") or launch(*step)
     )
     assert tokens_of(llm.generate([first], greedy(5))) == expected
     assert (llm._engine.scheduler.pool, pool.num_free) == (pool, pool.num_pages)

@@ -12,6 +12,7 @@ from fusedops import LLM, SamplingParams
 from fusedops.engine.loading.families import FAMILIES as SUPPORTED
 from tests.engine.tiny import (
     FAMILIES,
+    HYBRIDS,
     assert_same_logits,
     edit_json,
     greedy,
@@ -71,6 +72,10 @@ FIELDS = {
             "swiglu_limit",
         )
     },
+    "linear_num_key_heads": [1, 4],
+    "linear_key_head_dim": [4, 12],
+    "linear_conv_kernel_dim": [2, 5],
+    "full_attention_interval": [1, 3],
     "attention_dropout": [0.5],
     "router_jitter_noise": [0.5],
     "pad_token_id": [3],
@@ -81,6 +86,8 @@ SIZES = {
     **{"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 64},
     **{"n_routed_experts": 4, "n_group": 2, "topk_group": 2, "first_k_dense_replace": 1},
     **{"q_lora_rank": 8, "kv_lora_rank": 12, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 6, "shared_expert_intermediate_size": 8},
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
 }
 
@@ -95,6 +102,10 @@ def random_model(folder, family, rng):
                 continue
             if chosen.get("attention_bias") and chosen.get("q_lora_rank", 8) is None:
                 continue
+        if family in HYBRIDS:
+            # Refused: another activation than SiLU. `layer_types` would leave no linear layer.
+            chosen = {k: v for k, v in chosen.items() if k not in ("hidden_act", "layer_types")}
+            chosen["num_experts"] = 4
         # Refused: a partial RoPE that SmolLM3 can't apply, even where no layer applies it.
         is_partial = chosen.get("partial_rotary_factor", 1) < 1 and "rope_scaling" in chosen
         if family == "smollm3" and is_partial:

@@ -21,6 +21,20 @@ _GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
     "attention_bias": True,
 }
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 16},
+}
+_HYBRID_MOE = _HYBRID | {
+    **{"num_experts": 4, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 32},
+}
+HYBRIDS = {
+    "qwen3_next": _HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen3_5_text": _HYBRID | {"attention_bias": True},
+    "qwen3_5_moe_text": _HYBRID_MOE,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 5, "head_dim": 24},
@@ -82,6 +96,7 @@ FAMILIES = {
         },
     },
     "glm4_moe": {**_GROUPED_EXPERTS, "n_shared_experts": 2, "head_dim": 32, "use_qk_norm": True},
+    **HYBRIDS,
 }
 
 

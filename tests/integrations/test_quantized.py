@@ -1,6 +1,7 @@
 """transformers loads quantized checkpoints with their weights packed."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.cli.test_quantize import VERSION_1
 from tests.engine.makers import GPT_OSS, MAKERS, save_quantized
 from tests.engine.tiny import (
     FAMILIES,
+    HYBRIDS,
     all_logprobs,
     assert_logprobs_match,
     edit_tensors,
@@ -30,9 +32,13 @@ OWN_NAMES = ("llama", "phi3", "granitemoe", "gpt_oss")  # the others name their 
 def our_folder(folder, family="llama", recipe="integer", act_bits=16, **sizes):
     """What `fusedops quantize` makes of a tiny model."""
     sizes = {"max_position_embeddings": 16, "num_hidden_layers": 1} | sizes
-    if family in ("ministral", "gemma3_text", "qwen3_moe", "glm4_moe"):
+    if family in ("ministral", "gemma3_text", "qwen3_moe", "glm4_moe", *HYBRIDS):
         sizes["num_hidden_layers"] = 2
     save_tiny(folder / "float", family, **sizes)
+    return quantize_tiny(folder, recipe, act_bits)
+
+
+def quantize_tiny(folder, recipe, act_bits=16):
     quantize_model(
         str(folder / "float"), folder / "int4", calibration=None, act_bits=act_bits, recipe=recipe,
         count=2, seed=0, device=torch.device("cpu"), progress=lambda layers, _: layers,
@@ -57,7 +63,7 @@ def assert_the_engines_logits(folder, model):
 def assert_is_packed(model):
     for name, parameter in model.model.layers.named_parameters():
         is_small = parameter.ndim == 1 or name.endswith(("_bias", ".gate.weight", "router.weight"))
-        assert is_small, name
+        assert is_small or re.search("conv1d|in_proj_[ab]|shared_expert_gate", name), name
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,24 @@ def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(
         assert tokens == reference_tokens(llm, prompts, 6)
 
 
+@pytest.mark.parametrize("capture_fails", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_hybrid_model_decodes_in_graphs_with_transformers_tokens(
+    tmp_path, replays, monkeypatch, capture_fails
+):
+    """A state that a graph's check or a padded row advanced would change the later tokens."""
+    model, prompts, counts = save_tiny(tmp_path, "qwen3_5_text"), random_prompts(6, 1, 3), (7, 4, 5)
+    if capture_fails:
+        monkeypatch.setattr(torch, "allclose", lambda *_, **__: False)
+    expected = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=count)[0, len(prompt) :].tolist()
+        for prompt, count in zip(prompts, counts, strict=True)
+    ]
+    with LLM(tmp_path, dtype="float32", page_size=4, max_num_seqs=4) as llm:
+        with warnings.catch_warnings(action="ignore" if capture_fails else "error"):
+            assert tokens_of(llm.generate(prompts, list(map(greedy, counts)))) == expected
+        assert len(replays) == 1 if capture_fails else len(replays) >= 6
+
+
 def generate_and_close(rank, size, folder, prompts):
     with gpusim.interleaved(seed=rank), gpusim.count_launches() as launches:
         llm = LLM(folder, dtype="float32", tensor_parallel_size=size)

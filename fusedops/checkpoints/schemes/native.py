@@ -25,8 +25,8 @@ from fusedops.runtime.sizes import ceil_div
 
 FORMAT_VERSION = 1
 # transformers skips a quantization method that it doesn't know, and would give every layer random
-# weights. It does stop at a tensor of the wrong shape, so a folder holds an empty one by this name.
-TRIPWIRE = "model.layers.0.self_attn.o_proj.weight"
+# weights. It does stop at a tensor of the wrong shape, so a folder holds an empty `weight` here.
+TRIPWIRES = (".layers.0.self_attn.o_proj", ".layers.0.linear_attn.out_proj")
 
 
 class NativeReader(SchemeReader):
@@ -56,7 +56,8 @@ class NativeReader(SchemeReader):
         return with_act_bits(_read(layer, shape, n, k), self.act_bits)
 
     def k_groups(self, checkpoint: Checkpoint, sizes: Collection[int]) -> set[tuple[int, int]]:
-        names = (n for n in checkpoint if n.endswith(("o_proj.layout", "down_proj.layout")))
+        row_parallel = ("o_proj.layout", "out_proj.layout", "down_proj.layout")
+        names = (name for name in checkpoint if name.endswith(row_parallel))
         layouts = (_layout(StoredLayer(checkpoint, name.removesuffix("layout"))) for name in names)
         # Two codes share a byte.
         return {

@@ -7,14 +7,22 @@ transformers reads.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from fusedops.checkpoints.errors import require
 from fusedops.engine.loading.rope import head_dim_of, rope_spec
 from fusedops.engine.model.attention import AttentionSpec
-from fusedops.engine.model.config import POST_NORM, SANDWICH_NORM, LayerSpec, ModelConfig
+from fusedops.engine.model.config import (
+    POST_NORM,
+    SANDWICH_NORM,
+    AnyAttentionSpec,
+    LayerSpec,
+    ModelConfig,
+)
 from fusedops.engine.model.latent_attention import LatentAttentionSpec
+from fusedops.engine.model.linear_attention import LinearAttentionSpec
 from fusedops.engine.model.mlp import MlpSpec
 from fusedops.engine.model.moe import MoeSpec
 from fusedops.engine.model.norm import NormSpec
@@ -28,6 +36,11 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+}
+# transformers' text model reads a multimodal checkpoint too, and saves under the names it read.
+_QWEN3_5_MODULES: dict[str, Any] = {
+    "roots": ("model", "model.language_model"),
+    "vision_modules": ("model.visual",),
 }
 
 
@@ -149,6 +162,24 @@ def glm4_moe(hf: PreTrainedConfig) -> ModelConfig:
     return _with_deepseek_experts(hf, attention)
 
 
+def qwen3_next(hf: PreTrainedConfig) -> ModelConfig:
+    def mlp(index: int) -> MlpSpec | MoeSpec:
+        is_dense = index in hf.mlp_only_layers or hf.num_experts < 1
+        if is_dense or (index + 1) % hf.decoder_sparse_step:
+            return _mlp(hf)
+        return replace(_moe_with_gated_shared_expert(hf), renormalize=hf.norm_topk_prob)
+
+    return _hybrid(hf, [mlp(index) for index in range(hf.num_hidden_layers)], interleaved=True)
+
+
+def qwen3_5_text(hf: PreTrainedConfig) -> ModelConfig:
+    return replace(_hybrid(hf, _mlp(hf)), **_QWEN3_5_MODULES)
+
+
+def qwen3_5_moe_text(hf: PreTrainedConfig) -> ModelConfig:
+    return replace(_hybrid(hf, _moe_with_gated_shared_expert(hf)), **_QWEN3_5_MODULES)
+
+
 # Keyed by config.json's `model_type`.
 FAMILIES: dict[str, Callable[[PreTrainedConfig], ModelConfig]] = {
     "llama": llama,
@@ -166,12 +197,17 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], ModelConfig]] = {
     "gpt_oss": gpt_oss,
     "deepseek_v3": deepseek_v3,
     "glm4_moe": glm4_moe,
+    "qwen3_next": qwen3_next,
+    "qwen3_5_text": qwen3_5_text,
+    "qwen3_5_moe_text": qwen3_5_moe_text,
 }
+# The multimodal families whose text model runs alone. On text, their M-RoPE is plain RoPE.
+MULTIMODAL_FAMILIES = ("qwen3_5", "qwen3_5_moe")
 
 
 def _model(
     hf: PreTrainedConfig,
-    attention: AttentionSpec | LatentAttentionSpec | Sequence[AttentionSpec],
+    attention: AnyAttentionSpec | Sequence[AnyAttentionSpec],
     mlp: MlpSpec | MoeSpec | Sequence[MlpSpec | MoeSpec],
 ) -> ModelConfig:
     """Build a pre-norm model, from one spec for all layers or one for each."""
@@ -187,6 +223,42 @@ def _model(
         layers=tuple(LayerSpec(*blocks) for blocks in zip(attentions, mlps, strict=True)),
         norm=NormSpec(hf.rms_norm_eps),
     )
+
+
+def _hybrid(
+    hf: PreTrainedConfig,
+    mlp: MlpSpec | MoeSpec | Sequence[MlpSpec | MoeSpec],
+    interleaved: bool = False,
+) -> ModelConfig:
+    """Build a model of Qwen's Gated DeltaNet layers, with gated attention among them."""
+    require("activation", hf.hidden_act, ("silu", "swish"))  # the convolution has it too
+    full = _biased_attention(hf, rope_spec(hf, allows_partial=True))
+    specs: dict[str, AnyAttentionSpec] = {
+        "full_attention": replace(full, qk_norm="per_head", output_gate=True),
+        "linear_attention": LinearAttentionSpec(
+            hf.hidden_size, hf.linear_num_key_heads, hf.linear_num_value_heads,
+            hf.linear_key_head_dim, hf.linear_value_head_dim, hf.linear_conv_kernel_dim,
+            interleaved,
+        ),
+    }  # fmt: skip
+    for layer_type in hf.layer_types:
+        require("layer type", layer_type, specs)
+    if "full_attention" not in hf.layer_types:
+        raise ValueError("layer_types has no full_attention layer, which is not supported")
+    return replace(
+        _model(hf, [specs[layer_type] for layer_type in hf.layer_types], mlp),
+        norm=NormSpec(hf.rms_norm_eps, weight_offset=1.0),
+        draft_modules=("mtp",),
+    )
+
+
+def _moe_with_gated_shared_expert(hf: PreTrainedConfig) -> MoeSpec:
+    size, activation = hf.shared_expert_intermediate_size, _activation(hf.hidden_act)
+    return MoeSpec(
+        hf.hidden_size, hf.moe_intermediate_size, hf.num_experts, hf.num_experts_per_tok,
+        activation=activation, gates_shared=True,
+        shared=MlpSpec(hf.hidden_size, size, activation, name="mlp.shared_expert"),
+    )  # fmt: skip
 
 
 def _with_deepseek_experts(

@@ -12,7 +12,7 @@ from fusedops.checkpoints.schemes import reader_for
 from fusedops.checkpoints.settings import find_quantization_config, skip_draft_layers
 from fusedops.checkpoints.sharding import Shard
 from fusedops.checkpoints.source import ModelSource
-from fusedops.engine.loading.config import model_config, read_hf_config
+from fusedops.engine.loading.config import model_config, read_hf_config, text_config
 from fusedops.engine.loading.dummy import RandomCheckpoint
 from fusedops.engine.loading.generation_config import GenerationConfig
 from fusedops.engine.loading.loader import CheckpointLoader
@@ -32,17 +32,21 @@ class OpenedModel:
         self.source = ModelSource(model, revision)
         folder = self.source.folder
         self._hf = hf = read_hf_config(folder)
+        text = text_config(hf)
         with blame(str(folder / "config.json")):
-            self.model_type, self.config = hf.model_type, model_config(hf)
+            self.model_type, self.config = text.model_type, model_config(hf)
         path, scheme = find_quantization_config(folder, hf)
         with blame(str(path)):
             self.reader = reader_for(scheme)
-        self.stored_dtype = hf.dtype if isinstance(hf.dtype, torch.dtype) else None
+        dtype = hf.dtype or text.dtype
+        self.stored_dtype = dtype if isinstance(dtype, torch.dtype) else None
         self.tokenizer = load_tokenizer(folder, hf)
         self.generation_config = GenerationConfig(folder)
         tokenizer_eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        self.end_tokens = self.generation_config.end_tokens(hf.eos_token_id, tokenizer_eos)
-        self._is_length_capped = self.config.max_positions < hf.max_position_embeddings
+        config_eos = getattr(hf, "eos_token_id", None)
+        config_eos = text.eos_token_id if config_eos is None else config_eos
+        self.end_tokens = self.generation_config.end_tokens(config_eos, tokenizer_eos)
+        self._is_length_capped = self.config.max_positions < text.max_position_embeddings
 
     def checked_max_model_len(self, requested: int | None) -> int:
         """Return the requested length if the model can run it, or by default the longest."""
@@ -84,6 +88,7 @@ class OpenedModel:
         else:
             checkpoint = open_checkpoint(self.source.fetch_weights())
             skip_draft_layers(checkpoint, self._hf)
+            checkpoint.skip(*config.draft_modules, *config.vision_modules)
         if shard.world_size > 1:
             sizes = {block.row_parallel_k for block in config.blocks}
             k_groups = reader.k_groups(checkpoint, sizes) if reader else set()

@@ -42,6 +42,7 @@ class AttentionSpec:
     o_bias: bool = False
     qk_norm: Literal["per_head", "across_heads"] | None = None
     sinks: bool = False
+    output_gate: bool = False  # q_proj has a gate's rows after each head's
 
     def __post_init__(self) -> None:
         if self.num_kv_heads < 1 or self.num_heads % self.num_kv_heads:
@@ -65,22 +66,27 @@ class AttentionSpec:
         """The K of the projection that ranks split along K."""
         return self.num_heads * self.head_dim
 
+    def q_rows(self, shard: Shard) -> Span:
+        """This rank's rows of q_proj."""
+        return shard.part(self.num_heads, self.head_dim * (1 + self.output_gate))
+
     def gemm_shapes(self, shard: Shard) -> list[GemmShape]:
         q, kv = (shard.part(n, self.head_dim).length for n in (self.num_heads, self.num_kv_heads))
-        return [(q + 2 * kv, self.hidden_size), (self.hidden_size, q)]
+        return [(self.q_rows(shard).length + 2 * kv, self.hidden_size), (self.hidden_size, q)]
 
     def scratch_values(self, shard: Shard, num_tokens: int) -> int:
         """How many intermediate values the block holds at once, at most."""
-        return num_tokens * 3 * shard.part(self.num_heads, self.head_dim).length
+        return num_tokens * 3 * self.q_rows(shard).length
 
     def load(self, loader: WeightLoader, layer: str, norm: NormSpec) -> "Attention":
         prefix, shard, hidden = f"{layer}.self_attn", loader.shard, whole(self.hidden_size)
         q, kv = (shard.part(n, self.head_dim) for n in (self.num_heads, self.num_kv_heads))
+        layouts = _qkv_layouts(self.q_rows(shard), kv)
         block = Attention(
             self,
             num_heads=q.length // self.head_dim,
             num_kv_heads=kv.length // self.head_dim,
-            qkv_proj=loader.linear(prefix, _qkv_layouts(q, kv), hidden, self.qkv_bias),
+            qkv_proj=loader.linear(prefix, layouts, hidden, self.qkv_bias),
             o_proj=loader.linear(prefix, [{"o_proj": [hidden]}], q, self.o_bias),
             rope_table=loader.rope_table(self.rope) if self.rope else None,
             tp_group=loader.tp_group,
@@ -152,7 +158,7 @@ class Attention:
         spec, prefix, hidden = self.spec, f"{layer}.self_attn", whole(self.spec.hidden_size)
         q, kv = (shard.part(n, spec.head_dim) for n in (spec.num_heads, spec.num_kv_heads))
         where = linear_assignments(
-            self.qkv_proj, prefix, _qkv_layouts(q, kv), hidden, spec.qkv_bias
+            self.qkv_proj, prefix, _qkv_layouts(spec.q_rows(shard), kv), hidden, spec.qkv_bias
         )
         where |= linear_assignments(self.o_proj, prefix, [{"o_proj": [hidden]}], q, spec.o_bias)
         if self.q_norm and self.k_norm:
@@ -168,13 +174,16 @@ class Attention:
     ) -> Tensor:
         (k_cache, v_cache), key = cache.tensors, self.plan_key(cache)
         heads = self.qkv_proj(x).unflatten(1, (-1, self.spec.head_dim))  # [T, Hq + 2 Hkv, D]
-        q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
+        q, k, v = heads.tensor_split([-2 * self.num_kv_heads, -self.num_kv_heads], dim=1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if self.spec.output_gate else (q, None)
         q = self._norm_rope_append(q, k, v, batch, cache)
         attended = paged_attention(
             q, k_cache, v_cache, batch.page_tables[cache.group], batch.cu_seqlens_q,
             batch.seqlens_k, causal=True, plan=batch.plans.get(key), scale=self.spec.scale,
             window=key.window, sinks=self.sinks, k_scale=self.k_scale, v_scale=self.v_scale,
         )  # fmt: skip
+        if gate is not None:
+            attended *= gate.sigmoid()
         return self.o_proj(attended.flatten(1), out)
 
     def _norm_rope_append(

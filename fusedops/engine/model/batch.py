@@ -30,6 +30,14 @@ class Expansion(NamedTuple):
     other_cu_seqlens_q: Tensor  # [B + 1] among those rows
 
 
+class StateBatch(NamedTuple):
+    """Where the sequences' recurrent states are. Those at the front with one token each decode."""
+
+    decode_slots: Tensor  # -1 for the rows that pad a CUDA graph's batch
+    prefill_slots: Tensor  # of the other sequences
+    prefill_cu_seqlens: Tensor  # among their tokens
+
+
 class Batch(NamedTuple):
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
@@ -40,10 +48,14 @@ class Batch(NamedTuple):
     page_tables: Sequence[Tensor]  # [B, max_pages] for each group
     plans: Mapping[PlanKey, AttentionPlan]
     expansion: Expansion | None = None
+    states: StateBatch | None = None  # with None, sequences start from zeros and leave no state
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache. Layers of other groups use other pages of the same tensors."""
+    """One layer's KV cache. Layers of other groups use other pages of the same tensors.
+
+    A linear attention layer has a pool [slots, ...] for each of its `state_shapes` instead.
+    """
 
     tensors: tuple[Tensor, ...]  # [pages, page_size, ...] for each of its block's `cache_shapes`
     group: int = 0

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.latent_attention import LatentAttentionSpec
+from fusedops.engine.model.linear_attention import LinearAttentionSpec
 from fusedops.engine.model.mlp import MlpSpec
 from fusedops.engine.model.moe import MoeSpec
 from fusedops.engine.model.norm import NormSpec
+from fusedops.engine.model.weights import WeightLoader
 
 
 class NormNames(NamedTuple):
@@ -29,8 +31,11 @@ SANDWICH_NORM = POST_NORM._replace(
 )
 
 
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec | LinearAttentionSpec
+
+
 class LayerSpec(NamedTuple):
-    attention: AttentionSpec | LatentAttentionSpec
+    attention: AnyAttentionSpec
     mlp: MlpSpec | MoeSpec
 
 
@@ -50,9 +55,17 @@ class ModelConfig:
     residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    # The modules under which a checkpoint may have the embedding and the layers.
+    roots: tuple[str, ...] = ("model",)
+    draft_modules: tuple[str, ...] = ()  # for multi-token prediction, which the engine doesn't run
+    vision_modules: tuple[str, ...] = ()  # nor these
+
+    def root_in(self, loader: WeightLoader) -> str:
+        """The one of `roots` that a checkpoint uses."""
+        return next((root for root in self.roots if loader.has(f"{root}.norm")), self.roots[0])
 
     @property
-    def blocks(self) -> list[AttentionSpec | LatentAttentionSpec | MlpSpec | MoeSpec]:
+    def blocks(self) -> list[AnyAttentionSpec | MlpSpec | MoeSpec]:
         """The distinct blocks of all layers, and their shared experts."""
         blocks = [block for layer in self.layers for block in layer]
         blocks += [each.shared for each in blocks if isinstance(each, MoeSpec) and each.shared]

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from fusedops.checkpoints.sharding import whole
 from fusedops.engine.model.assignments import Assignment, Assignments
+from fusedops.engine.model.attention import Attention
 from fusedops.engine.model.batch import Batch, LayerCache
 from fusedops.engine.model.config import ModelConfig
+from fusedops.engine.model.latent_attention import LatentAttention
 from fusedops.engine.model.layer import DecoderLayer, scaled
+from fusedops.engine.model.linear_attention import LinearAttention
 from fusedops.engine.model.residual import ResidualStream
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.loss.ops import linear_logits
@@ -19,16 +22,22 @@ from fusedops.runtime.registry import trusted_arguments
 
 KvCache = list[LayerCache]
 
-_EMBEDDING, _FINAL_NORM, _LM_HEAD = "model.embed_tokens", "model.norm", "lm_head"
+_LM_HEAD = "lm_head"
+
+
+def _outer_modules(root: str) -> tuple[str, str]:
+    """The names of the embedding and the final norm."""
+    return f"{root}.embed_tokens", f"{root}.norm"
 
 
 def outer_tensor_names(config: ModelConfig, loader: WeightLoader) -> dict[str, str]:
     """Map each tensor outside the layers to the name that the checkpoint stores it under."""
-    names = {module: module for module in (_EMBEDDING, _FINAL_NORM, _LM_HEAD)}
-    tables = [module for module in (_EMBEDDING, _LM_HEAD) if loader.has(module)]
+    embedding, final_norm = _outer_modules(config.root_in(loader))
+    names = {module: module for module in (embedding, final_norm, _LM_HEAD)}
+    tables = [module for module in (embedding, _LM_HEAD) if loader.has(module)]
     if config.tied_embeddings and len(tables) < 2:
         # A tied checkpoint may keep its one table under either name.
-        names[_EMBEDDING] = tables[0] if tables else _EMBEDDING
+        names[embedding] = tables[0] if tables else embedding
         del names[_LM_HEAD]
     return {f"{module}.weight": f"{stored}.weight" for module, stored in names.items()}
 
@@ -37,7 +46,8 @@ class Embedding:
     """This rank's rows of the token embedding, which starts a residual stream."""
 
     def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
-        name = outer_tensor_names(config, loader)[f"{_EMBEDDING}.weight"]
+        module, _ = _outer_modules(config.root_in(loader))
+        name = outer_tensor_names(config, loader)[f"{module}.weight"]
         self.weight = loader.vocabulary_table(name, config.vocab_size, config.hidden_size)
         self._tp_group = loader.tp_group
         self._has_post_norms = config.norm_names.post_attention is not None
@@ -66,9 +76,17 @@ class Decoder:
         source = outer_tensor_names(config, loader).get(f"{_LM_HEAD}.weight", table)
         self.lm_head = loader.lm_head(source, config.vocab_size, config.hidden_size)
         self._head_is_from_table = source is table
-        self.norm = config.norm.load(loader, _FINAL_NORM, whole(config.hidden_size))
+        self._root = config.root_in(loader)
+        _, final_norm = _outer_modules(self._root)
+        self.norm = config.norm.load(loader, final_norm, whole(config.hidden_size))
         self.layers = [DecoderLayer.load(config, loader, i) for i in range(len(config.layers))]
         self._has_run = False
+
+    @property
+    def paged_blocks(self) -> list[Attention | LatentAttention]:
+        """The attention blocks that keep a KV cache."""
+        blocks = (layer.self_attn for layer in self.layers)
+        return [block for block in blocks if not isinstance(block, LinearAttention)]
 
     @property
     def bytes_per_token(self) -> int:
@@ -84,15 +102,17 @@ class Decoder:
         embedding, head = Assignment([table], dims), Assignment([self.lm_head], dims)
         if self._is_tied():
             embedding = head = Assignment([table, self.lm_head], dims)
-        where = {
-            _EMBEDDING: embedding,
-            _LM_HEAD: head,
-            _FINAL_NORM: self.norm.assignment(hidden),
-        }
+        table_name, norm_name = _outer_modules(self._root)
+        where = {table_name: embedding, _LM_HEAD: head, norm_name: self.norm.assignment(hidden)}
         where = {f"{module}.weight": assignment for module, assignment in where.items()}
         for layer in self.layers:
             where |= layer.assignments(self.shard)
-        return where
+        # A multimodal model and its text model name the same weights differently.
+        return {
+            name.replace(self._root, root, 1): assignment
+            for root in self.config.roots
+            for name, assignment in where.items()
+        }
 
     def _is_tied(self) -> bool:
         """As in transformers, a tied checkpoint with both tables is tied if they are equal."""

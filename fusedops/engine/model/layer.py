@@ -12,6 +12,7 @@ from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.latent_attention import LatentAttention
 from fusedops.engine.model.linear import Linear
+from fusedops.engine.model.linear_attention import LinearAttention
 from fusedops.engine.model.mlp import Mlp
 from fusedops.engine.model.moe import Moe
 from fusedops.engine.model.norm import RmsNorm
@@ -24,12 +25,13 @@ class DecoderLayer:
     config: ModelConfig
     name: str  # in the checkpoint
     norms: tuple[RmsNorm | None, ...]  # in the order of `NormNames`
-    self_attn: Attention | LatentAttention
+    self_attn: Attention | LatentAttention | LinearAttention
     mlp: Mlp | Moe
 
     @classmethod
     def load(cls, config: ModelConfig, loader: WeightLoader, index: int) -> "DecoderLayer":
-        spec, name, hidden = config.layers[index], f"model.layers.{index}", config.hidden_size
+        spec, hidden = config.layers[index], config.hidden_size
+        name = f"{config.root_in(loader)}.layers.{index}"
         norms = tuple(
             config.norm.load(loader, f"{name}.{norm}", whole(hidden)) if norm else None
             for norm in config.norm_names
@@ -39,7 +41,7 @@ class DecoderLayer:
 
     def named_weights(self) -> dict[str, Linear | Tensor]:
         """The layer's weights, under their full names in a quantized folder."""
-        assert isinstance(self.self_attn, Attention)
+        assert isinstance(self.self_attn, Attention | LinearAttention)
         weights = self.self_attn.named_weights() | self.mlp.named_weights()
         for name, norm in zip(self.config.norm_names, self.norms, strict=True):
             if norm:

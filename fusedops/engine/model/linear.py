@@ -16,6 +16,7 @@ from fusedops.gemm.ops import (
     norm_quantize,
     quantize_weight,
     quantized_linear,
+    select_rows,
     swiglu_quantize,
     with_act_bits,
 )
@@ -152,6 +153,11 @@ class QuantizedLinear(Linear):
     def requantized(self, floats: Tensor) -> "QuantizedLinear":
         """This layer with another weight, which is rounded as a float checkpoint's are."""
         return replace(self, weight=quantize_weight(floats, format=self.weight.format))
+
+    def split(self, sizes: list[int]) -> list["QuantizedLinear"]:
+        """Cut a layer with no bias along N, into parts that can share one GEMM again."""
+        rows = torch.arange(sum(sizes)).split(sizes)
+        return [replace(self, weight=select_rows(self.weight, each)) for each in rows]
 
     def copy_weight_from(self, other: "QuantizedLinear") -> None:
         leaves = (pytree.tree_leaves(layer.weight) for layer in (self, other))

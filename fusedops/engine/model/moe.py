@@ -22,6 +22,7 @@ _STACKED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
+SHARED_GATE = "mlp.shared_expert_gate"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class MoeSpec:
     transposed: bool = False  # float checkpoints hold [E, K, N]
     grouping: GroupedRouting | None = None
     shared: MlpSpec | None = None  # experts that every token goes through
+    gates_shared: bool = False  # a sigmoid of one more projection scales their output
     is_expert_parallel: bool = False
 
     def __post_init__(self) -> None:
@@ -90,7 +92,11 @@ class MoeSpec:
                 "which is not supported"
             )
         shared = self.shared.load(loader, layer) if self.shared else None
-        return Moe(self, router, gate_up, down, self.spans(loader.shard)[0], shared)
+        moe = Moe(self, router, gate_up, down, self.spans(loader.shard)[0], shared)
+        if self.gates_shared:
+            name, hidden = f"{layer}.{SHARED_GATE}", whole(self.hidden_size)
+            moe.shared_gate = DenseLinear(loader.float_weight(name, whole(1), hidden))
+        return moe
 
     def _load_router(self, loader: WeightLoader, name: str) -> Router:
         experts, dtype = whole(self.num_experts), torch.float32 if self.grouping else None
@@ -143,6 +149,7 @@ class Moe:
     down_proj: ExpertLinear
     experts: Span  # those that this rank holds
     shared: Mlp | None
+    shared_gate: DenseLinear | None = None
 
     @property
     def input_linear(self) -> Linear:
@@ -161,6 +168,7 @@ class Moe:
             "mlp.experts.gate_up_proj": self.gate_up_proj,
             "mlp.experts.down_proj": self.down_proj,
             **(self.shared.named_weights() if self.shared else {}),
+            **({SHARED_GATE: self.shared_gate} if self.shared_gate else {}),
         }
 
     def assignments(self, layer: str, shard: Shard) -> Assignments:
@@ -190,6 +198,8 @@ class Moe:
                     holders = [linear] if 0 <= expert - own.start < own.length else []
                     assignment = Assignment(holders, dims, row, expert - own.start)
                     where[f"{block}.experts.{expert}.{name}.weight"] = assignment
+        if self.shared_gate:
+            where[f"{SHARED_GATE}.weight"] = Assignment([self.shared_gate], [[whole(1)], hidden])
         shared = self.shared.assignments(layer, shard) if self.shared else {}
         return {f"{layer}.{name}": assignment for name, assignment in where.items()} | shared
 
@@ -202,4 +212,6 @@ class Moe:
             x, self.gate_up_proj, self.down_proj, (weights, ids),
             self.spec.activation, self.spec.interleaved,
         )  # fmt: skip
+        if self.shared and self.shared_gate:
+            return torch.addcmul(routed, self.shared(x), self.shared_gate(x).sigmoid(), out=out)
         return torch.add(routed, self.shared(x), out=out) if self.shared else routed

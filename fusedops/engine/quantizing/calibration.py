@@ -26,6 +26,7 @@ from fusedops.engine.model.linear import (
     QuantizedLinear,
     SplitLinear,
 )
+from fusedops.engine.model.linear_attention import LinearAttention
 from fusedops.engine.model.mlp import Mlp
 from fusedops.engine.model.moe import Moe
 from fusedops.engine.model.residual import ResidualStream
@@ -148,7 +149,7 @@ class _Quantizer:
     def _qkv_proj(self, x: Tensor) -> Linear:
         (usual, sensitive), attention = self.recipe, self.layer.self_attn
         dense = self._refit_input(attention.qkv_proj, x, self.exact["qkv"])
-        if usual == sensitive:
+        if usual == sensitive or isinstance(attention, LinearAttention):
             return self._linear(dense, x, usual)
         assert isinstance(attention, Attention)
         v_rows = attention.num_kv_heads * attention.spec.head_dim

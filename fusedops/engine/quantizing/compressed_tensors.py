@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from fusedops.checkpoints.names import SEPARATE_EXPERTS
+from fusedops.checkpoints.sharding import Shard
 from fusedops.engine.model.attention import AttentionSpec
 from fusedops.engine.model.config import ModelConfig
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
+from fusedops.engine.model.linear_attention import LinearAttentionSpec
 from fusedops.engine.model.moe import MoeSpec
 from fusedops.gemm.ops import nvfp4_parts, pack_nibbles
 
 _GROUP_SIZE = 16
 _FORMAT = "nvfp4-pack-quantized"
 # The families whose checkpoints have a module for each expert, and the block that holds them.
-_MOE_BLOCKS = {"mixtral": "block_sparse_moe", "qwen3_moe": "mlp", "glm4_moe": "mlp"}
+_MOE_BLOCKS = {"mixtral": "block_sparse_moe"} | dict.fromkeys(
+    ("qwen3_moe", "glm4_moe", "qwen3_next", "qwen3_5_moe_text"), "mlp"
+)
 _FUSED_FAMILIES = ("phi3",)
 
 
@@ -36,6 +40,11 @@ class Nvfp4Layout:
                     f"recipe nvfp4 needs every K to be a multiple of 16, and one is {k}"
                 )
         self._model_type, self._act_bits = model_type, act_bits
+        self._ignored = ["lm_head", *[r"re:.*\.gate$"] * self._has_experts]
+        if any(isinstance(block, LinearAttentionSpec) for block in config.blocks):
+            self._ignored += [r"re:.*\.in_proj_(a|b|ba)$", r"re:.*\.shared_expert_gate$"]
+        # Other programs have these towers under other parents.
+        self._ignored += [rf"re:.*{name.split('.')[-1]}\..*" for name in config.vision_modules]
 
     def quantization_config(self) -> dict[str, Any]:
         fp4 = {"type": "float", "num_bits": 4, "symmetric": True}
@@ -51,7 +60,7 @@ class Nvfp4Layout:
             "format": _FORMAT,
             "quantization_status": "compressed",
             "config_groups": {"group_0": scheme},
-            "ignore": ["lm_head", *[r"re:.*\.gate$"] * self._has_experts],
+            "ignore": self._ignored,
         }
 
     def layer_tensors(self, layer: DecoderLayer) -> dict[str, Tensor]:
@@ -71,7 +80,6 @@ class Nvfp4Layout:
         """Yield the modules that one of the engine's weights fuses, each with its rows' index."""
         parent, _, own = name.rpartition(".")
         spec, attention = layer.mlp.spec, layer.self_attn.spec
-        assert isinstance(attention, AttentionSpec)
         if isinstance(spec, MoeSpec) and spec.shared and parent.endswith(spec.shared.name):
             spec = spec.shared
         gate, up = slice(spec.intermediate_size), slice(spec.intermediate_size, None)
@@ -85,7 +93,8 @@ class Nvfp4Layout:
                 yield from ((f"{parent}.{expert}.{n}", (expert, rows)) for n, rows in parts.items())
             return
         if own == "qkv_proj" and self._model_type not in _FUSED_FAMILIES:
-            q, v = attention.row_parallel_k, -attention.num_kv_heads * attention.head_dim
+            assert isinstance(attention, AttentionSpec)
+            q, v = attention.q_rows(Shard()).length, -attention.num_kv_heads * attention.head_dim
             parts = {"q_proj": slice(q), "k_proj": slice(q, v), "v_proj": slice(v, None)}
         elif own == "gate_up_proj" and self._model_type not in _FUSED_FAMILIES:
             parts = {"gate_proj": gate, "up_proj": up}

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fusedops.checkpoints.folder import read_json, without_boms
-from fusedops.checkpoints.schemes.native import FORMAT_VERSION, TRIPWIRE, NativeReader
+from fusedops.checkpoints.schemes.native import FORMAT_VERSION, TRIPWIRES, NativeReader
 from fusedops.engine.model.layer import DecoderLayer
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.runtime.files import write_json
@@ -21,7 +21,7 @@ _SHARD_BYTES = 2 * 2**30
 _KEPT_FILES = (
     *("generation_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer*", "vocab.json", "merges.txt", "chat_template.*"),
-    *("additional_chat_templates/*", "LICENSE*", "NOTICE*"),
+    *("additional_chat_templates/*", "LICENSE*", "NOTICE*", "*processor_config.json"),
 )
 
 
@@ -87,6 +87,6 @@ class Int4Layout:
             else:
                 assert isinstance(value, DenseLinear | QuantizedLinear)
                 tensors |= {f"{name}.{key}": tensor for key, tensor in value.state_dict().items()}
-        if TRIPWIRE.startswith(f"{layer.name}."):
-            tensors[TRIPWIRE] = torch.empty(0, dtype=torch.uint8)
+            if name.endswith(TRIPWIRES):
+                tensors[f"{name}.weight"] = torch.empty(0, dtype=torch.uint8)
         return tensors

@@ -95,11 +95,12 @@ def quantize_model(
 
 
 def _outer_tensors(config: ModelConfig, loader: CheckpointLoader) -> dict[str, Tensor]:
-    """The embedding, the final norm and the LM head, which stay as they are stored."""
-    tensors = {}
+    """The embedding, the final norm, the LM head and any vision tower, which stay as stored."""
+    checkpoint, vision = loader.checkpoint, tuple(f"{name}." for name in config.vision_modules)
+    tensors = {n: checkpoint.read_unchecked(n) for n in checkpoint if n.startswith(vision)}
     for name, stored in outer_tensor_names(config, loader).items():
         rows = [] if name.endswith("norm.weight") else [config.vocab_size]
-        tensors[name] = loader.checkpoint.read(stored, *rows, config.hidden_size)
+        tensors[name] = checkpoint.read(stored, *rows, config.hidden_size)
     return tensors
 
 

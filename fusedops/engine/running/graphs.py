@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,9 +49,17 @@ class DecodeGraphs:
         self._replays.clear()
 
     def run(
-        self, key: Hashable, staged: StagingBuffer, bind: Callable[[Tensor], Forward]
+        self,
+        key: Hashable,
+        staged: StagingBuffer,
+        bind: Callable[[Tensor], Forward],
+        make_trial: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Run a step and return its sampled tokens, which the next run may overwrite."""
+        """Run a step and return its sampled tokens, which the next run may overwrite.
+
+        Checking a new graph runs the step twice. A step that updates states in place can't bear
+        that, so `make_trial` rewrites its input buffer into that of a step that leaves them alone.
+        """
         key = key, staged.shapes, runs_kernels(self.device)
         if key in self._replays:
             buffer, replay = self._replays[key]
@@ -58,16 +67,24 @@ class DecodeGraphs:
             return replay()
         buffer = staged.send(self.device)
         forward = bind(buffer)
-        logits, tokens = forward()  # which also compiles the kernels
         if self.device.type != "cuda":
             self._replays[key] = buffer, lambda: forward()[1]
-        elif runs_kernels(self.device):  # the references read lengths on the host
-            try:
-                self._replays[key] = buffer, self._capture(forward, logits)
-            except RuntimeError as error:
-                self.is_enabled = False
-                warnings.warn(f"fusedops goes on without CUDA graphs: {error}", stacklevel=2)
-        return tokens
+            return forward()[1]
+        if not runs_kernels(self.device):  # the references read lengths on the host
+            return forward()[1]
+        prepare = partial(make_trial, buffer) if make_trial else lambda: None
+        prepare()
+        logits, tokens = forward()  # which also compiles the kernels
+        prepare()
+        try:
+            self._replays[key] = buffer, self._capture(forward, logits)
+        except RuntimeError as error:
+            self.is_enabled = False
+            warnings.warn(f"fusedops goes on without CUDA graphs: {error}", stacklevel=2)
+        if make_trial is None:
+            return tokens
+        staged.send(self.device, into=buffer)
+        return self._replays[key][1]() if key in self._replays else forward()[1]
 
     def _capture(self, forward: Forward, expected: Tensor) -> Callable[[], Tensor]:
         # torch's own capture stream is on whichever GPU captured first.

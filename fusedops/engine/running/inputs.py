@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from fusedops.attention.ops import PlanDraft, draft_plan
-from fusedops.engine.model.batch import MAX_EXPANDED_KEYS, Batch, Expansion, PlanKey
+from fusedops.engine.model.batch import MAX_EXPANDED_KEYS, Batch, Expansion, PlanKey, StateBatch
 from fusedops.engine.scheduling.scheduler import Chunk, Sequence
+from fusedops.engine.scheduling.states import NO_SLOT
 from fusedops.runtime.sizes import next_power_of_2
 
 _MIN_PADDED_PAGES = 128
@@ -26,26 +27,31 @@ class HostBatch(NamedTuple):
     slots: list[np.ndarray]
     page_tables: list[np.ndarray]
     expansion: list[np.ndarray]  # empty if there is none
+    states: list[np.ndarray]  # likewise
     drafts: dict[PlanKey, PlanDraft]
 
     def contents(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
         """Yield each array, and the shape of the tensor that begins with it."""
-        for array in chain(self.arrays, self.slots, self.page_tables, self.expansion):
+        for array in chain(self.arrays, self.slots, self.page_tables, self.expansion, self.states):
             yield array, array.shape
         for draft in self.drafts.values():
             yield from zip(draft.tables, draft.shapes, strict=True)
 
     def on_device(self, tensors: Iterator[Tensor]) -> Batch:
         """Build the `Batch`, taking one device tensor for each item of `contents`."""
-        groups = self.arrays, self.slots, self.page_tables, self.expansion
-        own, slots, tables, expansion = (list(islice(tensors, len(each))) for each in groups)
+        groups = self.arrays, self.slots, self.page_tables, self.expansion, self.states
+        own, slots, tables, expansion, states = (
+            list(islice(tensors, len(each))) for each in groups
+        )
         plans = {
             key: draft.over(islice(tensors, len(draft.shapes)))
             for key, draft in self.drafts.items()
         }
-        return Batch._make(
-            (*own, slots, tables, plans, Expansion(*expansion) if expansion else None)
+        extras = (
+            Expansion(*expansion) if expansion else None,
+            StateBatch(*states) if states else None,
         )
+        return Batch._make((*own, slots, tables, plans, *extras))
 
 
 def build_host_batch(
@@ -88,7 +94,19 @@ def build_host_batch(
         )
         for key in plan_keys if not (key.is_latent and expansion)
     }  # fmt: skip
-    return HostBatch(arrays, list(slots), list(tables), expansion, drafts)
+    states = [] if sequences[0].state_slot == NO_SLOT else _states(sequences, cu_seqlens, padded_to)
+    return HostBatch(arrays, list(slots), list(tables), expansion, states, drafts)
+
+
+def _states(
+    sequences: tuple[Sequence, ...], cu_seqlens: np.ndarray, padded_to: int
+) -> list[np.ndarray]:
+    """The arrays of a `StateBatch`."""
+    slots = np.full(len(cu_seqlens) - 1, NO_SLOT)
+    slots[: len(sequences)] = [sequence.state_slot for sequence in sequences]
+    num_decoding = padded_to or int((np.diff(cu_seqlens) == 1).cumprod().sum())
+    prefill_cu_seqlens = cu_seqlens[num_decoding:] - cu_seqlens[num_decoding]
+    return [slots[:num_decoding], slots[num_decoding:], prefill_cu_seqlens]
 
 
 def _expansion(

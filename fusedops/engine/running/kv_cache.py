@@ -8,6 +8,7 @@ import torch
 
 from fusedops.engine.model.batch import LayerCache
 from fusedops.engine.model.decoder import Decoder, KvCache
+from fusedops.engine.running.state_cache import StateCache, slot_bytes
 from fusedops.engine.scheduling.layout import CacheLayout, group_layers
 
 # Off the GPU this is address space: a page takes memory only once it is written.
@@ -39,7 +40,7 @@ def bytes_to_leave_free(device: torch.device, gpu_memory_utilization: float | No
 
 
 def cache_budget(model: Decoder, max_sequences: int, max_tokens: int, left_free: int | None) -> int:
-    """After loading: the bytes that the KV cache may take, beside the largest step."""
+    """After loading: the bytes for the KV cache and the states, beside the largest step."""
     if model.device.type != "cuda":
         return _HOST_BUDGET
     torch.cuda.empty_cache()
@@ -49,7 +50,7 @@ def cache_budget(model: Decoder, max_sequences: int, max_tokens: int, left_free:
 
 
 def cache_layout(model: Decoder, page_size: int) -> CacheLayout:
-    blocks = [layer.self_attn for layer in model.layers]
+    blocks = model.paged_blocks
     # Groups can use each other's pages only if all layers' entries have one shape.
     is_uniform = all(block.cache_shapes == blocks[0].cache_shapes for block in blocks)
     return group_layers([b.spec.sliding_window if is_uniform else None for b in blocks], page_size)
@@ -57,20 +58,20 @@ def cache_layout(model: Decoder, page_size: int) -> CacheLayout:
 
 def pages_within(budget: int, model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
     """Return how many pages for every group of layers fit in `budget` bytes."""
-    page_bytes = _page_bytes(model, layout, dtype)
-    if budget < page_bytes:
+    size = page_bytes(model, layout, dtype)
+    if budget < size:
         raise MemoryError(
             f"{model.device} has no room for the KV cache beside the weights: raise "
             "gpu_memory_utilization, lower max_num_batched_tokens, or quantize the model"
         )
-    return budget // page_bytes
+    return budget // size
 
 
 def check_num_pages(
     num_pages: int, model: Decoder, layout: CacheLayout, dtype: torch.dtype
 ) -> None:
     """Refuse a cache that is larger than its device, before its pages are listed on the host."""
-    wanted = num_pages * _page_bytes(model, layout, dtype)
+    wanted = num_pages * page_bytes(model, layout, dtype)
     if model.device.type == "cuda":
         _, total = torch.cuda.mem_get_info(model.device)
     elif hasattr(os, "sysconf"):  # Windows lacks it, and refuses such an allocation by itself
@@ -85,7 +86,11 @@ def check_num_pages(
 
 
 def allocate_cache(
-    model: Decoder, layout: CacheLayout, num_pages: int, dtype: torch.dtype
+    model: Decoder,
+    layout: CacheLayout,
+    num_pages: int,
+    dtype: torch.dtype,
+    states: StateCache | None = None,
 ) -> KvCache:
     """Allocate the cache's tensors, and give each layer those for its index in its group."""
     allocate = partial(torch.empty, dtype=dtype, device=model.device)
@@ -93,10 +98,15 @@ def allocate_cache(
         tuple(allocate(num_pages, layout.page_size, *shape) for shape in shapes)
         for shapes in _page_shapes(model, layout)
     ]
-    return [LayerCache(tensors[index], group) for group, index in layout.places]
+    paged = (LayerCache(tensors[index], group) for group, index in layout.places)
+    pools = iter(states.pools if states else ())
+    return [
+        next(paged) if layer.self_attn.cache_shapes else LayerCache(next(pools, ()))
+        for layer in model.layers
+    ]
 
 
-def _page_bytes(model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
+def page_bytes(model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
     """The size of one page for every group of layers."""
     token_values = sum(math.prod(shape) for each in _page_shapes(model, layout) for shape in each)
     return len(layout.windows) * layout.page_size * token_values * dtype.itemsize
@@ -104,8 +114,8 @@ def _page_bytes(model: Decoder, layout: CacheLayout, dtype: torch.dtype) -> int:
 
 def _page_shapes(model: Decoder, layout: CacheLayout) -> list[list[tuple[int, ...]]]:
     """The `cache_shapes` of each layer that a page holds."""
-    layers = zip(model.layers, layout.places, strict=True)
-    shapes = {index: layer.self_attn.cache_shapes for layer, (_, index) in layers}
+    blocks = zip(model.paged_blocks, layout.places, strict=True)
+    shapes = {index: block.cache_shapes for block, (_, index) in blocks}
     return [shapes[index] for index in range(layout.layers_per_page)]
 
 
@@ -120,4 +130,7 @@ def _step_bytes(model: Decoder, max_sequences: int, max_tokens: int) -> int:
         for attention, mlp in config.layers
     )
     activations = (widest + max_tokens * 8 * config.hidden_size) * model.dtype.itemsize
-    return activations + max_sequences * config.vocab_size * 40
+    # Prefill holds three copies of one layer's state for each sequence.
+    num_recurrent = max(len(model.layers) - len(model.paged_blocks), 1)
+    states = 3 * min(max_sequences, max_tokens) * slot_bytes(model) // num_recurrent
+    return activations + states + max_sequences * config.vocab_size * 40

@@ -1,7 +1,7 @@
 """Queues a step on the device, and returns without waiting for it."""
 
 import contextlib
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -19,7 +19,9 @@ from fusedops.engine.running.inputs import HostBatch, build_host_batch
 from fusedops.engine.running.penalties import penalize, penalty_inputs
 from fusedops.engine.running.prompt_logprobs import PromptScorer, Scores
 from fusedops.engine.running.staging import HostCopy, StagingBuffer, pack
+from fusedops.engine.running.state_cache import StateCache
 from fusedops.engine.scheduling.scheduler import Chunk, Sequence
+from fusedops.engine.scheduling.states import NO_SLOT, SCRATCH_SLOT, StateCopy
 from fusedops.runtime.devices import facts_of
 from fusedops.runtime.sizes import clamp
 
@@ -91,13 +93,17 @@ class ModelRunner:
         max_sequences: int,
         uses_graphs: bool,
         overlap_min_tokens: int | None,
+        states: StateCache | None = None,
     ) -> None:
+        self.states = states
         self.model, self.cache, self.overlap_min_tokens = model, cache, overlap_min_tokens
         self.graphs = DecodeGraphs(model.device, model.tp_group)
         self.graphs.is_enabled = uses_graphs
-        self._page_size = cache[0].tensors[0].shape[1]
         layers = zip(model.layers, cache, strict=True)
-        self._plan_keys = list(dict.fromkeys(each.self_attn.plan_key(kv) for each, kv in layers))
+        paged = [kv for layer, kv in layers if layer.self_attn.cache_shapes]
+        self._page_size = paged[0].tensors[0].shape[1]
+        pairs = zip(model.paged_blocks, paged, strict=True)
+        self._plan_keys = list(dict.fromkeys(block.plan_key(kv) for block, kv in pairs))
         blocks = model.config.layers[-1]
         self._gemms = [shape for block in blocks for shape in block.gemm_shapes(model.shard)]
         self._on_gpu = model.device.type == "cuda"
@@ -108,8 +114,8 @@ class ModelRunner:
         self._last_tokens = torch.zeros(max_sequences, dtype=torch.int32, device=model.device)
 
     @torch.inference_mode()
-    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
-        """Queue the step, and the copy of its results to the host."""
+    def launch(self, chunks: list[Chunk], state_copies: Iterable[StateCopy] = ()) -> LaunchedStep:
+        """Queue the copies of states, the step, and the copy of its results to the host."""
         model, device = self.model, self.model.device
         sequences = [sequence for sequence, _, _, is_last in chunks if is_last]
         micro_batches = split_step(chunks, self._gemms, self._num_sms, self.overlap_min_tokens)
@@ -124,10 +130,13 @@ class ModelRunner:
 
         on_device = torch.cuda.device(device) if self._on_gpu else contextlib.nullcontext()
         with on_device, torch.autocast(device.type, enabled=False):
+            if self.states:
+                self.states.copy(state_copies)
             # A graph keeps no logits.
             if bucket and not step.logprob_counts:
                 bind = partial(self._bind, step)
-                tokens = self.graphs.run(step.constants, step.staged, bind)
+                trial = partial(self._make_trial, step, sequences[0]) if self.states else None
+                tokens = self.graphs.run(step.constants, step.staged, bind, trial)
             else:
                 words = step.staged.send(device)
                 logits, tokens = self._bind(step, words, scorer)()
@@ -161,8 +170,20 @@ class ModelRunner:
             torch.cuda.synchronize(self.model.device)  # a step may still be in flight
         self.graphs.close()
         self.cache.clear()
+        self.states = None
         if self.model.tp_group:
             self.model.tp_group.comm.close()
+
+    def _make_trial(self, step: PreparedStep, first: Sequence, words: Tensor) -> None:
+        """Make a decode step advance only a copy of its first sequence's state.
+
+        The KV that it writes is wrong, and the real step then writes the same slots.
+        """
+        batch = step.micro_batches[0].on_device(step.staged.unpack(words))
+        assert self.states is not None
+        assert batch.states is not None
+        self.states.copy([(first.state_slot, SCRATCH_SLOT)])
+        batch.states.decode_slots.fill_(NO_SLOT)[:1].fill_(SCRATCH_SLOT)
 
     def _bind(
         self, step: PreparedStep, words: Tensor, scorer: PromptScorer | None = None

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fusedops.engine.scheduling.layout import CacheLayout
@@ -91,10 +91,13 @@ class PagePool:
             if page in self._key_of:
                 del self._index[self._key_of.pop(page)]
 
-    def find(self, tokens: Sequence[int]) -> tuple[PageTables, bytes]:
+    def find(
+        self, tokens: Sequence[int], is_usable: Callable[[bytes], bool] | None = None
+    ) -> tuple[PageTables, bytes]:
         """Return the cached pages for the longest start of `tokens`, and that prefix.
 
-        The last token is never among them: it must be computed, to give logits.
+        The last token is never among them: it must be computed, to give logits. `is_usable`
+        can rule out prefixes.
         """
         size, windows = self.page_size, self.layout.windows
         tables = [array("i") for _ in windows]
@@ -114,7 +117,8 @@ class PagePool:
                     break
                 if missing:  # a window may yet slide past the gap
                     continue
-            length, longest = end // size, prefix
+            if is_usable is None or is_usable(prefix):
+                length, longest = end // size, prefix
         first_held = self.layout.first_needed(length * size)
         return PageTables([table[:length] for table in tables], first_held, length), longest
 

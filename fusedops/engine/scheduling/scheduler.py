@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from fusedops.engine.scheduling.pages import EMPTY_PREFIX, PagePool, PageTables
+from fusedops.engine.scheduling.states import NO_SLOT, StatePool
 from fusedops.engine.scheduling.token_counts import TokenCounts
 
 
@@ -36,6 +37,8 @@ class Sequence:
     num_top_logprobs: int = 0
     penalties: tuple[float, float, float] | None = None  # repetition, presence and frequency
     token_counts: TokenCounts | None = None  # if it has penalties
+    state_slot: int = NO_SLOT  # while it runs, in a model with recurrent layers
+    save_points: list[int] = field(default_factory=list)  # where its state is yet to be cached
 
     def restarted(self, tokens: list[int]) -> "Sequence":
         """Return a sequence with the same settings, these tokens, and no KV."""
@@ -65,9 +68,14 @@ class Scheduler:
     """Decides which tokens each step computes."""
 
     def __init__(
-        self, pool: PagePool, max_sequences: int, max_tokens: int, caches_prefixes: bool
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        max_tokens: int,
+        caches_prefixes: bool,
+        states: StatePool | None = None,
     ) -> None:
-        self.pool = pool
+        self.pool, self.states = pool, states
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self.caches_prefixes = caches_prefixes
@@ -86,6 +94,7 @@ class Scheduler:
 
     def clear(self) -> None:
         self.pool = PagePool(self.pool.num_pages, self.pool.layout)
+        self.states = self.states and StatePool(self.states.num_slots)
         self.waiting, self.running = OrderedDict(), []
 
     def schedule(self) -> list[Chunk]:
@@ -93,7 +102,9 @@ class Scheduler:
         chunks: list[Chunk] = []
         pool, running, page_size = self.pool, self.running, self.pool.page_size
         budget, index, placeholder = self.max_tokens, 0, -1
-        slides = any(pool.layout.windows)
+        slides, states = any(pool.layout.windows), self.states
+        if states:
+            states.begin_step()
         while budget and (index < len(running) or self._admit()):
             sequence = running[index]
             start, end = sequence.num_computed, len(sequence.tokens)
@@ -110,6 +121,11 @@ class Scheduler:
                 if end == start:
                     self._preempt_youngest()
                     continue
+            if states and not states.is_ready(sequence.state_slot):
+                index += 1  # this step computes the state that it starts from
+                continue
+            if sequence.save_points:
+                end = min(end, sequence.save_points[0])
             if end // page_size > sequence.num_published and self.caches_prefixes:
                 self._publish(sequence, end)
             if is_last := end == len(sequence.tokens):
@@ -142,13 +158,18 @@ class Scheduler:
             tokens = sequence.tokens[number * size : (number + 1) * size]
             sequence.prefix = self.pool.publish(sequence.pages, number, sequence.prefix, tokens)
         sequence.num_published = known // size
+        if self.states and end in sequence.save_points:
+            sequence.save_points.remove(end)
+            self.states.save(sequence.state_slot, sequence.prefix)
 
     def _admit(self) -> bool:
         """Start the next sequence if all of it fits, so that a prefill isn't begun in vain."""
         if not self.waiting or len(self.running) >= self.max_sequences:
             return False
-        pool, sequence = self.pool, next(iter(self.waiting))
-        pages, prefix = pool.find(sequence.tokens_to_look_up)
+        pool, states, sequence = self.pool, self.states, next(iter(self.waiting))
+        if states and not states.num_free:
+            return False
+        pages, prefix = pool.find(sequence.tokens_to_look_up, states.knows if states else None)
         length, num_cached = len(sequence.tokens), pages.length * pool.page_size
         peak = pool.layout.peak_pages(length, min(length - num_cached, self.max_tokens))
         num_in_use = sum(pool.refcounts[page] > 0 for page in pages)
@@ -158,11 +179,25 @@ class Scheduler:
         sequence.pages, sequence.has_shared_pages = pages, num_cached > 0
         sequence.num_published, sequence.prefix = pages.length, prefix
         sequence.num_computed = num_cached
+        if states:
+            sequence.state_slot = states.start(prefix)
+            sequence.save_points = self._save_points(sequence) if self.caches_prefixes else []
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
+
+    def _save_points(self, sequence: Sequence) -> list[int]:
+        """Choose where a starting sequence's state is worth caching. A chunk must end at each.
+
+        One is where it parts from an earlier sequence, as after a system prompt. The other is its
+        last full page, for its other completions and a chat's next turn.
+        """
+        size = self.pool.page_size
+        shared, _ = self.pool.find(sequence.tokens_to_look_up)
+        points = {shared.length * size, (len(sequence.tokens) - 1) // size * size}
+        return sorted(point for point in points if point > sequence.num_computed)
 
     def _preempt_youngest(self) -> None:
         """Requeue the youngest sequence, which later recomputes whatever KV has been evicted."""
@@ -174,3 +209,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         sequence.pages, sequence.next_slide = PageTables(), 0
+        if self.states and sequence.state_slot != NO_SLOT:
+            self.states.release(sequence.state_slot)
+            sequence.state_slot = NO_SLOT
