@@ -11,7 +11,7 @@ import typer
 
 from bench import plots
 from bench.case import make_settings
-from bench.parts import SHARES, SUBJECTS, plan_parts, run_parts
+from bench.parts import SHARES, SUBJECTS, choose_parts, run_parts
 from bench.ranks import start_ranks, time_between_ranks
 from bench.report import render_run, summary
 from bench.store import read_results, start_or_resume
@@ -64,7 +64,7 @@ def main(
         torch.distributed.destroy_process_group()
     else:
         chosen = [family for family in SUBJECTS if family in (families or SUBJECTS)]
-        parts = plan_parts(out, chosen, phases or list(SHARES), smoke, trace)
+        parts = choose_parts(out, chosen, phases or list(SHARES), smoke, trace)
         run_parts(parts, out, 60 * minutes - (time.monotonic() - start) - _REPORT_SECONDS)
         ended = read_results(out / "results.json")["parts"]
         has_failed = any(ended[part.name]["status"] == "failed" for part in parts)

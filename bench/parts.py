@@ -34,7 +34,7 @@ class Part:
         return f"{self.phase} {self.family}".strip()
 
 
-def plan_parts(
+def choose_parts(
     out: Path, families: Sequence[str], phases: Sequence[str], smoke: bool, trace: Path | None
 ) -> list[Part]:
     def flag(name: str, value: object) -> list[str]:

@@ -88,7 +88,7 @@ def test_few_rows_take_one_launch(kernels, kind):
 @pytest.mark.simulator
 @mostly_slow(["uint4", "nvfp4", "fp8-block", "int4"], "uint4")
 def test_the_compiled_kernel_reads_the_packed_codes_once(kernels, kind):
-    # The interpreter would count each tile's load of a run's words, which the compiler merges.
+    # The interpreter would count each tile's load of a K block, which the compiler merges.
     import gpusim
 
     (weight, _), x = random_weight(kind, 64, 1024), randn(2, 1024, dtype=BF16)

@@ -110,7 +110,7 @@ def test_it_does_on_the_other_cards(card):
     assert_passes_on(card, f"{__file__}::test_every_tile_equals_fused_moe[torch.bfloat16]")
 
 
-def test_two_launches_move_one_row_each_way_for_a_remote_slot():
+def test_two_launches_move_one_row_each_way_for_a_remote_assignment():
     comms = connected(3)
     layer = Layer.draw(comms[0], [8, 8, 8], width=64)
     memories = comms[0]._link.regions.tokens
