@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from triton.runtime import Autotuner, JITFunction
 
 from bench.report import markdown_table
-from fusedops.devtools.binary import Binary, Loop
+from fusedops.devtools.binary import TENSOR_CORE, Binary, Loop
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import Compiler, compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B, QWEN3_30B_A3B
@@ -42,6 +42,16 @@ _LIGER_KERNELS = {
 }
 
 
+def per_tensor_instruction(loop: Loop) -> float:
+    tensor_instructions = sum(n for opcode, n in loop.items() if opcode.startswith(TENSOR_CORE))
+    return round(loop.total() / tensor_instructions, 1)
+
+
+def per_mma_tile(loop: Loop) -> float:
+    """Unlike the figure for each instruction, it doesn't favour small instructions."""
+    return round(loop.total() / loop.mma_tiles, 1)
+
+
 def peer_loops() -> list[dict[str, Any]]:
     """For each kernel, the most that our main loop takes and the least that a peer's does."""
     loops: dict[tuple[str, str], list[Loop]] = {}
@@ -52,11 +62,11 @@ def peer_loops() -> list[dict[str, Any]]:
     return [
         {
             "kernel": kernel,
-            "our_per_instruction": max(loop.per_tensor_instruction for loop in ours[kernel]),
-            "our_per_mma_tile": max(loop.per_mma_tile for loop in ours[kernel]),
+            "our_per_instruction": max(per_tensor_instruction(loop) for loop in ours[kernel]),
+            "our_per_mma_tile": max(per_mma_tile(loop) for loop in ours[kernel]),
             "peer": peer,
-            "per_instruction": min(loop.per_tensor_instruction for loop in its_loops),
-            "per_mma_tile": min(loop.per_mma_tile for loop in its_loops),
+            "per_instruction": min(per_tensor_instruction(loop) for loop in its_loops),
+            "per_mma_tile": min(per_mma_tile(loop) for loop in its_loops),
         }
         for (kernel, peer), its_loops in loops.items()
     ]

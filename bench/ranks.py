@@ -2,6 +2,7 @@
 
 import os
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,26 @@ from bench.case import OURS, Case, Settings, Unavailable
 from bench.cases import comm, expert_parallel
 from bench.store import updating
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.timing import EagerTimer, timer_for
+from fusedops.devtools.timing import Call, timer_for
 from fusedops.runtime.agreement import disagreement
 
 _CALLS_A_REPLAY = 8  # so that the ranks' skew in launching a graph counts for little
+
+
+class EagerTimer:
+    """By device events, host time included: for calls that a graph can't hold."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+
+    def seconds_per_call(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for call in self.calls:
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(self.calls)
 
 
 def start_ranks(smoke: bool) -> torch.device:

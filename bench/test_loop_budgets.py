@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 import fusedops
+from bench.peer_code import per_mma_tile, per_tensor_instruction
 from fusedops.devtools.binary import Binary
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
@@ -106,9 +107,9 @@ def test_a_main_loop_keeps_its_budget_and_holds_no_waste(name: str) -> None:
 def test_a_gemm_takes_fewer_instructions_than_the_peers(name: str) -> None:
     peers = {row["kernel"]: row for row in json.loads(COUNTS.read_bytes())["rows"]}
     for _, binary in hot_binaries(name):
-        assert binary.main_loop.per_mma_tile <= peers[binary.name]["per_mma_tile"]
+        assert per_mma_tile(binary.main_loop) <= peers[binary.name]["per_mma_tile"]
         if binary.name.startswith(("attention", "activation_grad")):
-            assert binary.main_loop.per_tensor_instruction <= peers[binary.name]["per_instruction"]
+            assert per_tensor_instruction(binary.main_loop) <= peers[binary.name]["per_instruction"]
 
 
 @triton.jit

@@ -12,12 +12,14 @@ import fusedops
 from bench.case import OURS, Case
 from bench.store import updating
 from fusedops.devtools.inputs import Inputs
-from fusedops.devtools.timing import Call, HostTimer, copies_past_l2, timer_for
+from fusedops.devtools.timing import Call, HostTimer, timer_for
 from fusedops.engine.placement import choose_device
 from fusedops.runtime.agreement import TOLERANCE, disagreement
 from fusedops.runtime.interpreter import count_launches
+from fusedops.runtime.sizes import ceil_div, clamp
 
 _SECONDS_A_ROW = 0.15
+_MOST_COPIES = 16
 
 
 class DeviceClock:
@@ -47,7 +49,7 @@ class SharedInputs:
         self.case = case
         # Otherwise a compiled peer would reach its limit of shapes, and fail.
         torch.compiler.reset()
-        copies = 1 if case.on_host else copies_past_l2(case.nbytes or 2**40, device)
+        copies = 1 if case.on_host else _copies_past_l2(case.nbytes or 2**40, device)
         self.copies = [case.make(Inputs(device)) for _ in range(copies)]
         with fusedops.backend("reference"):
             self.expected = case.ours(self.copies[0])()
@@ -143,3 +145,13 @@ def _stop_if_the_gpu_is_lost(device: torch.device) -> None:
             torch.cuda.synchronize()
         except RuntimeError as error:
             pytest.exit(f"the GPU context is lost: {error}", returncode=3)
+
+
+def _copies_past_l2(nbytes: int, device: torch.device) -> int:
+    """How many sets of inputs to rotate through. One replay uses each once, after a flush, so all
+    are cold; more sets only spread the cost of the replay itself.
+    """
+    if device.type != "cuda":
+        return 1
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return clamp(ceil_div(4 * l2_bytes, max(nbytes, 1)), 1, _MOST_COPIES)

@@ -37,15 +37,6 @@ class Loop(Counter[str]):
                 work += count * 8 * 16
         return work / (128 * 16)
 
-    @property
-    def per_tensor_instruction(self) -> float:
-        return round(self.total() / _count(self, TENSOR_CORE), 1)
-
-    @property
-    def per_mma_tile(self) -> float:
-        """Unlike the figure for each instruction, it doesn't favour small instructions."""
-        return round(self.total() / self.mma_tiles, 1)
-
 
 @dataclass(frozen=True)
 class Binary:
@@ -160,21 +151,6 @@ class Binary:
     def uses_wgmma(self) -> bool:
         return self.count(_WGMMA) > 0
 
-    @property
-    def bulk_load_share(self) -> float:
-        """Of the bytes that the global load instructions move, the share in 128-bit or
-        asynchronous ones. Each counts once, however often it runs. NVIDIA only.
-        """
-        moved: Counter[bool] = Counter()
-        for opcode, count in self.instructions.items():
-            name, *modifiers = opcode.split(".")
-            if name == "UTMALDG":
-                moved[True] += 16 * count
-            elif name in ("LDG", "LDGSTS"):
-                width = _access_bytes(modifiers)
-                moved[name == "LDGSTS" or width >= 16] += width * count
-        return moved[True] / max(moved.total(), 1)
-
     @functools.cached_property
     def _resource_usage(self) -> str:
         return self._cuobjdump("-res-usage") if self.facts.is_nvidia else self.assembly
@@ -210,10 +186,3 @@ def _every_step(
 
 def _count(opcodes: Counter[str], prefixes: tuple[str, ...]) -> int:
     return sum(count for opcode, count in opcodes.items() if opcode.startswith(prefixes))
-
-
-def _access_bytes(modifiers: list[str]) -> int:
-    for modifier in modifiers:
-        if bits := re.fullmatch(r"[US]?(8|16|64|128|256)", modifier):
-            return int(bits[1]) // 8
-    return 4

@@ -1,4 +1,4 @@
-"""Times calls on the device: by graph replay, with a cold L2 and inputs rotated past it."""
+"""Times calls on the device: by graph replay, with a cold L2."""
 
 import statistics
 import time
@@ -7,21 +7,7 @@ from typing import Any
 
 import torch
 
-from fusedops.runtime.sizes import ceil_div, clamp
-
 Call = Callable[[], Any]
-
-_MOST_COPIES = 16
-
-
-def copies_past_l2(nbytes: int, device: torch.device) -> int:
-    """How many sets of inputs to rotate through. One replay uses each once, after a flush, so all
-    are cold; more sets only spread the cost of the replay itself.
-    """
-    if device.type != "cuda":
-        return 1
-    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    return clamp(ceil_div(4 * l2_bytes, max(nbytes, 1)), 1, _MOST_COPIES)
 
 
 class HostTimer:
@@ -35,22 +21,6 @@ class HostTimer:
         for call in self.calls:
             call()
         return (time.perf_counter() - start) / len(self.calls)
-
-
-class EagerTimer:
-    """By device events, host time included: for calls that a graph can't hold."""
-
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.calls = calls
-
-    def seconds_per_call(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for call in self.calls:
-            call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / len(self.calls)
 
 
 class GraphTimer:

@@ -1,5 +1,8 @@
 """Compiles workloads for the machine-code tests, and checks every binary for hazards."""
 
+import re
+from collections import Counter
+
 import torch
 
 from fusedops.devtools.inputs import Inputs
@@ -25,3 +28,25 @@ def compiled(workload, arch="sm_90", dtype=torch.bfloat16):
     with compile_for(arch) as binaries:
         workload.prepare(Inputs("meta", dtype))()
     return checked(binaries)
+
+
+def bulk_load_share(binary):
+    """Of the bytes that the global load instructions move, the share in 128-bit or
+    asynchronous ones. Each counts once, however often it runs. NVIDIA only.
+    """
+    moved = Counter()
+    for opcode, count in binary.instructions.items():
+        name, *modifiers = opcode.split(".")
+        if name == "UTMALDG":
+            moved[True] += 16 * count
+        elif name in ("LDG", "LDGSTS"):
+            width = _access_bytes(modifiers)
+            moved[name == "LDGSTS" or width >= 16] += width * count
+    return moved[True] / max(moved.total(), 1)
+
+
+def _access_bytes(modifiers):
+    for modifier in modifiers:
+        if bits := re.fullmatch(r"[US]?(8|16|64|128|256)", modifier):
+            return int(bits[1]) // 8
+    return 4

@@ -15,7 +15,7 @@ from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN
 from fusedops.devtools.workloads import select_workloads, with_backward, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.tuning import forced, lookups_of
-from tests.devtools.support import checked, compiled, workload_named
+from tests.devtools.support import bulk_load_share, checked, compiled, workload_named
 
 MAIN = workloads(LLAMA_3_8B) + workloads(QWEN3_30B_A3B)
 GEMM_KERNELS = (
@@ -76,7 +76,7 @@ def check_for_hopper(workload, needs_wgmma=True):
             # The epilogue reads the bias in the accumulator's layout, a pair of columns at a time.
             and not ("every-option" in workload.case and binary.name == "logits_grad_kernel")
         ):
-            assert binary.bulk_load_share >= 0.5, binary.name
+            assert bulk_load_share(binary) >= 0.5, binary.name
 
 
 def is_representative(workload):

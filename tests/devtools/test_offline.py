@@ -9,6 +9,7 @@ from triton.runtime import driver
 import fusedops
 from fusedops.devtools.offline import compile_for
 from fusedops.runtime.launch import launch
+from tests.devtools.support import bulk_load_share
 
 
 def meta(*shape):
@@ -44,7 +45,7 @@ def compiled_matmul(rows, columns, **options):
 
 def test_a_misaligned_view_shows_as_narrow_loads():
     aligned, misaligned = (compiled(copy, meta(2048)[i:], meta(1024), 1024) for i in (0, 1))
-    assert (aligned.bulk_load_share, misaligned.bulk_load_share) == (1, 0)
+    assert (bulk_load_share(aligned), bulk_load_share(misaligned)) == (1, 0)
     assert aligned.instructions["LDG.E.128"] == 1
     assert misaligned.instructions["LDG.E.U16"] == 8
 
