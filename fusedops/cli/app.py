@@ -14,6 +14,7 @@ from fusedops.cli.info import info
 from fusedops.cli.inspect import inspect
 from fusedops.cli.perplexity import perplexity
 from fusedops.cli.quantize import quantize
+from fusedops.cli.ranks import USER_ERRORS
 from fusedops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,7 +37,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="fusedops")
-    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
+    except USER_ERRORS as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except torch.OutOfMemoryError:

@@ -12,6 +12,9 @@ import torch.multiprocessing as mp
 
 from fusedops.engine.placement import choose_device
 
+# The errors that a command reports in one line, with no traceback.
+USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
+
 
 def run_on_ranks(work: Callable[[], None], world_size: int, device: str) -> None:
     """Run `work` on every rank. When one fails the others are ended, and its error is raised."""
@@ -53,14 +56,7 @@ def _rank(
     dist.init_process_group(backend, store, rank=rank, world_size=world_size)
     try:
         work()
-    except (
-        ValueError,
-        OSError,
-        ImportError,
-        MemoryError,
-        FloatingPointError,
-        RuntimeError,
-    ) as error:
+    except (*USER_ERRORS, RuntimeError) as error:
         errors.put(str(error)[:2000])
         sys.exit(1)
     dist.destroy_process_group()

@@ -18,17 +18,11 @@ from fusedops.checkpoints.schemes.floats import (
     read_mxfp4,
     read_nvfp4,
 )
-from fusedops.checkpoints.schemes.integers import (
-    Groups,
-    count_groups,
-    integer_weight,
-    read_g_idx,
-    unpack_words,
-)
+from fusedops.checkpoints.schemes.integers import Groups, integer_weight, read_g_idx, unpack_words
 from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
 from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import ceil_div, count_groups
 
 # For each weight format, the `format`s that store it.
 _LAYOUTS = {

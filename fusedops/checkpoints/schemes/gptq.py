@@ -8,17 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedops.checkpoints.schemes.base import SchemeReader
-from fusedops.checkpoints.schemes.integers import (
-    Groups,
-    count_groups,
-    integer_weight,
-    read_g_idx,
-    unpack_words,
-)
+from fusedops.checkpoints.schemes.integers import Groups, integer_weight, read_g_idx, unpack_words
 from fusedops.checkpoints.schemes.layer import StoredLayer, take_rows
 from fusedops.checkpoints.sharding import Span, total_size
 from fusedops.gemm.ops import QuantizedWeight
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import ceil_div, count_groups
 
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _SYMMETRIC_ZERO = 8

@@ -17,7 +17,7 @@ from fusedops.gemm.ops import (
     unpack_nibbles,
     with_act_bits,
 )
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import count_groups
 
 _INT4_GROUP_SIZES = (32, 64, 128)  # a multiple of the last repeats its scale
 _INT4_MAX_FEATURES = 65536
@@ -36,10 +36,6 @@ class Groups(NamedTuple):
         if self.g_idx is not None:
             return whole(k.size)
         return whole_groups(whole_groups(k, self.size or 1), 8)
-
-
-def count_groups(features: int, group_size: int | None) -> int:
-    return ceil_div(features, group_size) if group_size else 1
 
 
 def unpack_words(words: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ from fusedops.gemm.formats.tensors import (
     wrap_weight,
 )
 from fusedops.runtime.pytrees import register_pytree
+from fusedops.runtime.sizes import count_groups
 
 MAX_GROUP_SCALE = 16
 MIN_FLOAT_SCALE = 2.0**-10
@@ -199,7 +200,7 @@ def _unpack(w: PackedWeight) -> Parts:
     scales = _unpack_group_scales(w.group_scales, w.group_size, w.in_features)
     return Parts(
         codes=_unpack_codes(w.codes)[..., : w.in_features],
-        group_scales=scales[..., : int4_stored.count_groups(w.in_features, w.group_size)],
+        group_scales=scales[..., : count_groups(w.in_features, w.group_size)],
         row_scales=w.row_scales,
         smoothing=w.smoothing,
         group_size=w.group_size,

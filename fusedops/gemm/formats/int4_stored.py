@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.gemm.formats.packing import pack_nibbles, unpack_nibbles
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import ceil_div, count_groups
 
 KEYS = ("layout", "codes", "group_scales", "row_scales", "smoothing")
 # The format's own limits: they stay as they are when the kernels' change.
@@ -45,10 +45,6 @@ class Parts(NamedTuple):
     group_size: int | None
     rotation: int
     act_bits: int = 4
-
-
-def count_groups(features: int, group_size: int | None) -> int:
-    return ceil_div(features, group_size) if group_size else 1
 
 
 def to_state(parts: Parts) -> dict[str, Tensor]:

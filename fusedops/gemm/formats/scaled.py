@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedops.gemm.formats.base import PackedWeight, WeightFormat
 from fusedops.gemm.formats.packing import K_BLOCK, MAX_FEATURES, MIN_ABSMAX, owned, pad_to
 from fusedops.runtime.checks import check_dtype, check_range
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import count_groups
 
 _MAX_COLUMNS = 2 * MAX_FEATURES  # once small or uneven groups are padded
 
@@ -190,7 +190,7 @@ def check_codes(name: str, codes: Tensor, dtype: torch.dtype = torch.uint8) -> N
 
 
 def check_per_group(name: str, tensor: Tensor, codes: Tensor, group_size: int | None) -> None:
-    expected = [*codes.shape[:-1], ceil_div(codes.shape[-1], group_size) if group_size else 1]
+    expected = [*codes.shape[:-1], count_groups(codes.shape[-1], group_size)]
     if list(tensor.shape) != expected:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected}")
 
