@@ -10,6 +10,7 @@ import torch
 from fusedops.comm.ops import Communicator
 from fusedops.engine.core import Engine
 from fusedops.engine.model.decoder import Decoder
+from fusedops.engine.model.linear_attention import LinearAttentionSpec
 from fusedops.engine.parallel.group import TpGroup, join_ranks
 from fusedops.engine.placement import choose_device, parse_dtype
 from fusedops.engine.running.kv_cache import (
@@ -103,7 +104,8 @@ def build_engine(
     if opened.reader is None:
         config.check_tensor_parallel_size(world_size)  # before any weight is downloaded
     shard, device = join_ranks(world_size, device)
-    share = None if options.num_pages else options.gpu_memory_utilization
+    has_states = any(isinstance(block, LinearAttentionSpec) for block in config.blocks)
+    share = None if options.num_pages and not has_states else options.gpu_memory_utilization
     left_free = bytes_to_leave_free(device, share)
     act_bits = _ACT_BITS[options.quantization]
     loader = opened.loader(
@@ -126,7 +128,8 @@ def build_engine(
     num_pages = options.num_pages or max_sequences * ceil_div(max_model_len, page_size)
     kv_bytes = num_pages * page_bytes(decoder, layout, cache_dtype)
     # The states get what the KV cache leaves, and at least half unless `num_pages` takes more.
-    for_states = budget - (kv_bytes if options.num_pages else min(kv_bytes, budget // 2))
+    is_kv_fixed = options.num_pages and device.type == "cuda"  # a CPU's budget is only a default
+    for_states = budget - (kv_bytes if is_kv_fixed else min(kv_bytes, budget // 2))
     num_slots = slots_within(for_states, decoder, max_sequences)
     if options.num_pages:
         check_num_pages(num_pages, decoder, layout, cache_dtype)

@@ -66,7 +66,7 @@ class LLM:
         revision: a Hub model's branch, tag or commit.
         gpu_memory_utilization: the share of the GPU's total memory for the weights, activations
             and KV cache together. By default the KV cache takes 90% of what the weights leave
-            free. It has no effect on CPU, or with `num_pages`.
+            free. It has no effect on CPU. With `num_pages`, it bounds only a hybrid's states.
         quantize_lm_head: round the LM head to 4 bits as it loads, with 8-bit activations. It works
             with any other weights, and a tied embedding stays in floats.
         enable_expert_parallel: give each rank whole experts, and not a slice of every expert.

@@ -128,6 +128,30 @@ def test_quantized_shards_make_up_the_whole(tmp_path, family):
     assert first == second
 
 
+def hybrid_on_ranks(rank, size, quantized_folder, folder, weights, prompts):
+    split = {"tensor_parallel_size": size, **ON_CPU}
+    llm = LLM(folder, enable_expert_parallel=True, page_size=2, **split)
+    llm.load_weights(weights)
+    packed = LLM(quantized_folder, quantization="w4a16", **split)
+    return [all_logprobs(each, prompts, 2) for each in (llm, packed)]
+
+
+@pytest.mark.slow
+def test_a_hybrids_quantized_and_updated_weights_on_two_ranks(tmp_path):
+    family, prompts = "qwen3_5_moe_text", random_prompts(7) * 2
+    sizes = {"linear_value_head_dim": 32, "moe_intermediate_size": 128}
+    sizes["shared_expert_intermediate_size"] = 128
+    folder = quantized(tmp_path, family, **sizes)
+    new = save_tiny(tmp_path / "new", family, **sizes)
+    with pytest.raises(ValueError, match=r"2 key heads of linear attention: use 1, 2$"):
+        LLM(tmp_path / family, tensor_parallel_size=4)
+    arguments = folder, tmp_path / family, new.state_dict(), prompts
+    (updated, packed), _ = run_ranks(hybrid_on_ranks, 2, *arguments)
+    assert_logprobs_match(new, prompts, updated)
+    alone = all_logprobs(LLM(folder, quantization="w4a16", **ON_CPU), prompts, 2)
+    torch.testing.assert_close(packed, alone, rtol=0, atol=1e-4)
+
+
 def assert_shards_make_up_the_whole(opened):
     whole, *shards = (
         DecoderLayer.load(opened.config, opened.loader(torch.float32, CPU, shard=shard), 0)

@@ -72,7 +72,7 @@ class PackingHooks:
             _refuse_several_sequences(inputs.get("seq_idx"))
         if self.passes_sequences and tokens is not None:
             # Another library may have taken a layer over since, and would not read `Sequences`.
-            if torch.compiler.is_compiling() or tokens.shape[1] == 1 or self._has_all_layers():
+            if torch.compiler.is_compiling() or self._has_all_layers():
                 sequences = find_sequences(tokens, inputs.get("attention_mask"), packing)
                 kwargs = kwargs | {KEYWORD: sequences}
             else:
