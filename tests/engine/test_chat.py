@@ -14,6 +14,8 @@ TEMPLATE = (
 )
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 ONLY_USERS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+ONLY_TEXT = "{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}"
+CALLS_IF_NONE = "{% for m in messages if m.content is none %}{{ m.tool_calls }}{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
 HI = [{"role": "user", "content": "hi"}]
 
@@ -69,6 +71,11 @@ def test_a_tool_calls_arguments_are_encoded_once(llm, arguments):
         ("mood " + PLAIN, HI, {"chat_template_kwargs": {"mood": "calm"}}, "never reads mood"),
         (PLAIN, [HI[0] | {"images": ["a.png"]}], {}, "never reads images"),
         (PLAIN, HI + calling({}), {}, "never reads tool_calls"),
+        (PLAIN + CALLS_IF_NONE, HI + calling({}), {}, "never reads tool_calls"),
+        *(
+            (ONLY_TEXT, [*HI, {"role": "tool", "content": result}], {}, "1, .* pass json.dumps")
+            for result in ({"hour": 7}, [{"hour": 7}], [], 0, True)
+        ),
         (ONLY_USERS, [{"role": "system", "content": "hi"}, *HI], {}, "leaves out message 0"),
         (ONLY_USERS, [*HI, {"role": "tool", "content": ["7"]}], {}, "whose role is 'tool'"),
     ],
@@ -79,6 +86,18 @@ def test_what_the_template_would_leave_out_is_refused(
     monkeypatch.setattr(llm.get_tokenizer(), "chat_template", template)
     with pytest.raises(ValueError, match=message):
         llm.chat(messages, **options)
+
+
+@pytest.mark.parametrize("result", [{"hour": 7}, [{"type": "zone", "hour": 7}], [7], [], 0])
+def test_a_tools_result_may_be_any_json_value(llm, result):
+    assert rendered(llm, [{"role": "tool", "content": result}]) == f"tool: {result};bot:"
+
+
+@pytest.mark.parametrize("calls", [None, []])
+def test_a_field_that_is_null_is_absent(llm, monkeypatch, calls):
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", PLAIN + " {{ messages[0] | list }}")
+    messages = [HI[0] | {"tool_calls": calls, "refusal": None}]
+    assert rendered(llm, messages) == "hi ['role', 'content']"
 
 
 def test_what_changes_nothing_by_design_is_accepted(llm, monkeypatch):

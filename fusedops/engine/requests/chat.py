@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from fusedops.checkpoints.errors import blame
 from fusedops.engine.requests.limits import Limits
-from fusedops.engine.requests.templates import refuse_what_is_left_out, render
+from fusedops.engine.requests.templates import is_parts, refuse_what_is_left_out, render
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -101,14 +101,19 @@ def _with_text_content(message: Mapping[str, Any], takes_parts: bool) -> dict[st
     """Join OpenAI-style text parts as vLLM does, or a template would print the list itself."""
     if not isinstance(message["role"], str):
         raise ValueError(f"a message's role is {message['role']!r}, expected text")
+    # OpenAI's client writes null for a field that is absent, and templates test only for the key.
+    message = {key: each for key, each in message.items() if each is not None}
+    if message.get("tool_calls") == []:
+        del message["tool_calls"]
     content = message.get("content")
     if content is None and not message.keys() - {"role", "content"}:
         raise ValueError(f"a {message['role']} message has no content")
     if content is None or isinstance(content, str):
         return {**message, "content": content or ""}
+    is_texts = isinstance(content, list | tuple) and {*map(type, content)} == {str}
+    if message["role"] == "tool" and not (is_texts or is_parts(content)):
+        return message  # a tool's result may be any JSON value
     if not isinstance(content, list | tuple):
-        if message["role"] == "tool":  # a tool's result may be any JSON value
-            return dict(message)
         raise ValueError(f"a message's content is {content!r}, expected text or a list of parts")
     parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
     for part in parts:

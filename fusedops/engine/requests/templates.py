@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fusedops.checkpoints.errors import blame
@@ -16,6 +17,14 @@ _NEED_NOT_BE_READ = {
     *("add_generation_prompt", "continue_final_message"),
     *("role", "content", "tool_call_id"),
 }
+_PART_TYPES = ("text", "image", "image_url", "audio", "input_audio", "video", "file")
+
+
+def is_parts(content: object) -> bool:
+    """Whether a message's content is a list of parts, as opposed to a tool's JSON result."""
+    return isinstance(content, list | tuple) and any(
+        isinstance(part, Mapping) and part.get("type") in _PART_TYPES for part in content
+    )
 
 
 def render(tokenizer: "TokenizersBackend", messages: Messages, variables: dict[str, Any]) -> str:
@@ -42,8 +51,8 @@ def refuse_what_is_left_out(
 ) -> None:
     """Raise unless every tool, variable, message and field of a message has a part in `text`."""
     # A template that names something may rightly print nothing for it, as for the default value
-    # of `enable_thinking`. That never holds for tools.
-    known = (_names_in(template) | _NEED_NOT_BE_READ) - {"tools"}
+    # of `enable_thinking`. That never holds for tools and their calls.
+    known = (_names_in(template) | _NEED_NOT_BE_READ) - {"tools", "tool_calls"}
     for name in sorted(variables.keys() - known, key=str):
         if render(tokenizer, messages, _without(variables, name)) == text:
             raise ValueError(f"the model's chat template never reads {name}: leave it out")
@@ -58,6 +67,7 @@ def refuse_what_is_left_out(
                 f"the model's chat template never reads {name}: leave it out of the messages"
             )
     _refuse_dropped_messages(tokenizer, messages, variables)
+    _refuse_dropped_results(tokenizer, messages, variables, text)
 
 
 def _refuse_dropped_messages(
@@ -70,7 +80,7 @@ def _refuse_dropped_messages(
             mark = f"fusedops{index}mark"
             if isinstance(content, str):
                 marked[index], marks[index] = message | {"content": content + mark}, mark
-            elif isinstance(content, list):
+            elif is_parts(content):
                 last = content[-1] | {"text": content[-1]["text"] + mark}
                 marked[index], marks[index] = message | {"content": [*content[:-1], last]}, mark
     found = set(re.findall(r"fusedops\d+mark", render(tokenizer, marked, variables).lower()))
@@ -79,6 +89,25 @@ def _refuse_dropped_messages(
             raise ValueError(
                 f"the model's chat template leaves out message {index}, whose role is "
                 f"{messages[index]['role']!r}: put its text in a user message"
+            )
+
+
+def _refuse_dropped_results(
+    tokenizer: "TokenizersBackend", messages: Messages, variables: dict[str, Any], text: str
+) -> None:
+    """Many templates print nothing for a tool's result that isn't text. Change each, to see."""
+    for index, message in enumerate(messages):
+        if isinstance(content := message["content"], str) or is_parts(content):
+            continue
+        other = content + 1 if isinstance(content, int | float) else {"fusedops": "mark"}
+        changed = message | {"content": [other] if isinstance(content, list | tuple) else other}
+        if (
+            render(tokenizer, [*messages[:index], changed, *messages[index + 1 :]], variables)
+            == text
+        ):
+            raise ValueError(
+                f"the model's chat template leaves out message {index}, whose content is a "
+                f"{type(content).__name__}: pass json.dumps of it"
             )
 
 
