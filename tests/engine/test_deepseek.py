@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from fusedops import LLM
 from fusedops.engine.llm import engine_of
@@ -12,6 +13,7 @@ from tests.engine.tiny import (
     all_logprobs,
     assert_logprobs_match,
     assert_same_logits,
+    edit_tensors,
     greedy,
     random_prompts,
     save_tiny,
@@ -128,3 +130,26 @@ def test_refusals(tmp_path, family, settings, options, message):
     save_tiny(tmp_path, family, **settings)
     with pytest.raises(ValueError, match=message):
         LLM(tmp_path, **options)
+
+
+@pytest.mark.parametrize("length", [9, 70], ids=["absorbed", "expanded"])
+def test_an_fp8_cache_uses_the_checkpoints_scales(tmp_path, backend, length):
+    """Latents that are 2^20 times larger, under such a scale, must be stored as the same bytes."""
+    sizes = {"num_hidden_layers": 1, "attention_bias": False}
+    save_tiny(tmp_path, "deepseek_v3", **sizes)
+    prompts, attention = random_prompts(length), "model.layers.0.self_attn"
+
+    def logprobs():
+        llm = LLM(tmp_path, dtype="float32", kv_cache_dtype="fp8_e5m2")
+        return all_logprobs(llm, prompts, 2)[0][1]
+
+    expected, stored = logprobs(), load_file(tmp_path / "model.safetensors")
+    large = {name: x.clone() for name, x in stored.items() if name.startswith(attention)}
+    factor = 2.0**20
+    large[f"{attention}.kv_a_layernorm.weight"] *= factor
+    large[f"{attention}.kv_b_proj.weight"] /= factor
+    large[f"{attention}.kv_a_proj_with_mqa.weight"][32:] *= factor  # K's rotated part
+    large[f"{attention}.q_b_proj.weight"].view(4, 20, -1)[:, 12:] /= factor
+    scales = {"k_proj.k_scale": torch.tensor(factor), "v_proj.v_scale": torch.tensor(2.0)}
+    edit_tensors(tmp_path, large | {f"{attention}.{name}": x for name, x in scales.items()})
+    torch.testing.assert_close(logprobs(), expected, rtol=0, atol=1e-4)

@@ -99,6 +99,9 @@ class LatentAttentionSpec:
             rank = whole(self.q_rank)
             block.q_a_layernorm = _LATENT_NORM.load(loader, f"{prefix}.q_a_layernorm", rank)
             block.q_b_proj = loader.linear(prefix, [{"q_b_proj": [q]}], rank, has_bias=False)
+        if scales := loader.cache_scales(prefix, whole(self.num_heads)):
+            # One entry serves as K and V for every head, and the largest scale cuts off the least.
+            block.cache_scale = torch.cat(scales).max()
         return block
 
 
@@ -115,6 +118,7 @@ class LatentAttention:
     rope_table: RopeTable
     q_a_layernorm: RmsNorm | None = None
     q_b_proj: Linear | None = None
+    cache_scale: Tensor | None = None  # a scalar, for an fp8 cache
 
     @property
     def input_linear(self) -> Linear:
@@ -180,8 +184,10 @@ class LatentAttention:
             interleaved=spec.interleaved_rope,
         )  # fmt: skip
         latents, ropes = cache.tensors[0][:, :, None].split(entry, dim=3)
-        slots = batch.slots[cache.group]
-        append_kv(self.kv_a_layernorm(latent)[:, None], k_rope, latents, ropes, slots)
+        append_kv(
+            self.kv_a_layernorm(latent)[:, None], k_rope, latents, ropes, batch.slots[cache.group],
+            k_scale=self.cache_scale, v_scale=self.cache_scale,
+        )  # fmt: skip
         return q_nope, q_rope
 
     def _absorbed(self, q_nope: Tensor, q_rope: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
@@ -191,7 +197,7 @@ class LatentAttention:
         attended = mla_attention(
             torch.einsum("thn,hnc->thc", q_nope, k_up), q_rope, latents, ropes,
             batch.page_tables[cache.group], batch.cu_seqlens_q, batch.seqlens_k, scale=spec.scale,
-            causal=True, plan=batch.plans.get(self.plan_key(cache)),
+            causal=True, plan=batch.plans.get(self.plan_key(cache)), cache_scale=self.cache_scale,
         )  # fmt: skip
         return torch.einsum("thc,hvc->thv", attended, v_up)
 
@@ -199,6 +205,8 @@ class LatentAttention:
         """Attend with whole heads, a few at a time. The other sequences' rows come out as zeros."""
         spec, by_head = self.spec, self.kv_b_proj.unflatten(0, (self.num_heads, -1))
         entries = cache.tensors[0].flatten(0, 1).index_select(0, expansion.slots).to(q.dtype)
+        if self.cache_scale is not None:
+            entries *= self.cache_scale
         latents, ropes = entries.tensor_split([spec.latent_dim], dim=1)
         count, parts = max(_EXPANDED_AT_ONCE // len(entries), 1), []
         for heads, up in zip(q.split(count, dim=1), by_head.split(count), strict=True):
