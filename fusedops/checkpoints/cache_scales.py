@@ -7,7 +7,10 @@ from fusedops.checkpoints.checkpoint import FLOAT_DTYPES, Checkpoint
 from fusedops.checkpoints.sharding import Span
 
 # Under the attention module, as compressed-tensors, ModelOpt and older tools name them.
-_NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale", "kv_scale")
+_NAMES = (
+    *("{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale"),
+    *("{0}_proj.output_scale", "kv_scale"),
+)
 
 
 def read_cache_scales(

@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Old checkpoints store RoPE's tables, which follow from config.json.
-_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# Old checkpoints store RoPE's tables and attention's causal mask, which follow from config.json.
+_DERIVED = (
+    *("rotary_emb.inv_freq", "rotary_emb.original_inv_freq"),
+    *("rotary_emb.cos_cached", "rotary_emb.sin_cached", ".masked_bias", "attn.causal_mask"),
+)
+_MASKS_NAMED_BIAS = ("attn.bias", "attention.bias")
 # These say how to round a KV cache or activations, and change nothing where none are rounded.
 _CALIBRATION = {
     *("q_scale", "k_scale", "v_scale", "kv_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
     *("input_scale", "input_global_scale", "input_zero_point"),
 }
+_CACHE_CALIBRATION = ("q_proj.output_scale", "k_proj.output_scale", "v_proj.output_scale")
 # AutoGPTQ gives every layer a bias, and compressed-tensors gave symmetric weights zero points.
 _HARMLESS_IF_ZERO = ("bias", "weight_zero_point")
+_PACKED_ZEROS = 0x88888888 - 2**32  # eight zero points in an int32, where 0 is stored as 8
 _MAX_NAMED = 8
 
 
@@ -89,6 +95,9 @@ class Checkpoint:
         key = name.rpartition(".")[2]
         if key in _HARMLESS_IF_ZERO:
             tensor = self._tensors[name]
-            # In int32, zero points are packed, and 0 is stored as 8.
-            return tensor.dtype != torch.int32 and not tensor.float().any()
-        return key in _CALIBRATION or name.endswith(_DERIVED)
+            if tensor.dtype == torch.int32:
+                return key != "bias" and bool((tensor == _PACKED_ZEROS).all())
+            if name.endswith(_MASKS_NAMED_BIAS) and tensor.ndim == 4:
+                return not tensor.triu(1).any() and torch.equal(tensor, tensor.bool().to(tensor))
+            return not tensor.float().any()
+        return key in _CALIBRATION or name.endswith(_DERIVED + _CACHE_CALIBRATION)

@@ -74,9 +74,19 @@ def test_a_missing_module_is_refused(tmp_path, module):
 def test_tensors_that_change_nothing_are_passed_over(tmp_path):
     model = save_quantized(tmp_path, MAKERS["gptq"], attention_bias=False)
     names = "rotary_emb.inv_freq", "k_scale", "v_proj.v_scale", "o_proj.input_scale"
+    names += "rotary_emb.original_inv_freq", "k_proj.output_scale"
     harmless = {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in names}
     edit_tensors(tmp_path, harmless | {Q_BIAS: torch.zeros(128)})
     assert_right(tmp_path, model)
+
+
+def test_packed_zero_points_are_passed_over_only_if_they_are_zero(tmp_path):
+    model, name = save_quantized(tmp_path, MAKERS["ct-int4"]), f"{DOWN}.weight_zero_point"
+    name, eights = name.replace(".1.", ".0."), torch.full((16, 12), 0x88, dtype=torch.uint8)
+    edit_tensors(tmp_path, {name: eights.view(torch.int32)})
+    assert_right(tmp_path, model)
+    edit_tensors(tmp_path, {name: torch.zeros(16, 3, dtype=torch.int32)})
+    assert_refused(tmp_path, f"these tensors: {name}")
 
 
 def test_only_a_real_draft_layer_is_passed_over(tmp_path):

@@ -31,11 +31,11 @@ MODELS = {
 LINEAR_LAYERS = tuple(f"{name}.weight" for name in ("_proj", "c_attn", "c_fc", "fc1", "qkv"))
 
 
-def save_awq(folder, family):
+def save_awq(folder, family, settings=None):
     """Under the names that `save_pretrained` writes. Returns the dequantized model."""
     auto = transformers.AutoModelForImageTextToText
     auto = transformers.AutoModelForCausalLM if family == "gpt2" else auto
-    config = transformers.AutoConfig.for_model(family, **MODELS[family])
+    config = transformers.AutoConfig.for_model(family, **settings or MODELS[family])
     auto.from_config(config).save_pretrained(folder)
     plain = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
     stored, turned = dict(plain), torch.t if family == "gpt2" else torch.clone
@@ -85,3 +85,27 @@ def test_a_classifier_gets_a_new_head_but_keeps_a_stored_one(tmp_path):
     edit_json(tmp_path / "config.json", architectures=["LlamaForSequenceClassification"])
     with pytest.raises(ValueError, match=r"score\.weight is missing"):
         from_quantized(tmp_path, **options)
+
+
+def test_the_causal_masks_that_old_versions_stored_are_passed_over(tmp_path):
+    plain, mask = save_awq(tmp_path, "gpt2"), torch.ones(1, 1, 8, 8, dtype=torch.uint8).tril()
+    old = {"causal_mask": mask, "masked_bias": torch.tensor(-1e4), "attention.bias": mask}
+    edit_tensors(tmp_path, {f"transformer.h.0.attn.{name}": each for name, each in old.items()})
+    logits = from_quantized(tmp_path)(TOKENS).logits
+    torch.testing.assert_close(logits, plain(TOKENS).logits, rtol=0, atol=1e-4)
+    edit_tensors(tmp_path, {"transformer.h.0.attn.attention.bias": mask / 2})
+    with pytest.raises(ValueError, match=r"these tensors: transformer.h.0.attn.attention.bias\."):
+        from_quantized(tmp_path)
+
+
+def test_a_text_model_passes_over_its_checkpoints_vision_tower(tmp_path):
+    text = TEXT | {"intermediate_size_mlp": 64, "moe_layers": []}
+    widths = ("vision_output_dim", "projector_input_dim", "projector_output_dim")
+    vision = VISION | dict.fromkeys(widths, 64)
+    plain = save_awq(tmp_path, "llama4", {"text_config": text, "vision_config": vision})
+    model = from_quantized(tmp_path)
+    assert type(model) is transformers.Llama4ForCausalLM
+    torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits, rtol=0, atol=1e-4)
+    edit_tensors(tmp_path, {"vision_model.model.layers.1.mlp.fc1.weight": torch.ones(4)})
+    with pytest.raises(ValueError, match=r"these tensors: vision_model\.model\.layers\.1"):
+        from_quantized(tmp_path, model_class=transformers.AutoModelForImageTextToText)

@@ -9,8 +9,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from fusedops.checkpoints.checkpoint import FLOAT_DTYPES, Checkpoint
+from fusedops.checkpoints.settings import read_settings
 
 _LM_HEAD = r"(^|\.)(lm_head|embed_out)\."
+_TOWERS = r"^(model\.)?(vision_model|vision_tower|visual|multi_modal_projector)\."
 
 
 def native_renamings(model: Any) -> list[WeightRenaming]:
@@ -68,6 +70,9 @@ class StoredNames:
         omitted = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)position_ids$"]
         if model.get_output_embeddings() is None:
             omitted.append(_LM_HEAD)
+        # transformers' causal LM for Llama 4 or Mllama is the text model alone.
+        if checkpoint.folder and "vision_config" not in model.config:
+            omitted += [_TOWERS] if "vision_config" in read_settings(checkpoint.folder) else []
         for stored in sorted(checkpoint.unused):
             targets, is_converted = self._targets(stored, state)
             if (name := targets[0]) not in state:
