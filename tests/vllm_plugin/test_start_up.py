@@ -59,6 +59,15 @@ def test_our_experts_leave_the_check_for_missing_weights_on(tmp_path, name):
         pass
 
 
+@pytest.mark.parametrize(("name", "projection"), [("w1", "gate"), ("w3", "up"), ("w2", "down")])
+def test_one_missing_expert_is_named(tmp_path, name, projection):
+    save_tiny(tmp_path, "mixtral")
+    edit_tensors(tmp_path, {f"model.layers.1.block_sparse_moe.experts.2.{name}.weight": None})
+    message = f"the {projection} projection of model.layers.1.block_sparse_moe.experts.2 is missing"
+    with pytest.raises(ValueError, match=message), start_vllm(tmp_path, **OUR_EXPERTS):
+        pass
+
+
 def test_a_model_with_its_own_mla_prefill_is_refused(tmp_path, monkeypatch):
     """DeepSeek stands in for Kimi-Linear, whose code in vLLM needs CUDA's libraries to import."""
     monkeypatch.setattr("fusedops.integrations.vllm._refusals._OWN_MLA_PREFILL", ("DeepseekV3",))

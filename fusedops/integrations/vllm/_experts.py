@@ -102,6 +102,24 @@ class FloatExperts(_Experts):
         super().create_weights(layer, **sizes)
         # vLLM's layout for float experts is ours too.
         UnquantizedFusedMoEMethod.create_weights(self, layer, **sizes)
+        for values in self._first_values(layer).values():
+            values.fill_(torch.nan)
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        """vLLM takes a layer for loaded once any expert is, and leaves the rest uninitialised."""
+        for projection, values in self._first_values(layer).items():
+            for expert in values.isnan().nonzero().flatten().tolist():
+                if layer.expert_map is not None:
+                    expert = layer.expert_map.tolist().index(expert)
+                raise ValueError(
+                    f"the {projection} projection of {layer.layer_name}.{expert} is missing from "
+                    "the checkpoint, or holds a NaN"
+                )
+
+    def _first_values(self, layer: RoutedExperts) -> dict[str, Tensor]:
+        """A view of one value in each projection of each expert."""
+        gate_up, down = (weight.data[:, :, 0] for weight in self._weights(layer))
+        return {"gate": gate_up[:, 0], "up": gate_up[:, gate_up.shape[1] // 2], "down": down[:, 0]}
 
     def _weights(self, layer: RoutedExperts) -> tuple[Tensor, Tensor]:
         return layer.w13_weight, layer.w2_weight
