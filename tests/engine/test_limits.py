@@ -1,11 +1,7 @@
 """Input past a limit is refused quickly and in little memory."""
 
-import contextlib
 import io
 import itertools
-import re
-import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,9 +11,8 @@ from fusedops import LLM, SamplingParams
 from fusedops.cli.chat import chat
 from fusedops.cli.generate import generate
 from fusedops.cli.perplexity import perplexity
+from tests.caps import refused_within_caps
 from tests.engine.tiny import add_byte_tokenizer, greedy, save_tiny
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 
 
 @pytest.fixture(scope="module")
@@ -33,29 +28,6 @@ def llm(folder):
     llm = LLM(folder, device="cpu", num_pages=2**13)
     llm.chat([{"role": "user", "content": "hi"}], greedy(1))  # threads start outside the cap
     return llm
-
-
-@contextlib.contextmanager
-def refused_within_caps(message, error=ValueError, more_mib=512, cpu_seconds=10):
-    import resource
-
-    def give_up(*_):
-        pytest.fail(f"no refusal in {cpu_seconds} s of CPU time")
-
-    (kib,) = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
-    limits, handler = (
-        resource.getrlimit(resource.RLIMIT_DATA),
-        signal.signal(signal.SIGPROF, give_up),
-    )
-    resource.setrlimit(resource.RLIMIT_DATA, (int(kib) * 2**10 + more_mib * 2**20, limits[1]))
-    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-    try:
-        with pytest.raises(error, match=message):
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, handler)
-        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 @pytest.mark.parametrize(

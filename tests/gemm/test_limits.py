@@ -1,10 +1,11 @@
-"""Sizes past a limit are refused before the memory for them is allocated.."""
+"""Sizes past a limit are refused before the memory for them is allocated."""
 
 import pytest
 import torch
 
 import fusedops
 from fusedops.gemm import ops
+from tests.caps import refused_within_caps
 
 
 def huge(*shape, dtype=torch.float32):
@@ -22,6 +23,7 @@ def experts(tokens, top_k):
         (lambda: fusedops.quantize_weight(huge(2, 2**40)), "expected 1 to 65536"),
         (lambda: fusedops.nn.W4A4Linear(2**40, 2), "in_features is .*, expected 1 to 65536"),
         (lambda: fusedops.nn.MoE(64, 64, 2**34, 2), "num_experts is .*, expected 1 to 1024"),
+        (lambda: fusedops.route(huge(2**20, 2**20), 2), "expected 1 to 1024"),
         (lambda: experts(2, 2**40), "k is .*, expected 0 to 1024"),
         (lambda: experts(2**30, 2), "assignments T k is 2147483648, expected 0 to 1073741824"),
         (
@@ -31,13 +33,13 @@ def experts(tokens, top_k):
     ],
 )
 def test_a_size_past_its_limit_is_refused(call, message):
-    with pytest.raises(ValueError, match=message):
+    with refused_within_caps(message):
         call()
 
 
 def test_groups_that_padding_would_multiply_are_refused():
     codes = torch.zeros(1, 8192, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="takes 262144 columns, expected at most 131072"):
+    with refused_within_caps("takes 262144 columns, expected at most 131072"):
         ops.uint4_weight(codes, torch.ones(1, 8192), group_size=1)
 
 

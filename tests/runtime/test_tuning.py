@@ -11,6 +11,7 @@ from fusedops.norm.configs import NormConfig, norm_config
 from fusedops.runtime import tables
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.tuning import TUNABLES, Lookup, forget_choices
+from tests.caps import refused_within_caps
 
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
@@ -167,7 +168,7 @@ def test_a_corrupt_or_foreign_table_warns_by_name(path, text, reason):
 
 
 def test_a_table_that_never_ends_is_refused():
-    with pytest.raises(ValueError, match="larger than 16 MiB"):
+    with refused_within_caps("larger than 16 MiB"):
         tables.read_table(Path("/dev/zero"), H100.name)
 
 
