@@ -13,7 +13,7 @@ from fusedops.comm.ranks import RankFailure
 from fusedops.norm.ops import add_rms_norm, rms_norm
 from fusedops.runtime.precision import widen
 
-_GRADIENTS_TO_COMPARE = 16
+_GRADIENTS_TO_COMPARE = 256  # a whole backward pass of 128 layers
 
 
 def all_reduce(x: Tensor, name: str) -> Tensor:
@@ -25,7 +25,7 @@ def all_reduce(x: Tensor, name: str) -> Tensor:
 def check_replicated(grad: Tensor, name: str) -> None:
     """Raise on all ranks if their gradients differ, as they do where `copy_to_ranks` is missing.
 
-    It waits for the device, and so it stops after a communicator's first few layers.
+    It waits for the device, and so it stops after a communicator's first steps.
     """
     link = AllReduceLink.named(name)
     if link.ranks.size == 1 or grad.is_meta or link.gradients_compared >= _GRADIENTS_TO_COMPARE:

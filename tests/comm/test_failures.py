@@ -103,7 +103,10 @@ def forgets_copy_to_ranks(rank, size, compiler):
 
     def model(x):
         y, residual = fo.all_reduce_rms_norm(x, x, x[0], comm)
-        return fo.all_reduce_rms_norm(y @ up, residual, x[0], comm)[0]
+        y, residual = fo.all_reduce_rms_norm(y @ up, residual, x[0], comm)
+        for _ in range(0 if compiler else 20):  # backward meets many sound layers first
+            y, residual = fo.all_reduce_rms_norm(fo.copy_to_ranks(y, comm), residual, x[0], comm)
+        return y
 
     run = torch.compile(model, fullgraph=True, backend=compiler) if compiler else model
     with pytest.raises(RuntimeError, match="between ranks 0 and 1: pass y through copy_to_ranks"):
