@@ -39,6 +39,8 @@ _UNSUPPORTED = """
     stop_strings stop_sequences eos_token_id include_stop_str_in_output add_special_tokens
     truncate_prompt_tokens lora_request multi_modal_data prompt_embeds sampling_params extra_body
     generation_config parallel_tool_calls spaces_between_special_tokens detokenize logits_processors
+    max_new_token max_len max_gen_len max_tokens_to_sample n_predict stop_sequence stop_words
+    stop_token stop_tokens
 """.split()  # noqa: SIM905
 # Other interfaces nest their options under these.
 _NESTS = ("parameters", "params", "options", "config", "generation_kwargs", "generate_kwargs")

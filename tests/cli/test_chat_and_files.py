@@ -112,6 +112,8 @@ def test_a_file_of_prompts(model, run, encoding, newline):
         ('{"prompt": "a", "maxTokens": 2}', "line 2: 'maxTokens' is not an option: write max_t"),
         ('{"prompt": "a", "max_tokens ": 2}', "line 2: 'max_tokens ' is not an option: write max"),
         ('{"prompt": "a", "temprature": 1}', "line 2: 'temprature' is not an option: write temp"),
+        ('{"prompt": "a", "stopSequence": "b"}', "line 2: stopSequence is not supported"),
+        ('{"prompt": "a", "max_new_token": 2}', "line 2: max_new_token is not supported"),
         ('{"prompt": "a", "Logit-Bias": {}}', "line 2: Logit-Bias is not supported"),
         ('{"prompt": "a", "parameters": {"top_k": 1}}', "line 2: the options in 'parameters'"),
         ('{"prompt": "a", "n": 1, "n": 2}', "line 2: it has 'n' twice"),
