@@ -1,5 +1,6 @@
 """Reads config.json, and finds the quantization scheme that a folder's settings describe."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -78,9 +79,13 @@ def _with_gptq_version(scheme: Mapping[str, Any], side_file: Path) -> Mapping[st
 
 def skip_draft_layers(checkpoint: Checkpoint, hf: PreTrainedConfig) -> None:
     """Pass over the layers for multi-token prediction, which are stored after the others."""
-    for index in range(getattr(hf, "num_mtp_layers", None) or 0):
+    if not hasattr(hf, "num_mtp_layers"):
+        return
+    # The config's count can't be trusted: transformers assumes 1, and 0 turns stored layers off.
+    for index in itertools.count():
         layer = f"model.layers.{hf.num_hidden_layers + index}"
-        # transformers assumes one such layer, so an ordinary layer may stand in its place.
-        is_draft = checkpoint.has_module(f"{layer}.eh_proj")
-        if is_draft or not checkpoint.has_module(f"{layer}.input_layernorm"):
-            checkpoint.skip(layer)
+        is_ordinary = checkpoint.has_module(f"{layer}.input_layernorm")
+        is_counted = index < (hf.num_mtp_layers or 0)
+        if not (checkpoint.has_module(f"{layer}.eh_proj") or (is_counted and not is_ordinary)):
+            return
+        checkpoint.skip(layer)

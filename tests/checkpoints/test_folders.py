@@ -96,8 +96,10 @@ def test_only_a_real_draft_layer_is_passed_over(tmp_path):
     assert_refused(tmp_path, "these tensors: model.layers.2.input_layernorm")
     edit_tensors(tmp_path, {"model.layers.2.eh_proj.weight": torch.ones(4, 4)})
     assert_right(tmp_path, model)
-    edit_tensors(tmp_path, {"model.layers.3.eh_proj.weight": torch.ones(4, 4)})
-    assert_refused(tmp_path, r"these tensors: model.layers.3.eh_proj.weight\.")
+    edit_json(tmp_path / "config.json", num_mtp_layers=None, num_nextn_predict_layers=0)
+    assert_right(tmp_path, model)
+    edit_tensors(tmp_path, {"model.layers.3.input_layernorm.weight": torch.ones(128)})
+    assert_refused(tmp_path, r"these tensors: model.layers.3.input_layernorm.weight\.")
 
 
 def test_a_quantized_head_wins_over_tying_and_has_8_bit_activations(tmp_path):
