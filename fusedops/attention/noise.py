@@ -1,30 +1,44 @@
 """An attention call on noise, of about the sizes of a real one, for a first-use trial."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.plan import plan_attention, tables_for_call
-from fusedops.attention.tiling import max_keys_of
+from fusedops.attention.tiling import MAX_KEYS, max_keys_of, page_size_of
 from fusedops.runtime.sizes import ceil_div, clamp
 from fusedops.runtime.trials import MAX_BYTES
 
 _MAX_TOKENS, _MAX_HISTORY = 16384, 4096
-_TILE_ROWS = 128
+_TILE_ROWS = _TILE_KEYS = 128
+_PAGE_STEP = 48  # a multiple of 16, none of whose multiples is a power of two
 
 
 def noise_like(
-    generator: torch.Generator, call: AttentionCall, plan: PlanTables | None
+    generator: torch.Generator,
+    call: AttentionCall,
+    plan: PlanTables | None,
+    max_bytes: int = MAX_BYTES // 2,
 ) -> tuple[AttentionCall, PlanTables | None]:
-    """It keeps the call's heads, pages and options. The lengths are on the GPU, so it guesses."""
+    """It keeps the call's heads, pages and options. The lengths are on the GPU, so it guesses.
+
+    Its q takes at most an eighth of `max_bytes`, and its k and v less than a third each.
+    """
     q, k = call.q, call.k
     _, q_heads, head_dim = q.shape
-    kv_heads, budget = k.shape[-2], MAX_BYTES // 16 // (head_dim * q.itemsize)  # in heads
+    kv_heads, budget = k.shape[-2], max_bytes // 8 // (head_dim * q.itemsize)  # in heads
     max_keys = max(budget // kv_heads, 1)
     num_tokens = clamp(budget // q_heads, 1, min(q.shape[0], _MAX_TOKENS))
-    page_size = 1 if call.page_table is None else k.shape[1]
-    batch = clamp(min(num_tokens // 16, max_keys // (2 * page_size)), 1, max(call.batch, 1))
+    has_one_page_each = page_size_of(call) == MAX_KEYS
+    page_size = _PAGE_STEP if has_one_page_each else page_size_of(call) or 1
+    if 2 * page_size > max_keys:
+        page_size = math.gcd(page_size, _TILE_KEYS)  # which is copied in the same pieces
+    # Fewer tokens make fewer sequences, since shorter ones would favour another kernel.
+    batch = call.batch * num_tokens // max(q.shape[0], 1)
+    batch = max(min(batch, num_tokens // 16, max_keys // (2 * page_size)), 1)
     if call.page_table is None:
         history = (k.shape[0] - q.shape[0]) // max(call.batch, 1)
     else:
@@ -43,8 +57,12 @@ def noise_like(
     key_lengths, table = np.append(0, seqlens_k.cumsum()), None
     kv_shape = [int(key_lengths[-1])]
     if call.page_table is not None:
+        if has_one_page_each:
+            page_size = ceil_div(int(seqlens_k.max()), _PAGE_STEP) * _PAGE_STEP
         counts = -(-seqlens_k // page_size)
-        pages = (counts.cumsum() - counts)[:, None] + np.arange(counts.max())
+        # A table of one column may compile to another kernel, so it has one only if the call's has.
+        columns = 1 if has_one_page_each else max(counts.max(), 2)
+        pages = (counts.cumsum() - counts)[:, None] + np.arange(columns)
         key_lengths, kv_shape = seqlens_k, [int(counts.sum()), page_size]
         table = indices(kv_shape[0] - 1 - pages, call.page_table)
     noise = call._replace(

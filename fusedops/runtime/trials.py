@@ -11,7 +11,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,9 +28,10 @@ _TIE = 1.02  # a kernel within this factor of its fallback's time is not slower
 _MOST_ROUNDS, _ENOUGH_MILLISECONDS = 7, 20.0
 _HEAD_START_CYCLES = 2_000_000  # about a millisecond
 _RETRY_SECONDS = 30.0  # after memory was short
+_HUNG_SECONDS, _POLL_SECONDS = 60.0, 1e-4
 
 _lock = threading.RLock()
-_forced = ContextVar[tuple[bool, set[str]] | None]("fusedops_forced_verdict", default=None)
+_forced: tuple[bool, set[str]] | None = None  # for all threads, since backward has its own
 _TRIALS: list["Trial[Any]"] = []
 
 
@@ -42,6 +42,10 @@ class ShapeClass(Protocol):
 
 
 Shape = TypeVar("Shape", bound=ShapeClass)
+
+
+class GpuLostError(RuntimeError):
+    """A kernel on trial has hung or faulted, after which a process can't use its GPU."""
 
 
 @dataclass(eq=False)
@@ -66,7 +70,7 @@ class Trial(Generic[Shape]):
     def run(self, like: Tensor, shape: Shape, *args: Any) -> Any:
         """Run whichever launcher has won for `shape` on `like`'s GPU."""
         wins: bool | None
-        if forced := _forced.get():
+        if forced := _forced:
             wins, names = forced
             names.add(self.name)
         elif like.is_meta:
@@ -96,37 +100,53 @@ class Trial(Generic[Shape]):
                 try:
                     _check_room(gpu)
                     verdict, fault = self._hold(subject, gpu, args)
-                except torch.OutOfMemoryError:
-                    self._retry_at = time.monotonic() + _RETRY_SECONDS
-                    return False
-                verdict = store_verdict(subject, verdict)
+                except GpuLostError:
+                    raise
+                except Exception as error:
+                    if _is_out_of_memory(error):
+                        self._retry_at = time.monotonic() + _RETRY_SECONDS
+                        return False
+                    # It says nothing about the kernel, so the next process tries again.
+                    fault = f"could not be tried ({_summary(error)})"
+                    verdict = Verdict(False, fault)
             self._verdicts[key] = verdict.wins and not fault
         if fault:
-            warnings.warn(_bug_report(subject, fault), stacklevel=2)
+            outcome = "The slower fallback runs in its place, so your results are not affected"
+            warnings.warn(_bug_report(subject, fault, outcome), stacklevel=2)
         return self._verdicts[key]
 
     def _hold(self, subject: Subject, gpu: int, args: Sequence[Any]) -> tuple[Verdict, str | None]:
-        """The verdict, and what was wrong with the kernel if it did worse than to be slow."""
+        """The stored verdict, and what was wrong with the kernel if it was worse than slow."""
         noise = self.noise(torch.Generator(torch.device("cuda", gpu)).manual_seed(0), *args)
         expected = self.fallback(*noise)
         torch.cuda.current_stream().synchronize()  # so that no earlier fault is taken for its own
+        is_lost = False
         try:
-            fault = self._find_fault(noise, expected)
-        except (torch.OutOfMemoryError, MemoryError, OSError):
-            raise  # these say nothing about the kernel
+            if (fault := self._find_fault(noise, expected)) is None:
+                del expected
+                ours, theirs = _milliseconds([self.kernel, self.fallback], noise)
+                times = f"{1e3 * ours:,.0f} us against the fallback's {1e3 * theirs:,.0f} us"
+                verdict = Verdict(ours <= _TIE * theirs, f"it agrees, and takes {times}")
+                return store_verdict(subject, verdict), None
+        except GpuLostError as error:
+            fault, is_lost = str(error), True
         except Exception as error:
-            last_line = str(error).strip().rpartition("\n")[2][:300]
-            fault = f"does not compile or run ({type(error).__name__}: {last_line})"
-        if fault is None:
-            del expected
-            ours, theirs = _milliseconds([self.kernel, self.fallback], noise)
-            times = f"{1e3 * ours:,.0f} us against the fallback's {1e3 * theirs:,.0f} us"
-            return Verdict(ours <= _TIE * theirs, f"it agrees, and takes {times}"), None
-        # Stored at once: if the kernel has lost the GPU's context, the next process must know.
-        return store_verdict(subject, Verdict(False, f"it {fault}")), fault
+            if isinstance(error, OSError) or _is_out_of_memory(error):
+                raise
+            fault, is_lost = f"does not compile or run ({_summary(error)})", not _gpu_works()
+        # A race may show on one rank alone.
+        verdict = store_verdict(subject, Verdict(False, f"it {fault}"), overrules=True)
+        if is_lost:
+            outcome = (
+                "This process can't use the GPU any more. Start it again, with FUSEDOPS_TRIALS=0 "
+                "to be sure that the fallback runs"
+            )
+            raise GpuLostError(_bug_report(subject, fault, outcome))
+        return verdict, fault
 
     def _find_fault(self, noise: Sequence[Any], expected: Any) -> str | None:
         result = self.kernel(*noise)
+        _finish(torch.cuda.Event())
         dtype = compat.pytree.tree_leaves(expected)[0].dtype
         difference = disagreement(result, expected, self.tolerance(dtype))
         spoil(result)
@@ -145,14 +165,15 @@ def are_trials_on() -> bool:
 def forced_verdict(wins: bool) -> Iterator[set[str]]:
     """Skip the trials, and run all their kernels or all their fallbacks. For tools and tests.
 
-    It yields the names of the trials that the block's calls meet.
+    It holds for every thread, and yields the names of the trials that the block's calls meet.
     """
+    global _forced
     names: set[str] = set()
-    token = _forced.set((wins, names))
+    before, _forced = _forced, (wins, names)
     try:
         yield names
     finally:
-        _forced.reset(token)
+        _forced = before
 
 
 def forget_verdicts() -> None:
@@ -168,6 +189,37 @@ def _check_room(gpu: int) -> None:
         raise torch.OutOfMemoryError
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """The driver, when it has no room for a binary, says so only in words."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+
+
+def _summary(error: Exception) -> str:
+    """torch puts a CUDA error's cause on the first line, and Triton a compiler's on the last."""
+    lines = str(error).strip().splitlines() or [""]
+    cause = lines[0] if lines[0].startswith("CUDA error") else lines[-1]
+    return f"{type(error).__name__}: {cause[:300]}"
+
+
+def _finish(event: torch.cuda.Event) -> None:
+    """Record the event and wait for it. Unlike `synchronize`, this notices a kernel that hangs."""
+    event.record()
+    deadline = time.monotonic() + _HUNG_SECONDS
+    while not event.query():
+        if time.monotonic() > deadline:
+            raise GpuLostError(f"did not finish in {_HUNG_SECONDS:g} s")
+        time.sleep(_POLL_SECONDS)
+
+
+def _gpu_works() -> bool:
+    """After a kernel's fault, every call to the driver fails."""
+    try:
+        _finish(torch.cuda.Event())
+    except RuntimeError:
+        return False
+    return True
+
+
 def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any]) -> list[float]:
     """Each launcher's least time on the GPU, from rounds in which they take turns."""
     least, spent = [math.inf] * len(launchers), 0.0
@@ -177,8 +229,7 @@ def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any])
             compat.keep_gpu_busy(_HEAD_START_CYCLES)  # so that the host's time is not counted
             start.record()
             launcher(*noise)
-            end.record()
-            end.synchronize()
+            _finish(end)
             elapsed = start.elapsed_time(end)
             least[index], spent = min(least[index], elapsed), spent + elapsed
         if spent > _ENOUGH_MILLISECONDS:
@@ -186,10 +237,10 @@ def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any])
     return least
 
 
-def _bug_report(subject: Subject, fault: str) -> str:
+def _bug_report(subject: Subject, fault: str, outcome: str) -> str:
     return (
-        f"fusedops' {subject.kernel} kernel {fault}. The slower fallback runs in its place, so "
-        "your results are not affected. Please paste this into a bug report:\n"
+        f"fusedops' {subject.kernel} kernel {fault}. {outcome}. "
+        "Please paste this into a bug report:\n"
         f"  {subject.card}, driver for CUDA {subject.driver}\n"
         f"  fusedops source {subject.source}, torch {torch.__version__}, Triton {subject.triton}\n"
         f"  {subject.shape_class}"

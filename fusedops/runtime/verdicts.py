@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -55,14 +56,19 @@ def load_verdict(subject: Subject) -> Verdict | None:
     return found[1] if found and found[0] == subject else None
 
 
-def store_verdict(subject: Subject, verdict: Verdict) -> Verdict:
-    """Return the verdict to follow, which is that of any process that finished first."""
-    if earlier := load_verdict(subject):
-        return earlier
+def store_verdict(subject: Subject, verdict: Verdict, overrules: bool = False) -> Verdict:
+    """Return the verdict to follow: that of any process that finished first, unless `overrules`."""
+    draft = subject.path.with_suffix(f".{uuid.uuid4().hex}")
     # Without a writable cache, each process runs its own trials.
     with contextlib.suppress(OSError):
-        write_json(subject.path, {"subject": asdict(subject), "verdict": asdict(verdict)})
-    return verdict
+        write_json(draft, {"subject": asdict(subject), "verdict": asdict(verdict)})
+        with contextlib.suppress(OSError):
+            subject.path.hardlink_to(draft)  # of ranks that finish together, only one can
+        # None is left by a corrupt file, or by a file system without links.
+        if overrules or load_verdict(subject) is None:
+            draft.replace(subject.path)
+        draft.unlink(missing_ok=True)
+    return load_verdict(subject) or verdict
 
 
 def stored_verdicts(gpu: int) -> list[tuple[Subject, Verdict]]:
@@ -89,7 +95,7 @@ def _read(path: Path) -> tuple[Subject, Verdict] | None:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
     is_sound = type(verdict.wins) is bool and all(type(x) is str for x in vars(subject).values())
-    return (subject, verdict) if is_sound else None
+    return (subject, verdict) if is_sound and subject.package.isidentifier() else None
 
 
 @functools.cache

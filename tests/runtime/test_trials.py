@@ -13,7 +13,7 @@ import torch
 import fusedops
 from fusedops.runtime import trials, verdicts
 from fusedops.runtime.devices import facts_of
-from fusedops.runtime.trials import Trial, forget_verdicts
+from fusedops.runtime.trials import GpuLostError, Trial, forced_verdict, forget_verdicts
 from tests.attention.plain import packed_inputs, plain_packed
 from tests.ranks import run_ranks
 from tests.support import DEVICE, check_against_plain, randn
@@ -103,6 +103,70 @@ def test_a_faulty_kernel_loses_with_a_report(doubling, kernel, fault):
     assert doubling().ran(zeros) == ["fallback"]
 
 
+@pytest.mark.parametrize("good_runs", [0, 1], ids=["at once", "while it is timed"])
+@pytest.mark.parametrize("fault", ["did not finish", "illegal memory access"])
+def test_a_kernel_that_loses_the_gpu_is_not_run_by_the_next_process(
+    doubling, x, monkeypatch, fault, good_runs
+):
+    def query(event):
+        is_lost = op.runs.count("kernel") > good_runs
+        if is_lost and fault == "illegal memory access":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice")
+        event.synchronize()
+        return not is_lost
+
+    op = doubling()
+    monkeypatch.setattr(trials, "_HUNG_SECONDS", 0.0)
+    monkeypatch.setattr(torch.cuda.Event, "query", query)
+    with pytest.raises(GpuLostError, match=f"doubling.*{fault}.*Start it again"):
+        op.ran(x)
+    assert doubling().ran(x) == ["fallback"]
+
+
+@pytest.mark.parametrize("part", ["noise", "kernel"])
+def test_a_trial_that_cant_be_held_spares_the_call_and_stores_nothing(doubling, x, part):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    op = doubling()
+    setattr(op.trial, part, fail)
+    with pytest.warns(UserWarning, match="could not be tried .OSError: No space"):
+        assert op.ran(x)[-1] == "fallback"
+    assert op.ran(x) == ["fallback"]
+    assert doubling().ran(x)[-1] == "kernel"
+
+
+def test_a_fault_overrules_another_ranks_win(doubling, x):
+    def wrong_here(noise):
+        assert doubling().ran(x)[-1] == "kernel"
+        return noise
+
+    with pytest.warns(UserWarning, match="disagrees"):
+        doubling(wrong_here).ran(x)
+    assert doubling().ran(x) == ["fallback"]
+
+
+def test_a_forced_verdict_reaches_other_threads(doubling, x):
+    op = doubling()
+    with forced_verdict(True) as names, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(op.ran, x).result() == ["kernel"]
+    assert names == {"doubling"}
+
+
+def test_of_two_ranks_that_store_at_once_both_follow_the_first(monkeypatch):
+    subject, write_json = verdicts.subject_of("doubling", "", "norm", 0), verdicts.write_json
+    first, second = verdicts.Verdict(True, "first"), verdicts.Verdict(False, "second")
+
+    def overtaken(*args):
+        monkeypatch.setattr(verdicts, "write_json", write_json)
+        assert verdicts.store_verdict(subject, first) == first
+        write_json(*args)
+
+    monkeypatch.setattr(verdicts, "write_json", overtaken)
+    assert verdicts.store_verdict(subject, second) == first
+    assert list(verdicts.verdicts_folder().iterdir()) == [subject.path]
+
+
 @pytest.mark.parametrize("field", ["card", "driver", "triton", "source"])
 def test_a_verdict_from_another_setup_is_not_used(doubling, x, monkeypatch, field):
     doubling().ran(x)
@@ -150,9 +214,11 @@ def test_a_graph_capture_gets_the_fallback_until_there_is_a_verdict(doubling, x)
     assert captured() == ["kernel"]
 
 
-@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("when", ["before", "during", "loading"])
 def test_it_waits_for_memory(doubling, x, monkeypatch, when):
     def out_of_memory(x):
+        if when == "loading":
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as short:

@@ -1,0 +1,69 @@
+"""The noise on which attention's kernels hold their trials."""
+
+import pytest
+import torch
+
+from fusedops.attention.call import AttentionCall, PlanTables
+from fusedops.attention.call_checks import check_call, check_call_values
+from fusedops.attention.noise import noise_like
+from fusedops.attention.plan import check_plan_values
+from fusedops.attention.tiling import page_size_of
+
+MAX_BYTES = 2**23
+PLAN = PlanTables(*[None] * 5, 128)
+
+
+def call_of(tokens, batch, heads=(4, 2), page_size=None, max_pages=1, window=(-1, 0)):
+    """Its tensors have shapes, and one value each."""
+
+    def shaped(*shape, dtype=torch.bfloat16):
+        return torch.zeros((), dtype=dtype).expand(shape)
+
+    is_paged = page_size is not None
+    k = shaped(*((9, page_size) if is_paged else (tokens,)), heads[1], 64)
+    return AttentionCall(
+        shaped(tokens, heads[0], 64), k, k, shaped(heads[0]), None, None, None,
+        shaped(batch + 1, dtype=torch.int64), shaped(batch + (not is_paged), dtype=torch.int64),
+        shaped(batch, max_pages, dtype=torch.int32) if is_paged else None,
+        0.3, None, *window, False,
+    )  # fmt: skip
+
+
+def noise_for(call):
+    plan = None if call.page_table is None else PLAN
+    noise, noise_plan = noise_like(torch.Generator().manual_seed(0), call, plan, MAX_BYTES)
+    check_call(noise)
+    check_call_values(noise)
+    if plan:
+        check_plan_values(noise, noise_plan)
+        assert noise_plan.tile_rows == 128
+    assert 8 * noise.q.nbytes <= MAX_BYTES
+    assert 3 * noise.k.nbytes <= MAX_BYTES
+    return noise
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch", "heads", "page_size", "max_pages"),
+    [
+        (1, 0, (128, 1), None, 0),
+        (10**7, 10**5, (2, 2), None, 0),
+        (300, 0, (7, 1), 16, 0),
+        (10**6, 10**4, (2, 2), 16, 4096),
+        (40, 1, (4, 2), 48, 2),  # its noise fits in one page
+        (4000, 2, (2, 2), 2064, 1),  # its noise's longest sequence wouldn't
+        (10**6, 10**4, (2, 2), 10**6 + 16, 1),
+    ],
+)
+def test_it_is_a_valid_call_of_the_same_kernel(tokens, batch, heads, page_size, max_pages):
+    call = call_of(tokens, batch, heads, page_size, max_pages, window=(99, 5))
+    assert page_size_of(noise_for(call)) == page_size_of(call)
+
+
+@pytest.mark.parametrize(("page_size", "smaller"), [(2**20, 128), (2**20 + 32, 32)])
+def test_pages_too_large_for_the_limit_become_smaller(page_size, smaller):
+    assert page_size_of(noise_for(call_of(500, 2, page_size=page_size, max_pages=2))) == smaller
+
+
+def test_a_batch_too_large_for_the_limit_keeps_its_mean_length():
+    noise = noise_for(call_of(512 * 1000, 1000))
+    assert noise.q.shape[0] == 512 * noise.batch
