@@ -21,6 +21,7 @@ from fusedops.gemm.ops import quantize_weight, quantized_linear
 from fusedops.loss.ops import linear_cross_entropy
 from fusedops.moe.ops import fused_moe
 from fusedops.norm.ops import rms_norm
+from fusedops.runtime.trials import GpuLostError
 
 _TOKENS = 4096
 _VOCAB = 32000  # so that torch's logits fit on a small card
@@ -44,7 +45,9 @@ def time_beside_torch(
     command = [sys.executable, "-W", "ignore", "-m", __name__, str(device), *families]
     try:
         process = subprocess.run(command, capture_output=True, timeout=timeout)
-        output, detail = process.stdout, process.returncode and f"exit code {process.returncode}"
+        last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output = process.stdout
+        detail = process.returncode and f"exit code {process.returncode}: {last_words}"
     except subprocess.TimeoutExpired as expired:
         output, detail = expired.stdout or b"", f"timed out after {timeout:g} s"
     lines = (line for line in output.splitlines() if line.startswith(b'{"case"'))
@@ -137,7 +140,10 @@ def _timings(device: torch.device, families: Sequence[str]) -> Iterator[Timing]:
             try:
                 for index, call in enumerate(prepare(Inputs(device))):
                     seconds[index] = median_seconds([call], device)
-            except RuntimeError as error:  # torch may lack the op for this card, or the memory
+            except GpuLostError as error:  # the other cases would wait for it until the timeout
+                yield Timing(case, peer, detail=" ".join(str(error).split()))
+                return
+            except Exception as error:  # torch may lack the op for this card, or the memory
                 detail = " ".join(str(error).split())[:200]
             yield Timing(case, peer, seconds[0], seconds[1], detail)
 

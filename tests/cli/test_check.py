@@ -15,6 +15,7 @@ from fusedops.devtools.shapes import TINY
 from fusedops.devtools.workloads import workloads
 from fusedops.runtime.agreement import disagreement
 from fusedops.runtime.registry import OPS
+from fusedops.runtime.trials import GpuLostError
 from tests.support import DEVICE, needs_triton
 
 pytestmark = needs_triton
@@ -126,3 +127,17 @@ def test_bad_options_are_named(run, option):
     code, out, err = run("check", option)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert option[2:].partition("=")[0] in err
+
+
+def test_timing_goes_on_after_a_failure_and_stops_when_the_gpu_is_lost(monkeypatch):
+    def failing(error):
+        def prepare(make):
+            raise error
+
+        return "norm", "case", "peer", prepare
+
+    errors = ValueError("no such op"), GpuLostError("it hung"), ValueError("never reached")
+    monkeypatch.setattr(beside_torch, "CASES", list(map(failing, errors)))
+    monkeypatch.setattr(beside_torch, "median_seconds", lambda *_: 0.0)
+    timings = beside_torch._timings(torch.device("cpu"), ["norm"])
+    assert [timing.detail for timing in timings] == ["no such op", "it hung"]
