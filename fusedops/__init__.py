@@ -5,6 +5,7 @@ The names in `__all__` are the public interface.
 
 from fusedops import integrations, nn
 from fusedops.activation.ops import swiglu
+from fusedops.attention.checkpointing import attention_ops, keep_attention
 from fusedops.attention.ops import (
     AttentionPlan,
     append_kv,
@@ -16,6 +17,7 @@ from fusedops.attention.ops import (
     rope,
 )
 from fusedops.checkpoints.schemes import load_quantized_weight
+from fusedops.comm.context_parallel.ops import context_parallel_attention
 from fusedops.comm.ops import Communicator, all_reduce_rms_norm, copy_to_ranks
 from fusedops.dora.ops import dora_compose, dora_norm
 from fusedops.engine.llm import LLM
@@ -60,9 +62,11 @@ __all__ = [
     "add_rms_norm",
     "all_reduce_rms_norm",
     "append_kv",
+    "attention_ops",
     "backend",
     "causal_conv1d",
     "causal_conv1d_decode",
+    "context_parallel_attention",
     "copy_to_ranks",
     "dora_compose",
     "dora_norm",
@@ -73,6 +77,7 @@ __all__ = [
     "gated_rms_norm",
     "grouped_gemm",
     "integrations",
+    "keep_attention",
     "linear_cross_entropy",
     "linear_logprobs",
     "load_quantized_weight",

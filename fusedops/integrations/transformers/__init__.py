@@ -2,13 +2,14 @@
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from fusedops.integrations.transformers.report import PatchReport
 
-__all__ = ["PatchReport", "from_quantized", "patch", "register", "unpatch"]
+__all__ = ["PatchReport", "from_quantized", "patch", "register", "split_batch", "unpatch"]
 
 
 def register() -> None:
@@ -91,6 +92,25 @@ def unpatch(model: nn.Module) -> None:
     from fusedops.integrations.transformers.patching import unpatch_model
 
     unpatch_model(model)
+
+
+def split_batch(model: nn.Module, batch: Mapping[str, Any], group: Any = None) -> dict[str, Any]:
+    """This rank's share of a batch, as keywords for a patched model: context parallelism.
+
+    The rows are joined into one without their padding, and cut into equal slices, one for each
+    rank. The model's attention then runs `context_parallel_attention`. The mean of the ranks'
+    losses is the whole batch's loss, so DDP and FSDP give the whole batch's gradients.
+
+    Args:
+        model: a patched model, which may be inside PEFT, DDP or FSDP.
+        batch: the whole batch, the same on every rank: ``input_ids`` or ``inputs_embeds``, and any
+            of ``labels``, ``attention_mask``, ``position_ids`` and ``cu_seq_lens_q``.
+        group: a ``torch.distributed`` process group; the default group if None.
+    """
+    _require_transformers()
+    from fusedops.integrations.transformers import context_parallel
+
+    return context_parallel.split_batch(model, batch, group)
 
 
 def _require_transformers() -> None:

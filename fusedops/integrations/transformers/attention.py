@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fusedops.attention.checks import MAX_HEAD_DIM
 from fusedops.attention.ops import packed_attention, paged_attention
+from fusedops.comm.context_parallel.ops import Options, attend_across_ranks, outside_graphs
 from fusedops.integrations.transformers.flags import FLAGS_DTYPE, has_window
 from fusedops.integrations.transformers.layouts import (
     PackedLayout,
@@ -20,8 +21,12 @@ from fusedops.integrations.transformers.layouts import (
     packed_layout,
 )
 from fusedops.integrations.transformers.masks import unpadded_key_flags
-from fusedops.integrations.transformers.packing import why_config_refuses_packing
-from fusedops.integrations.transformers.refusals import refuse
+from fusedops.integrations.transformers.packing import (
+    SplitBatch,
+    running,
+    why_config_refuses_packing,
+)
+from fusedops.integrations.transformers.refusals import DONT_SPLIT, refuse
 from fusedops.integrations.transformers.sequences import KEYWORD, Sequences
 from fusedops.runtime.checks import FLOATS
 from fusedops.runtime.precision import autocast
@@ -106,7 +111,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_ids: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_q: Tensor | SplitBatch | None = None,
     is_causal: bool | None = None,
     **keywords: object,
 ) -> tuple[Tensor, None]:
@@ -124,6 +129,10 @@ def attention_forward(
     # Norms kept in fp32, as PEFT keeps them, widen the queries and keys and not the values.
     query, key, value = (autocast(x.to(value.dtype)) for x in (query, key, value))
 
+    if isinstance(cu_seq_lens_q, SplitBatch):
+        return _split_attention(query, key, value, cu_seq_lens_q, options)[None], None
+    if running.packing is not None and isinstance(running.packing.cu_seqlens, SplitBatch):
+        refuse("a split batch in this model: its layers don't pass cu_seq_lens_q on", DONT_SPLIT)
     if num_queries == 1:
         pages = cached_layout(decode_layout, attention_mask, kv_heads=kv_heads)
         out = paged_attention(query[:, :, 0], as_pages(key), as_pages(value), *pages, **options)
@@ -153,13 +162,23 @@ def _varlen_attention(
     return out if unpadding is None else out.index_select(0, unpadding.inverse_query_order)
 
 
+def _split_attention(
+    query: Tensor, key: Tensor, value: Tensor, split: SplitBatch, options: dict[str, Any]
+) -> Tensor:
+    if (len(query), query.shape[2], key.shape[2]) != (1, *[split.tokens_per_rank] * 2):
+        refuse("a split batch with added tokens, as from a KV cache or prompt tuning", DONT_SPLIT)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    attend = outside_graphs(attend_across_ranks)
+    return attend(q, k, v, split.cu_seqlens, split.group, Options(**options))
+
+
 def _refuse_unsupported(
     module: Any, mask: object, dropout: float, is_causal: bool | None, keywords: dict[str, object]
 ) -> None:
     # It shards the tokens, and joins the ranks by wrapping this function, which we never call.
     sdpa: Any = F.scaled_dot_product_attention
     if isinstance(sdpa, FunctionType) and sdpa.__module__.startswith("torch.distributed"):
-        refuse("torch's context_parallel")
+        refuse("torch's context_parallel", "Use fusedops.integrations.transformers.split_batch")
     if dropout:
         refuse(f"attention dropout ({dropout})")
     if mask is not None and getattr(mask, "dtype", None) != FLAGS_DTYPE:

@@ -15,7 +15,18 @@ from transformers import PreTrainedConfig
 
 from fusedops.integrations.transformers.flags import real_queries, with_starts
 from fusedops.integrations.transformers.recurrent import has_recurrent_layer_types
-from fusedops.integrations.transformers.refusals import DONT_PACK, refuse, refuse_unless
+from fusedops.integrations.transformers.refusals import DONT_PACK, DONT_SPLIT, refuse, refuse_unless
+
+
+class SplitBatch:
+    """What `split_batch` passes as `cu_seq_lens_q`: the whole batch, of which a rank has a slice.
+
+    It is no tensor or dataclass, so that DDP and FSDP hand it on as it is, and so that code which
+    would take the slice for a whole batch fails on it.
+    """
+
+    def __init__(self, cu_seqlens: tuple[int, ...], tokens_per_rank: int, group: object) -> None:
+        self.cu_seqlens, self.tokens_per_rank, self.group = cu_seqlens, tokens_per_rank, group
 
 
 @dataclass
@@ -64,6 +75,10 @@ def mark_starts(flags: Tensor, num_queries: int, packing: Packing) -> Tensor:
 
 def find_starts(is_real: Tensor, packing: Packing) -> Tensor | None:
     """Return which tokens [B, T] begin a row's later sequences. Raise if the model can't pack."""
+    if isinstance(packing.cu_seqlens, SplitBatch):
+        if packing.why_refused is not None:
+            refuse(f"a split batch in this model: {packing.why_refused}", DONT_SPLIT)
+        return None  # attention finds them in the whole batch's offsets
     if packing.cu_seqlens is not None:
         is_start = _starts_from_cu_seqlens(packing.cu_seqlens.to(is_real.device), is_real)
     elif packing.position_ids is not None:

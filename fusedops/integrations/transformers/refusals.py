@@ -12,6 +12,7 @@ _KEEP_OWN_ATTENTION = (
     "fusedops.patch(model, attention=False)"
 )
 DONT_PACK = "Give each sequence a row of its own"
+DONT_SPLIT = "Give each rank whole sequences"
 
 
 def refuse(what: str, advice: str = _KEEP_OWN_ATTENTION) -> NoReturn:

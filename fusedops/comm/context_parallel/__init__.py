@@ -1,0 +1,1 @@
+"""Attention over one packed batch whose tokens are split between ranks."""
