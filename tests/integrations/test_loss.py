@@ -140,11 +140,11 @@ def test_a_softcap_compiles_without_a_graph_break():
     assert_fused_and_right(patched, stock, labelled(1, 6) | {"use_cache": False})
 
 
-def with_lora(model, *targets):
+def with_lora(model, *targets, **options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
     return peft.get_peft_model(
-        model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+        model, peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
     )
 
 
@@ -153,6 +153,16 @@ def test_lora_under_a_frozen_head():
     report = fusedops.patch(patched := copy.deepcopy(stock), loss=True)
     assert report.replaced["base_model.model.lm_head"] == "loss"
     assert_fused_and_right(patched, stock, labelled(2, 9))
+
+
+def test_a_head_that_peft_trains_a_copy_of():
+    stock, inputs = with_lora(tiny("llama"), "q_proj", modules_to_save=["lm_head"]), labelled(2, 9)
+    stock.lm_head.modules_to_save["default"].weight.detach().mul_(2)
+    report = fusedops.patch(patched := copy.deepcopy(stock), loss=True)
+    assert report.replaced["base_model.model.lm_head"] == "loss"
+    assert_fused_and_right(patched, stock, inputs)
+    with patched.disable_adapter(), stock.disable_adapter():
+        torch.testing.assert_close(patched(**inputs).loss, stock(**inputs).loss, **CLOSE)
 
 
 def with_hook(model):

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and TRL's SFTTrainer give a patched model the stock one's losses."""
+"""Hugging Face's Trainer and TRL's trainers give a patched model the stock one's losses."""
 
 import os
 from unittest import mock
@@ -8,8 +8,9 @@ import torch
 import transformers
 from torch._dynamo.utils import counters
 
+import fusedops
 from tests.engine.tiny import add_byte_tokenizer
-from tests.integrations.pairs import CLOSE, pair
+from tests.integrations.pairs import CLOSE, pair, tiny, tokens
 from tests.support import DEVICE
 
 TEXTS = [
@@ -175,3 +176,67 @@ def test_sft_trainer_packs_qwen3_5_and_gives_the_losses_of_padding(tokenizer, tm
 def test_sft_trainer_packs_rows_for_the_kernels(family, kernels, tokenizer, tmp_path):
     maker = sft_trainer_maker(tokenizer, tmp_path, max_steps=1, **BATCHINGS["packed"])
     assert_trains_alike(maker, family, is_compiled=False)
+
+
+QUESTIONS = {"prompt": TEXTS[:4], "chosen": TEXTS[4:], "rejected": TEXTS[1:5]}
+
+
+def trl_trainer(kind, model, tokenizer, tmp_path, uses_lora=False, **options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    columns = {"SFT": {"text": TEXTS}, "DPO": QUESTIONS, "GRPO": {"prompt": TEXTS[:4]}}[kind]
+    extras = {"train_dataset": datasets.Dataset.from_dict(columns), "processing_class": tokenizer}
+    if kind == "GRPO":
+        options |= {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
+        extras["reward_funcs"] = reward_for_length
+    if uses_lora:
+        lora = pytest.importorskip("peft").LoraConfig
+        extras["peft_config"] = lora(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    args = getattr(trl, f"{kind}Config")(**settings(tmp_path, max_steps=2, **options))
+    return getattr(trl, f"{kind}Trainer")(model=model, args=args, **extras)
+
+
+def reward_for_length(completion_ids, **_):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def metrics_of(trainer):
+    trainer.train()
+    steps = [log for log in trainer.state.log_history if "loss" in log]
+    return [{name: float(x) for name, x in log.items() if "time" not in name} for log in steps]
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options"),
+    [
+        ("SFT", "gemma2", {}),
+        ("DPO", "llama", {"use_weighting": True}),
+        ("GRPO", "llama", {"temperature": 0.7}),
+        ("DPO", "llama", {"uses_lora": True}),
+        pytest.param("GRPO", "llama", {"uses_lora": True}, marks=pytest.mark.slow),
+        pytest.param("GRPO", "llama", {"cast_lm_head_to_fp32": True}, marks=pytest.mark.slow),
+        pytest.param("SFT", "granitemoe", {"loss_type": "dft"}, marks=pytest.mark.slow),
+    ],
+)
+def test_trl_runs_on_our_head_with_the_stock_metrics(kind, family, options, tokenizer, tmp_path):
+    sizes = {"vocab_size": 257, "num_hidden_layers": 1, "logits_scaling": 3.0}
+    sizes |= {"final_logit_softcapping": 1.5} if family == "gemma2" else {}
+    tiny(family, **sizes).save_pretrained(tmp_path / "model")  # the reference is loaded from it
+    patched, stock = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "model", attn_implementation="eager"
+        )
+        for _ in range(2)
+    )
+    fusedops.patch(patched, loss=True)
+    theirs = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
+    expected = metrics_of(trl_trainer(kind, stock, tokenizer, tmp_path, **options))
+    with mock.patch.object(theirs, "apply", side_effect=AssertionError("TRL's head ran")):
+        trainer = trl_trainer(kind, patched, tokenizer, tmp_path, **options)
+        metrics = metrics_of(trainer)
+    assert {"loss", "entropy", "grad_norm"} <= metrics[1].keys()
+    torch.testing.assert_close(metrics, expected, **CLOSE)
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(input_ids=(ids := tokens(1, 3)), labels=ids, fused_lm_head=True)
+        assert "fusedops::_linear_log_softmax_scores" in {each.name for each in profile.events()}

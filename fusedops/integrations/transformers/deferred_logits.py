@@ -78,14 +78,19 @@ class DeferredLogits:
 
 def in_place_of_linear(head: nn.Linear, x: Tensor, function: Callable[..., Any]) -> Any:
     """Return ``function(x, weight, bias)``, with the weight and bias that `head(x)` would use."""
-    if not (has_forward_pre_hooks(head) or "forward" in vars(head)):
+    is_plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
+    if is_plain and not has_forward_pre_hooks(head):
         return function(x, head.weight, head.bias)
     # Under FSDP2 or accelerate, the weight is whole and on its device only inside the call.
-    with _InPlaceOfLinear(function):
-        return head(x)
+    with _InPlaceOfLinear(function) as mode:
+        head(x)
+    # Not the call's own result, which FSDP2 rounds to its `output_dtype`.
+    return mode.result
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
+    result: Any = None
+
     def __init__(self, replacement: Any) -> None:
         super().__init__()
         self.replacement = replacement
@@ -93,4 +98,7 @@ class _InPlaceOfLinear(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (self.replacement if function is F.linear else function)(*args, **(kwargs or {}))
+        if function is not F.linear:
+            return function(*args, **(kwargs or {}))
+        self.result = self.replacement(*args, **(kwargs or {}))
+        return self.result

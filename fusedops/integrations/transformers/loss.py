@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
-from fusedops.integrations.transformers import modules
+from fusedops.integrations.transformers import modules, trl_head
 from fusedops.integrations.transformers.deferred_logits import DeferredLogits
 from fusedops.integrations.transformers.logit_uses import why_logits_are_needed
 from fusedops.integrations.transformers.registration import register
@@ -28,6 +28,10 @@ def fuse_loss(model: PreTrainedModel, head_name: str) -> str | None:
         return "it is a part of a larger head"
     if reason := _why_not_fusable(model, model.get_submodule(head_name)):
         return reason
+    return _fuse_forward(model, head_name)
+
+
+def _fuse_forward(model: nn.Module, head_name: str) -> str | None:
     if hasattr(model, _HEAD_ATTRIBUTE):
         return None
     forward = type(model).forward
@@ -35,24 +39,47 @@ def fuse_loss(model: PreTrainedModel, head_name: str) -> str | None:
         return "the model takes no labels"
     if reason := why_logits_are_needed(forward, head_name):
         return reason
-    if modules.has_foreign_forward(model):
+    own = vars(model).get("forward")
+    is_trls = trl_head.is_trls_forward(own)
+    if modules.has_foreign_forward(model) and not (is_trls or trl_head.has_our_head(own)):
         return "something else has replaced the model's forward"
     base: Any = type(model)
     modules.set_class(model, _subclass(base, head_name))
+    if is_trls:
+        model.forward = trl_head.with_our_head(own, _HEAD_ATTRIBUTE)
     return None
+
+
+def _fuse_reference_model(head_name: str) -> None:
+    """A trainer is giving a patched model TRL's head, and its reference model is next."""
+    reference = trl_head.reference_model_of_caller()
+    if reference is not None and (reason := _fuse_forward(reference, head_name)):
+        warnings.warn(f"fusedops leaves the reference model unfused: {reason}", stacklevel=2)
 
 
 def _why_not_fusable(model: Any, head: Any) -> str | None:
     """What can change after `patch`, and so is also checked at each call."""
     if model.loss_function is not ForCausalLMLoss:
         return "the model's loss_function is not transformers' ForCausalLMLoss"
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    # PEFT's `modules_to_save` wraps the head and its trained copies, and calls one of them.
+    is_wrapper = type(head).__name__.endswith("ModulesToSaveWrapper")
+    linears = [head.original_module, *head.modules_to_save.values()] if is_wrapper else [head]
+    reasons = (*map(_why_not_plain_linear, linears), *map(_why_output_is_used, [head, *linears]))
+    return next(filter(None, reasons), None)
+
+
+def _why_output_is_used(head: nn.Module) -> str | None:
     if modules.has_foreign_forward(head):
         return "something else has replaced its forward"
     # FSDP2's hooks only free the weight.
     if any("torch.distributed.fsdp" not in hook.__module__ for hook in output_hooks(head)):
         return "a hook may read or change its logits"
+    return None
+
+
+def _why_not_plain_linear(head: Any) -> str | None:
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     kind = type(head.weight).__name__
     if kind not in ("Parameter", "Tensor", "DTensor") or head.weight.dtype not in FLOATS:
         return f"its weight is a {kind} of {head.weight.dtype}"
@@ -78,12 +105,19 @@ def _subclass(base: type[PreTrainedModel], head_name: str) -> type:
             return stock_forward(self, *args, **kwargs)
         return _without_logits(stock_forward(_DeferringModel(self, head_name), *args, **kwargs))
 
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if name == "forward" and trl_head.is_trls_forward(value):
+            value = trl_head.with_our_head(value, _HEAD_ATTRIBUTE)
+            _fuse_reference_model(head_name)
+        base.__setattr__(self, name, value)
+
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank_instance, (base, head_name), self.__getstate__()
 
     modules.mark_fused(forward)
     members = {"forward": forward, "__reduce_ex__": reduce, _HEAD_ATTRIBUTE: head_name}
-    return type(base.__name__, (base,), members | {"__module__": base.__module__})
+    members |= {"__setattr__": set_attribute, "__module__": base.__module__}
+    return type(base.__name__, (base,), members)
 
 
 def _blank_instance(base: Any, head_name: str) -> Any:

@@ -9,7 +9,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedops.integrations.peft.patching import dora_layers, patch_dora, unpatch_dora
-from fusedops.integrations.transformers import attention, experts, linear_attention, loss, modules
+from fusedops.integrations.transformers import (
+    attention,
+    experts,
+    linear_attention,
+    loss,
+    modules,
+    trl_head,
+)
 from fusedops.integrations.transformers.configs import unshare_configs
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
 from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
@@ -143,6 +150,8 @@ def _fuse_losses(layers: list[_Layer], report: PatchReport) -> None:
                 report.replaced[names[head]] = "loss"
     if not seen:
         report.left["lm_head"] = "the model has no LM head"
+    elif reason := trl_head.why_unsupported():
+        report.left["TRL's head"] = reason
 
 
 def _layers_of(model: nn.Module) -> list[_Layer]:
