@@ -14,7 +14,8 @@ def attention_ops() -> list[Any]:
     Their names are private and may change, so a selective checkpointing policy of your own should
     test ``op in fusedops.attention_ops()``.
     """
-    return [torch.ops.fusedops._attention.default, torch.ops.fusedops._planned_attention.default]
+    names = "_attention", "_planned_attention"
+    return [getattr(torch.ops.fusedops, name).default for name in names]
 
 
 def keep_attention() -> tuple[Any, Any]:

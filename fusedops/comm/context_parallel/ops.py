@@ -165,9 +165,10 @@ def attend_across_ranks(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, keys: Keys, options: Options
 ) -> tuple[Tensor, Tensor]:
-    keywords = options._replace(return_lse=True)._asdict()
+    keywords = options._asdict()
+    del keywords["return_lse"]
     k, v = keys.rows.of(k), keys.rows.of(v)
-    return packed_attention(q, k, v, plan.cu_seqlens_q, keys.cu_seqlens, **keywords)
+    return packed_attention(q, k, v, plan.cu_seqlens_q, keys.cu_seqlens, return_lse=True, **keywords)
 
 
 def _attend_both_ways(

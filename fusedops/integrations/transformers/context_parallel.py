@@ -21,8 +21,8 @@ from fusedops.integrations.transformers.registration import IMPLEMENTATION
 from fusedops.runtime.sizes import ceil_div
 
 _IGNORED = -100
-_PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
-_PER_TOKEN += ("shift_labels",)
+_BESIDE_TOKENS = ("attention_mask", "position_ids", "labels", "shift_labels")
+_PER_TOKEN = ("input_ids", "inputs_embeds", *_BESIDE_TOKENS)
 # What a padding-free collator adds, all of which the split's own description replaces.
 _REPLACED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -73,7 +73,7 @@ def _check_inputs(given: dict[str, Any], tokens: Tensor) -> None:
     if tokens.ndim != (2 if "input_ids" in given else 3) or 0 in tokens.shape:
         raise ValueError(f"the batch's tokens have shape {list(tokens.shape)}, expected [B, T]")
     for name, value in given.items():
-        if name in _PER_TOKEN[2:]:
+        if name in _BESIDE_TOKENS:
             is_shared = name == "position_ids" and value.shape == (1, tokens.shape[1])
             if value.shape != tokens.shape[:2] and not is_shared:
                 expected = list(tokens.shape[:2])

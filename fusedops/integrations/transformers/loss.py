@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -89,7 +89,7 @@ def _why_not_plain_linear(head: Any) -> str | None:
 @functools.cache
 def _subclass(base: type[PreTrainedModel], head_name: str) -> type:
     """Subclass `base` under its own names and signature, which transformers and Trainer read."""
-    stock_forward = base.forward
+    stock_forward, stock_set_attribute = base.forward, cast(Any, base).__setattr__
     labels_index = list(inspect.signature(stock_forward).parameters).index("labels") - 1
 
     @functools.wraps(stock_forward)
@@ -109,7 +109,7 @@ def _subclass(base: type[PreTrainedModel], head_name: str) -> type:
         if name == "forward" and trl_head.is_trls_forward(value):
             value = trl_head.with_our_head(value, _HEAD_ATTRIBUTE)
             _fuse_reference_model(head_name)
-        base.__setattr__(self, name, value)
+        stock_set_attribute(self, name, value)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank_instance, (base, head_name), self.__getstate__()

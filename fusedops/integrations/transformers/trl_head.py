@@ -85,7 +85,7 @@ def with_our_head(forward: Any, patched_attribute: str) -> Any:
         if reason := _why_not_now(head, kwargs):
             _warn(reason)
             return stock(self, *args, **kwargs)
-        is_sharded_alone = isinstance(head, FSDPModule) and type(head).forward is nn.Linear.forward
+        is_sharded_alone = type(head).forward is nn.Linear.forward and isinstance(head, FSDPModule)
         return ours(_WithShardedHead(self) if is_sharded_alone else self, *args, **kwargs)
 
     choose.with_our_head = choose  # type: ignore[attr-defined]
