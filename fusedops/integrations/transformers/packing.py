@@ -42,9 +42,12 @@ class Packing:
 class _RunningDecoder(threading.local):
     """The patched decoder whose forward pass this thread is in, if there is one."""
 
-    config: PreTrainedConfig | None = None
-    packing: Packing | None = None
-    starts_for_own_attention: Tensor | None = None  # [B, T], where fusedops attention is not used
+    def __init__(self) -> None:
+        # Not as class attributes: torch.compile's guards on those fail for a thread-local object.
+        self.config: PreTrainedConfig | None = None
+        self.packing: Packing | None = None
+        # [B, T], where fusedops attention is not used
+        self.starts_for_own_attention: Tensor | None = None
 
 
 running = _RunningDecoder()
