@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusedops as fo
 from fusedops.comm.context_parallel.plan import plan_for
 from fusedops.comm.context_parallel.schedule import Batch, schedule
+from gpusim import simulated_card
 from tests.ranks import run_ranks
 from tests.support import as_tuple, assert_accurate, needs_triton, randn
 
@@ -147,6 +148,17 @@ def check_kernels(rank, size):
 @needs_triton
 def test_through_the_kernels():
     run_ranks(check_kernels, 2, backend="triton")
+
+
+def check_on_gpu(rank, size):
+    with torch.device("cuda"):
+        check_kernels(rank, size)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(simulated_card()), reason="gloo can't read a simulated card's memory")
+def test_two_ranks_that_share_a_gpu():
+    run_ranks(check_on_gpu, 2)
 
 
 def test_with_no_process_group_it_is_packed_attention():

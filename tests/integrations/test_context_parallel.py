@@ -97,7 +97,6 @@ def check_families(rank, size, families):
 @pytest.mark.slow
 def test_every_family_is_right_or_raises():
     split, _ = run_ranks(check_families, 2, ALL_FAMILIES, backend="reference")
-    print(len(split), sorted(set(ALL_FAMILIES) - set(split)))
     assert {"llama", "qwen3_moe", "gemma3_text", "deepseek_v3", "gpt2", "phi3"} <= set(split)
 
 

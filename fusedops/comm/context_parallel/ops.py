@@ -168,7 +168,9 @@ def _attend(
     keywords = options._asdict()
     del keywords["return_lse"]
     k, v = keys.rows.of(k), keys.rows.of(v)
-    return packed_attention(q, k, v, plan.cu_seqlens_q, keys.cu_seqlens, return_lse=True, **keywords)
+    return packed_attention(
+        q, k, v, plan.cu_seqlens_q, keys.cu_seqlens, return_lse=True, **keywords
+    )
 
 
 def _attend_both_ways(
