@@ -19,14 +19,6 @@ from tests.support import DEVICE, as_tuple
 every_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 
 
-@pytest.fixture(autouse=True)
-def _linear_attention_has_no_kernels_yet(request):
-    name = request.node.name
-    if any(op in name for op in ("gated_delta_rule", "causal_conv1d", "gated_rms_norm")):  # noqa: SIM102
-        if "triton" in name or DEVICE == "cuda":
-            pytest.skip("linear attention has no kernels yet")
-
-
 def outputs_and_gradients(function, args):
     args = clone(args)
     outputs = as_tuple(function(*args))

@@ -15,7 +15,7 @@ from fusedops.recurrent.checks import (
 )
 from fusedops.runtime.checks import FLOATS, check_choice, check_range
 from fusedops.runtime.gradients import Gradient, Grads
-from fusedops.runtime.op import Op
+from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
 # A thread keeps a window of inputs, and every weight of its channels, in registers.
@@ -130,7 +130,7 @@ _conv = register(
     Op(
         "_causal_conv1d",
         reference.causal_conv1d,
-        [],
+        [Implementation("fusedops.recurrent.kernels.conv.forward:causal_conv1d")],
         fake=_fake,
         check=_check,
         check_values=check_cu_seqlens,
@@ -142,7 +142,7 @@ _conv_backward = register(
     Op(
         "_causal_conv1d_backward",
         reference.causal_conv1d_backward,
-        [],
+        [Implementation("fusedops.recurrent.kernels.conv.backward:causal_conv1d_backward")],
         fake=_fake_backward,
         is_backward=True,
     )
@@ -152,7 +152,7 @@ _decode = register(
     Op(
         "_causal_conv1d_decode",
         reference.causal_conv1d_decode,
-        [],
+        [Implementation("fusedops.recurrent.kernels.conv.decode:causal_conv1d_decode")],
         fake=lambda call, pool: call.x.new_empty(call.x.shape),
         check=_check_decode,
         check_values=check_state_indices,

@@ -16,7 +16,7 @@ from fusedops.recurrent.checks import (
 )
 from fusedops.runtime.checks import check_dtype, check_range
 from fusedops.runtime.gradients import Gradient, Grads
-from fusedops.runtime.op import Op
+from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast
 from fusedops.runtime.registry import register
 
@@ -148,7 +148,7 @@ _delta_rule = register(
     Op(
         "_gated_delta_rule",
         reference.gated_delta_rule,
-        [],
+        [Implementation("fusedops.recurrent.kernels.delta.launcher:gated_delta_rule")],
         fake=_fake,
         check=_check,
         check_values=check_cu_seqlens,
@@ -161,7 +161,7 @@ _delta_rule_backward = register(
     Op(
         "_gated_delta_rule_backward",
         reference.gated_delta_rule_backward,
-        [],
+        [Implementation("fusedops.recurrent.kernels.delta.launcher:gated_delta_rule_backward")],
         fake=_fake_backward,
         flops=lambda call, sequences, grad_out, grad_state: 2 * _flops(call),
         is_backward=True,
@@ -172,7 +172,7 @@ _decode = register(
     Op(
         "_gated_delta_rule_decode",
         reference.gated_delta_rule_decode,
-        [],
+        [Implementation("fusedops.recurrent.kernels.delta.decode:gated_delta_rule_decode")],
         fake=lambda call, pool: call.v.new_empty(call.v.shape),
         check=_check_decode,
         check_values=check_state_indices,

@@ -13,7 +13,7 @@ from fusedops.runtime.checks import (
     check_same_shape,
 )
 from fusedops.runtime.gradients import Gradient, Grads
-from fusedops.runtime.op import Op
+from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
 
 # A program holds whole rows in registers.
@@ -65,7 +65,7 @@ _norm = register(
     Op(
         "_gated_rms_norm",
         reference.gated_rms_norm,
-        [],
+        [Implementation("fusedops.recurrent.kernels.gated_norm:gated_rms_norm")],
         fake=lambda x, gate, weight, eps, activation: x.new_empty(x.shape),
         check=_check,
         gradient=Gradient(lambda y, *arguments: arguments, _backward),
@@ -76,7 +76,7 @@ _norm_backward = register(
     Op(
         "_gated_rms_norm_backward",
         reference.gated_rms_norm_backward,
-        [],
+        [Implementation("fusedops.recurrent.kernels.gated_norm:gated_rms_norm_backward")],
         fake=lambda grad_y, x, gate, weight, eps, activation: (
             x.new_empty(x.shape),
             gate.new_empty(gate.shape),

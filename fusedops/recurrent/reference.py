@@ -71,9 +71,13 @@ def gated_delta_rule_backward(
         for t, state in _states_in_reverse(states[index], tokens, start, end):
             grad = _retreat(state, tokens.at(t), grad_out[t], grad, grads.at(t))
         grad_states[index] = grad
+    grad_q = _key_head_grad(call, call.q, grads.q * call.query_scale)
+    grad_k = _key_head_grad(call, call.k, grads.k)
+    padding = int(sequences.cu_seqlens[-1])
+    grad_q[padding:] = grad_k[padding:] = 0  # whatever its norms are
     return DeltaGrads(
-        _key_head_grad(call, call.q, grads.q * call.query_scale),
-        _key_head_grad(call, call.k, grads.k),
+        grad_q,
+        grad_k,
         grads.v.view(call.v.shape).to(call.v.dtype),
         grads.g.view(call.g.shape).to(call.g.dtype),
         grads.beta.view(call.beta.shape).to(call.beta.dtype),
