@@ -15,6 +15,7 @@ _SLOW_TO_START = {
     **dict.fromkeys(["torch._grouped_mm", "torch._scaled_mm", "torch._int_mm", "torch.compile"], 1),
     "flex-attention": 1,
     "liger": 2,
+    "fla": 2,
     "flashinfer": 3,
 }
 

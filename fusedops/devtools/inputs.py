@@ -100,6 +100,14 @@ class Inputs:
         logits = self.normal(rows, vocab, std=2.5) + 8
         return logits, ones, 0 * ones, self.indices([top_k] * rows), top_p * ones, keys
 
+    def delta_tokens(
+        self, tokens: int, key_heads: int, heads: int, dim: int, by_channel: bool = False
+    ) -> tuple[Tensor, ...]:
+        """`gated_delta_rule`'s q, k, v, g and beta. A state lasts for a few dozen tokens."""
+        q, k, v = (self.normal(tokens, count, dim) for count in (key_heads, key_heads, heads))
+        g = self.normal(tokens, heads, *[dim] * by_channel, std=0.05, dtype=torch.float32)
+        return q, k, v, -g.abs(), self.normal(tokens, heads).sigmoid()
+
     def communicator(self, tokens: int, hidden: int, multimem: bool = False) -> Communicator:
         """On the meta device it stands for one of eight ranks."""
         sizes: dict[str, Any] = {"max_tokens": tokens, "hidden": hidden, "dtype": self.dtype}

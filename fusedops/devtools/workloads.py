@@ -34,6 +34,13 @@ from fusedops.gemm.ops import (
 from fusedops.loss.ops import linear_cross_entropy, linear_logits, linear_logprobs
 from fusedops.moe.ops import expert_parallel_moe, fused_moe, grouped_gemm, route
 from fusedops.norm.ops import add_rms_norm, rms_norm
+from fusedops.recurrent.ops import (
+    causal_conv1d,
+    causal_conv1d_decode,
+    gated_delta_rule,
+    gated_delta_rule_decode,
+    gated_rms_norm,
+)
 from fusedops.runtime.checks import check_choice
 from fusedops.sampling.ops import sample
 
@@ -53,6 +60,13 @@ FAMILIES = {
     "gemm": ("quantize_activation", "w4a4_linear", "quantized_linear", "gated_linear"),
     "loss": ("linear_cross_entropy", "linear_logprobs", "linear_logits"),
     "dora": ("dora_norm", "dora_compose"),
+    "recurrent": (
+        "gated_delta_rule",
+        "gated_delta_rule_decode",
+        "causal_conv1d",
+        "causal_conv1d_decode",
+        "gated_rms_norm",
+    ),
     "norm": ("rms_norm", "add_rms_norm"),
     "activation": ("swiglu",),
     "sampling": ("sample",),
@@ -93,6 +107,7 @@ def workloads(model: ModelShape) -> list[Workload]:
         _gated,
         _lm_head,
         _dora,
+        _linear_attention,
         _streaming,
         _between_ranks,
         *[_expert_parallel] * bool(model.num_experts),
@@ -452,6 +467,45 @@ def _dora(model: ModelShape) -> Iterator[Workload]:
     yield Workload("dora_norm", model, "rank-384", partial(norm, _scaled(model, 384), False))
     yield Workload("dora_norm", model, "rank-64-packed", partial(norm, 64, True))
     yield Workload("dora_compose", model, "train", compose)
+
+
+def _linear_attention(model: ModelShape) -> Iterator[Workload]:
+    """As in Qwen3.5, whose value heads share half as many key heads."""
+    heads, dim = model.q_heads, model.head_dim
+    channels, batch = 2 * heads * dim, min(128, model.max_sequences)
+    # Where they are only checked, a few chunks reach the same tiles.
+    tokens = 8192 if model.max_length > 8192 else min(model.max_length, 150)
+
+    def delta_rule(by_channel: bool, make: Inputs) -> Call:
+        rule = partial(gated_delta_rule, cu_seqlens=make.boundaries([tokens]), normalize_qk=True)
+        return with_backward(rule, *make.delta_tokens(tokens, heads // 2, heads, dim, by_channel))
+
+    def delta_decode(make: Inputs) -> Call:
+        inputs = make.delta_tokens(batch, heads // 2, heads, dim)
+        pool = make.normal(batch, heads, dim, dim, dtype=torch.float32)
+        step = partial(gated_delta_rule_decode, *inputs, pool, make.indices(range(batch)))
+        return lambda: (step(normalize_qk=True), pool)
+
+    def conv(make: Inputs) -> Call:
+        layer = partial(causal_conv1d, cu_seqlens=make.boundaries([tokens]), activation="silu")
+        return with_backward(layer, make.normal(tokens, channels), make.weight(channels, 4))
+
+    def conv_decode(make: Inputs) -> Call:
+        inputs = make.normal(batch, channels), make.weight(channels, 4)
+        pool = make.normal(batch, 3, channels).mT
+        step = partial(causal_conv1d_decode, *inputs, pool, make.indices(range(batch)))
+        return lambda: (step(activation="silu"), pool)
+
+    def norm(make: Inputs) -> Call:
+        x, gate = make.normal(tokens, heads, dim), make.normal(tokens, heads, dim)
+        return with_backward(gated_rms_norm, x, gate, make.normal(dim))
+
+    yield Workload("gated_delta_rule", model, "train", partial(delta_rule, False))
+    yield Workload("gated_delta_rule_decode", model, "decode", delta_decode)
+    yield Workload("causal_conv1d", model, "train", conv)
+    yield Workload("causal_conv1d_decode", model, "decode", conv_decode)
+    yield Workload("gated_rms_norm", model, "train", norm)
+    yield Workload("gated_delta_rule", model, "train-decay-per-channel", partial(delta_rule, True))
 
 
 def _between_ranks(model: ModelShape) -> Iterator[Workload]:

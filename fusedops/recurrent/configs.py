@@ -102,18 +102,20 @@ def _chunk_grad_rule(
 ) -> ChunkGradConfig:
     if dtype == torch.float32:
         return ChunkGradConfig(32, 16, 8, 1)
-    return ChunkGradConfig(32 if channel_decay else 64, 32, 4, 3)
+    if channel_decay:
+        return ChunkGradConfig(32, 32, 4, 3)
+    # Four warps would spill. Hopper's shared memory holds enough to read each state only once.
+    return ChunkGradConfig(128, 64, 8, 2) if facts.has_wgmma else ChunkGradConfig(64, 32, 8, 2)
 
 
 def _chunk_grad_alternatives(
     channel_decay: bool, dtype: torch.dtype, facts: DeviceFacts
 ) -> Iterator[ChunkGradConfig]:
     if dtype != torch.float32:
-        yield ChunkGradConfig(64, 64, 4, 2)
+        yield ChunkGradConfig(64, 32, 8, 3)
         yield ChunkGradConfig(32, 32, 4, 3)
-        yield ChunkGradConfig(32, 64, 4, 2)
-        yield ChunkGradConfig(128, 64, 8, 2)
-        yield ChunkGradConfig(64, 64, 8, 2)
+        if not channel_decay:
+            yield ChunkGradConfig(64, 32, 4, 3)
 
 
 chunk_grad_config = Tunable("delta_chunk_grad", _chunk_grad_rule, _chunk_grad_alternatives)

@@ -47,13 +47,25 @@ def all_slow(workloads):
     return slow_unless(lambda workload: False, workloads)
 
 
-def check_spills_stay_out_of(loops, binary):
-    assert binary.spill_bytes <= 256, binary.name
+def check_spills_stay_out_of(loops, binary, most_bytes=256):
+    assert binary.spill_bytes <= most_bytes, binary.name
     assert not [op for loop in loops for op in loop if op.startswith(("LDL", "STL"))], binary.name
+
+
+def check_linear_attention(binary):
+    """Its filters, gates and decode steps read 16-bit values one at a time."""
+    if binary.name.endswith(("prepare_kernel", "scan_kernel", "chunk_grad_kernel")):
+        assert binary.uses_wgmma, binary.name
+        check_spills_stay_out_of(binary.tensor_loops, binary, most_bytes=384)
+    else:
+        assert binary.spill_bytes == 0, binary.name
 
 
 def check_for_hopper(workload, needs_wgmma=True):
     for binary in compiled(workload):
+        if workload.family == "recurrent":
+            check_linear_attention(binary)
+            continue
         if binary.name == "attention_hopper_kernel":
             # Its producer warps give most of their registers to the consumers.
             check_spills_stay_out_of(binary.tensor_loops, binary)

@@ -184,8 +184,8 @@ def _scan_reverse(
         erase_factor = load_factor(prepared.factors, block, ERASE_KEY, spec)[None, :]
 
         after = grad_state.to(dtype)  # [BLOCK_V, PADDED_K]
-        _save_state(scanned.grad_states, after, work, block, spec)
         direct = dot(after, k_write.T, spec) * write_factor  # [BLOCK_V, CHUNK]
+        _save_state(scanned.grad_states, after, work, block, spec)
         # grad_o also feeds arithmetic, so it has one buffer fewer (see chunk_grads.py). That is
         # safe here: the next product needs this one's result, so it can't outlast the step.
         direct = dot(grad_o, scores, spec, direct).to(dtype)
