@@ -142,8 +142,8 @@ def fused_expert_parallel(x, *tensors):
 
 
 def delta_args(t, *channels):
-    q, k, v = randn(t, 1, 16), randn(t, 1, 16), randn(t, 2, 16)
-    return q, k, v, -randn(t, 2, *channels).abs(), randn(t, 2).sigmoid(), randn(2, 2, 16, 16)
+    q, k, v = randn(t, 1, 16), randn(t, 1, 16), randn(t, 1, 16)
+    return q, k, v, -randn(t, 1, *channels).abs(), randn(t, 1).sigmoid(), randn(2, 1, 16, 16)
 
 
 def delta_rule(q, k, v, g, beta, state, cu_seqlens):

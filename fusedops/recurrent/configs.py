@@ -17,7 +17,7 @@ def chunk_size(dtype: torch.dtype) -> int:
 
 def padded_head_dims(key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, int]:
     """Small heads take whole tiles too: ptxas miscompiles some of the narrowest wgmmas."""
-    tile = chunk_size(dtype)
+    tile = 16 if dtype == torch.float32 else 64
     return max(tile, next_power_of_2(key_dim)), tile * ceil_div(value_dim, tile)
 
 

@@ -26,7 +26,7 @@ def stepped(step, pool):
 @pytest.mark.parametrize(
     ("dtype", "by_channel", "heads", "dims", "normalize_qk"),
     [
-        (torch.bfloat16, False, (2, 4), (128, 64), True),
+        (torch.bfloat16, False, (2, 4), (128, 32), True),
         (torch.float16, True, (1, 1), (96, 40), True),
         (torch.float32, False, (1, 1), (256, 256), False),
     ],

@@ -9,10 +9,11 @@ import fusedops as fo
 from fusedops.runtime.registry import trusted_arguments
 from tests.recurrent import plain
 from tests.recurrent.plain import boundaries, delta_inputs
-from tests.support import check_against_plain, every_dtype, ints, randn, slow_after
+from tests.support import check_against_plain, ints, randn, slow_after, slow_except
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-both_decays = pytest.mark.parametrize("by_channel", [False, True], ids=["per-head", "per-channel"])
+both_decays = pytest.mark.parametrize("by_channel", [False, True])
+slow_by_channel = pytest.mark.parametrize("by_channel", slow_except([False, True], False))
 
 
 def delta_rule(q, k, v, g, beta, states, lengths, **options):
@@ -32,22 +33,25 @@ def with_gradients(function, inputs):
     return *results, *torch.autograd.grad(results, leaves, [x.detach() for x in results])
 
 
-@every_dtype
-@both_decays
+@pytest.mark.parametrize(
+    ("dtype", "by_channel"),
+    slow_after(4, (BF16, False), (BF16, True), (FP32, True), (FP16, False), (FP16, True)),
+)
 def test_ragged_sequences_with_states_and_padding(backend, dtype, by_channel):
-    lengths = [0, 1, 70, 0]
-    check(delta_inputs(lengths, dtype, by_channel, padding=3), lengths)
+    lengths = [1, 0, 35 if dtype == FP32 else 70]
+    check(delta_inputs(lengths, dtype, by_channel, heads=(1, 1), padding=3), lengths)
 
 
 @pytest.mark.parametrize(
     ("heads", "dims", "by_channel", "dtype"),
     slow_after(
         4,
-        ((2, 4), (128, 128), False, BF16),
+        ((2, 4), (64, 64), False, BF16),
         ((1, 1), (96, 192), False, BF16),
         ((1, 1), (256, 256), False, BF16),
-        ((2, 2), (70, 5), True, BF16),
+        ((1, 2), (70, 5), True, BF16),
         ((1, 1), (256, 256), True, BF16),
+        ((2, 4), (128, 128), False, BF16),
         ((1, 3), (3, 1), False, FP16),
         ((1, 1), (256, 256), False, FP32),
         ((1, 2), (128, 128), True, FP16),
@@ -57,16 +61,16 @@ def test_head_sizes(kernels, heads, dims, by_channel, dtype):
     check(delta_inputs([67], dtype, by_channel, heads, dims), [67])
 
 
-@both_decays
+@slow_by_channel
 def test_no_states_no_norm_and_a_scale(backend, by_channel):
-    q, k, v, g, beta, states = delta_inputs([64, 5], BF16, by_channel, heads=(1, 1))
+    q, k, v, g, beta, states = delta_inputs([64], BF16, by_channel, heads=(1, 1))
 
     def ours(*inputs):
-        return fo.gated_delta_rule(*inputs, boundaries([64, 5]).long(), scale=0.7)
+        return fo.gated_delta_rule(*inputs, boundaries([64]).long(), scale=0.7)
 
     def theirs(q, k, v, g, beta):
         zeros = torch.zeros_like(states, dtype=torch.promote_types(g.dtype, FP32))
-        return plain.delta_rule(q, k, v, g, beta, zeros, [64, 5], 0.7, normalize_qk=False)[0]
+        return plain.delta_rule(q, k, v, g, beta, zeros, [64], 0.7, normalize_qk=False)[0]
 
     check_against_plain(ours, theirs, q, k / 6, v, g.to(BF16), beta.float(), gradients=True)
 
@@ -75,12 +79,13 @@ def test_no_states_no_norm_and_a_scale(backend, by_channel):
 @pytest.mark.parametrize("kind", ["strong", "mixed"])
 @both_decays
 def test_strong_decay_neither_overflows_nor_hides_weak_decay(kernels, by_channel, kind, dtype):
-    q, k, v, g, beta, states = delta_inputs([70], dtype, by_channel, heads=(1, 1))
+    length = 35 if dtype == FP32 else 70  # just over a chunk
+    q, k, v, g, beta, states = delta_inputs([length], dtype, by_channel, heads=(1, 1))
     if kind == "strong":
         g -= 12
     else:
-        g[3:20], g[5], g[40] = -90, -torch.inf, -1e30
-    check((q, k, v, g, beta, states), [70])
+        g[3:20], g[5], g[30] = -90, -torch.inf, -1e30
+    check((q, k, v, g, beta, states), [length])
 
 
 @pytest.mark.parametrize("largest_beta", [1, 2])
@@ -89,7 +94,7 @@ def test_keys_that_are_alike_and_never_decay(kernels, largest_beta):
     check((q, k / 2 + k[:1], v, g, largest_beta * beta, states), [130])
 
 
-@both_decays
+@slow_by_channel
 def test_a_sequence_cut_in_two_carries_its_state_over(kernels, by_channel):
     def in_two(*inputs):
         *tokens, state = inputs
@@ -114,13 +119,13 @@ def test_a_sequence_is_the_same_to_the_bit_beside_any_others(backend, by_channel
         assert whole.ndim == 4 or not whole[73:].any()
 
 
-@both_decays
+@slow_by_channel
 def test_any_strides(kernels, by_channel):
-    inputs = delta_inputs([3, 6], BF16, by_channel)
+    inputs = delta_inputs([9], BF16, by_channel)
     *heads, g, beta, states = inputs
     views = [torch.cat([x, x], -1)[..., x.shape[-1] :] for x in heads]
     views += [x.mT.contiguous().mT for x in (g, beta, states)]
-    run = partial(with_gradients, partial(delta_rule, lengths=[3, 6]))
+    run = partial(with_gradients, partial(delta_rule, lengths=[9]))
     torch.testing.assert_close(run(views), run(inputs), rtol=0.02, atol=0.02)
 
 

@@ -18,7 +18,7 @@ from fusedops.runtime.sizes import ceil_div, next_power_of_2
 from fusedops.runtime.tiles import load_vector, pdl_wait
 
 # Enough loads in flight to fill the memory bus, and few enough partial sums to stay in L2.
-_WARPS_PER_SM = 16
+_WARPS_PER_SM = 12
 
 
 @triton.jit
@@ -106,13 +106,14 @@ def gated_rms_norm_backward(
     if x.numel() == 0:
         return grad_x, grad_gate, weight.new_zeros(weight.shape)
     num_rows, options = x.shape[:-1].numel(), _options(x, activation)
-    resident = device_facts(x).num_sms * (_WARPS_PER_SM // options["num_warps"])
+    resident = device_facts(x).num_sms * ceil_div(_WARPS_PER_SM, options["num_warps"])
     num_programs = min(ceil_div(num_rows, options["BLOCK_ROWS"]), resident)
     partials = x.new_empty(num_programs, x.shape[-1], dtype=torch.float32)
     launch(
         gated_norm_backward_kernel, (num_programs,),
         _as_heads(grad_y), _as_heads(x), _as_heads(gate), strided(weight),
         grad_x, grad_gate, partials, num_rows, _num_heads(x), eps, **options,
+        maxnreg=min(168, 2048 // options["num_warps"]),  # left to itself, ptxas spills
     )
     return grad_x, grad_gate, column_sum(partials, weight.dtype)
 

@@ -33,13 +33,14 @@ from fusedops.recurrent.kernels.delta.operands import (
     Spec,
     chunk_tile,
     dot,
+    exp,
     factor_row,
+    finite_g,
     key_head_of,
     load_factor,
     load_scalars,
     load_square,
     load_tile,
-    log2_decay,
     norm_factor,
     rows_of,
     store_scalars,
@@ -91,14 +92,14 @@ def _load_channels(
     inputs: Inputs, factors: tl.tensor, rows: Rows, head: tl.tensor, block: tl.tensor,
     features: tl.tensor, spec: Spec,
 ) -> tl.tuple:
-    """The normalised and scaled q and k, and g in base 2, as fp32 [CHUNK, features]."""
+    """The normalised and scaled q and k, and g, as fp32 [CHUNK, features]."""
     key_head = key_head_of(head, spec)
     q = load_tile(inputs.q, rows, key_head, features, spec.KEY_DIM)
     k = load_tile(inputs.k, rows, key_head, features, spec.KEY_DIM)
     return (
         q * load_factor(factors, block, Q_NORM, spec)[:, None],
         k * load_factor(factors, block, K_NORM, spec)[:, None],
-        log2_decay(load_tile(inputs.g, rows, head, features, spec.KEY_DIM)),
+        finite_g(load_tile(inputs.g, rows, head, features, spec.KEY_DIM)),
     )
 
 
@@ -129,18 +130,18 @@ def delta_channel_prepare_kernel(
     for first_feature in range(0, spec.PADDED_K, BLOCK_K):
         features = first_feature + tl.arange(0, BLOCK_K)  # the tiles below are [CHUNK, BLOCK_K]
         q, k, g = _load_channels(inputs, factors, rows, head, block, features, spec)
-        from_start = tl.exp2(sum_rows(load_square(patterns, _FROM_START, spec), g))
-        to_end = tl.exp2(sum_rows(load_square(patterns, _TO_END, spec), g))
+        from_start = exp(sum_rows(load_square(patterns, _FROM_START, spec), g), spec)
+        to_end = exp(sum_rows(load_square(patterns, _TO_END, spec), g), spec)
         tiles = chunk_tile(prepared.tiles, block * NUM_TILES, features, spec.PADDED_K, spec)
         TILE: tl.constexpr = spec.CHUNK * spec.PADDED_K
         tl.store(tiles + QUERY * TILE, q * from_start)
         tl.store(tiles + READ_KEY * TILE, k * from_start)
         tl.store(tiles + WRITE_KEY * TILE, k * to_end)
-        tl.store(prepared.decay + block * spec.PADDED_K + features, tl.exp2(tl.sum(g, axis=0)))
+        tl.store(prepared.decay + block * spec.PADDED_K + features, exp(tl.sum(g, axis=0), spec))
 
         qk += tl.where(i == j, tl.sum(q * k, axis=1)[:, None], 0.0)
         for level in range(spec.LEVELS):
-            to_cut = tl.exp2(sum_rows(load_square(patterns, _TO_CUT + 2 * level, spec), g))
+            to_cut = exp(sum_rows(load_square(patterns, _TO_CUT + 2 * level, spec), g), spec)
             k_at_cut = (k * to_cut).to(dtype)
             is_parted = are_in_sibling_blocks(i, j, 1 << level)
             qk += tl.where(is_parted, dot(q * to_cut, k_at_cut.T, spec), 0.0)
@@ -185,10 +186,10 @@ def delta_channel_chunk_grad_kernel(
         q, k, g = _load_channels(inputs, factors, rows, head, block, features, spec)
         since_start = load_square(patterns, _FROM_START, spec)  # [CHUNK, CHUNK]
         until_end = load_square(patterns, _TO_END, spec)
-        from_start = tl.exp2(sum_rows(since_start, g))
+        from_start = exp(sum_rows(since_start, g), spec)
         grad_q *= from_start
         grad_read *= -from_start
-        grad_write *= tl.exp2(sum_rows(until_end, g))
+        grad_write *= exp(sum_rows(until_end, g), spec)
         grad_beta += tl.sum(grad_read * k, axis=1)
         grad_read *= beta[:, None]
         # g[t] decays the old state, what earlier tokens wrote, and what this and later tokens read.
@@ -203,7 +204,7 @@ def delta_channel_chunk_grad_kernel(
             is_parted = load_square(patterns, _PARTED + 2 * level, spec).to(dtype)
             grad_qk = load_square(prepared.scores, block, spec) * is_parted
             grad_kk = load_square(prepared.mixing, block, spec) * is_parted
-            to_cut = tl.exp2(sum_rows(until_cut, g))
+            to_cut = exp(sum_rows(until_cut, g), spec)
             k_at_cut = (k * to_cut).to(dtype)
             as_query = dot(grad_qk, k_at_cut, spec) * to_cut
             as_reader = dot(grad_kk, k_at_cut, spec) * to_cut

@@ -9,6 +9,8 @@ from fusedops.recurrent.configs import decode_config
 from fusedops.recurrent.kernels.delta.operands import (
     Inputs,
     Spec,
+    exp,
+    finite_g,
     inputs_of,
     key_head_of,
     norm_factor,
@@ -46,32 +48,34 @@ def delta_decode_kernel(
     program = tl.program_id(0)
     token = (program // (PARTS * spec.HEADS)).to(tl.int64)
     head = (program // PARTS % spec.HEADS).to(tl.int64)
-    keys = tl.arange(0, spec.PADDED_K)[:, None]
-    values = program % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-
+    keys, values = tl.arange(0, spec.PADDED_K), program % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)
     index, is_live = load_state_index(state_indices, token, num_states)
-    pointer, state_stride, head_stride, key_stride, value_stride = states
-    pointer += index * state_stride + head * head_stride
-    pointers = pointer + keys.to(tl.int64) * key_stride + values.to(tl.int64) * value_stride
-    mask = is_live & (keys < spec.KEY_DIM) & (values < spec.VALUE_DIM)
-    state = tl.load(pointers, mask, other=0.0)  # [PADDED_K, BLOCK_V]
 
     key_head = key_head_of(head, spec)
-    q = _load_features(_head_of(inputs.q, token, key_head), keys, spec.KEY_DIM)  # [PADDED_K, 1]
+    q = _load_features(_head_of(inputs.q, token, key_head), keys, spec.KEY_DIM)  # [PADDED_K]
     k = _load_features(_head_of(inputs.k, token, key_head), keys, spec.KEY_DIM)
-    v = _load_features(_head_of(inputs.v, token, head), values, spec.VALUE_DIM)  # [1, BLOCK_V]
+    v = _load_features(_head_of(inputs.v, token, head), values, spec.VALUE_DIM)  # [BLOCK_V]
     beta = tl.load(_head_of(inputs.beta, token, head)).to(tl.float32)
     if spec.CHANNEL_DECAY:
-        g = _load_features(_head_of(inputs.g, token, head), keys, spec.KEY_DIM)
+        g = _load_features(_head_of(inputs.g, token, head), keys, spec.KEY_DIM)[:, None]
     else:
-        g = tl.load(_head_of(inputs.g, token, head)).to(tl.float32)
-    q *= norm_factor(sum_of_squares(q, 0), spec)[:, None] * scale
-    k *= norm_factor(sum_of_squares(k, 0), spec)[:, None]
+        g = tl.load(_head_of(inputs.g, token, head))
 
-    state *= tl.exp(g)
-    state += k * (beta * (v - tl.sum(k * state, axis=0, keep_dims=True)))
+    # Loaded last, so that the compiler fits the vectors to its layout, and not it to theirs.
+    pointer, state_stride, head_stride, key_stride, value_stride = states
+    pointer += index * state_stride + head * head_stride
+    rows, columns = keys[:, None].to(tl.int64), values[None, :].to(tl.int64)
+    pointers = pointer + rows * key_stride + columns * value_stride
+    mask = is_live & (keys < spec.KEY_DIM)[:, None] & (values < spec.VALUE_DIM)[None, :]
+    state = tl.load(pointers, mask, other=0.0)  # [PADDED_K, BLOCK_V]
+
+    q_norm = norm_factor(sum_of_squares(q, 0), spec) * scale
+    k_norm = norm_factor(sum_of_squares(k, 0), spec)
+    state *= exp(finite_g(g), spec)
+    update = beta * (v - tl.sum(state * k[:, None], axis=0) * k_norm)  # [BLOCK_V]
+    state += k[:, None] * (update * k_norm)[None, :]
     tl.store(pointers, state, mask)
-    result = tl.where(is_live, tl.sum(q * state, axis=0, keep_dims=True), 0.0)
+    result = tl.where(is_live, tl.sum(state * q[:, None], axis=0) * q_norm, 0.0)
     start = out + (token * spec.HEADS + head) * spec.VALUE_DIM
     tl.store(start + values, result, values < spec.VALUE_DIM)
 

@@ -27,12 +27,13 @@ from fusedops.recurrent.kernels.delta.operands import (
     Spec,
     chunk_tile,
     dot,
+    exp,
     factor_row,
+    finite_g,
     key_head_of,
     load_factor,
     load_scalars,
     load_tile,
-    log2_decay,
     norm_factor,
     rows_of,
     store_scalars,
@@ -48,7 +49,7 @@ def _store_factors(
     inputs: Inputs, prepared: Prepared, rows: Rows, head: tl.tensor, block: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, spec: Spec,
 ) -> None:
-    g = log2_decay(load_scalars(inputs.g, rows, head))  # all [CHUNK]
+    g = finite_g(load_scalars(inputs.g, rows, head))  # all [CHUNK]
     beta = load_scalars(inputs.beta, rows, head)
     # Multiples of 1/256 add up exactly in fp32. One plain running sum would lose the weak decays
     # that follow a strong one.
@@ -56,8 +57,8 @@ def _store_factors(
     fine = g - coarse
     coarse_total, fine_total = tl.sum(coarse), tl.sum(fine)
     coarse, fine = tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
-    from_start = tl.exp2(coarse + fine)
-    to_end = tl.exp2((coarse_total - coarse) + (fine_total - fine))
+    from_start = exp(coarse + fine, spec)
+    to_end = exp((coarse_total - coarse) + (fine_total - fine), spec)
     tl.store(factor_row(prepared.factors, block, QUERY, spec), q_norm * from_start)
     tl.store(factor_row(prepared.factors, block, READ_KEY, spec), k_norm * from_start)
     tl.store(factor_row(prepared.factors, block, WRITE_KEY, spec), k_norm * to_end)
@@ -66,7 +67,7 @@ def _store_factors(
     tl.store(factor_row(prepared.factors, block, K_NORM, spec), k_norm)
     tl.store(factor_row(prepared.factors, block, COARSE_G, spec), coarse)
     tl.store(factor_row(prepared.factors, block, FINE_G, spec), fine)
-    tl.store(prepared.decay + block, tl.exp2(coarse_total + fine_total))
+    tl.store(prepared.decay + block, exp(coarse_total + fine_total, spec))
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def _pair_factors(factors: tl.tensor, block: tl.tensor, spec: Spec) -> tl.tuple:
     q_norm = load_factor(factors, block, Q_NORM, spec)
     k_norm = load_factor(factors, block, K_NORM, spec)
     exponents = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-    decayed = tl.exp2(exponents) * k_norm[None, :]
+    decayed = exp(exponents, spec) * k_norm[None, :]
     for_p = tl.where(j <= i, decayed * q_norm[:, None], 0.0)
     return for_p, tl.where(j < i, decayed * k_norm[:, None], 0.0)
 
@@ -155,7 +156,7 @@ def delta_chunk_grad_kernel(
     through_a = tl.sum(grad_kk * kk, axis=1)
     grad_kk *= load_scalars(inputs.beta, rows, head)[:, None]
     # g[t] is in the decay of each pair j < t <= i.
-    from_here_on = (j >= i).to(tl.float32 if dtype == tl.float32 else tl.bfloat16)
+    from_here_on = (j >= i).to(tl.float32 if spec.IS_FP32 else tl.bfloat16)
     pairs = sum_rows(from_here_on, grad_qk * qk + grad_kk * kk)
     through_pairs = tl.sum(tl.where(j < i, pairs, 0.0), axis=1)
     grad_qk, grad_kk = grad_qk.to(dtype), grad_kk.to(dtype)

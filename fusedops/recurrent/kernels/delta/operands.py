@@ -15,9 +15,11 @@ from fusedops.runtime.launch import device_facts
 from fusedops.runtime.precision import dot_precision
 
 _QK_NORM_EPS = tl.constexpr(QK_NORM_EPS)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+_LOG2_E = tl.constexpr(1.4426950216293335)  # the nearest fp32
+_LOG2_E_REST = tl.constexpr(1.9259629890910904e-08)
+_LN_2 = tl.constexpr(0.6931471805599453)
 # Its exponential is already zero in fp32. Unlike -inf, it can be subtracted and multiplied by zero.
-_LOWEST_LOG2 = tl.constexpr(-160.0)
+_LOWEST_G = tl.constexpr(-110.0)
 
 
 class Spec(NamedTuple):
@@ -31,6 +33,7 @@ class Spec(NamedTuple):
     LEVELS: tl.constexpr  # log2 of CHUNK
     CHANNEL_DECAY: tl.constexpr
     NORMALIZE: tl.constexpr
+    IS_FP32: tl.constexpr
     PRECISION: tl.constexpr  # of products in the inputs' dtype
     WIDE_PRECISION: tl.constexpr  # of products of fp32 intermediates
     INVERT_IN_FP16: tl.constexpr
@@ -112,6 +115,7 @@ def spec_of(call: DeltaCall) -> Any:
         LEVELS=chunk_size(dtype).bit_length() - 1,
         CHANNEL_DECAY=call.has_channel_decay,
         NORMALIZE=bool(call.normalize_qk),
+        IS_FP32=dtype == torch.float32,
         PRECISION=dot_precision(dtype),
         WIDE_PRECISION=wide_precision if device_facts(call.v).is_nvidia else "ieee",
         # fp16 is as precise as TF32 and far cheaper, and unit keys keep the inverse in its range.
@@ -231,8 +235,19 @@ def norm_factor(squares: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def log2_decay(g: tl.tensor) -> tl.tensor:
-    return tl.maximum(g.to(tl.float32) * _LOG2_E, _LOWEST_LOG2, tl.PropagateNan.ALL)
+def finite_g(g: tl.tensor) -> tl.tensor:
+    return tl.maximum(g.to(tl.float32), _LOWEST_G, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def exp(x: tl.tensor, spec: Spec) -> tl.tensor:
+    """Rounding the base-2 exponent costs |x| steps of fp32, which fp32 inputs get back."""
+    exponent = x * _LOG2_E
+    power = tl.exp2(exponent)
+    if spec.IS_FP32:
+        lost = tl.fma(x, tl.full(x.shape, _LOG2_E, tl.float32), -exponent) + x * _LOG2_E_REST
+        power *= 1.0 + lost * _LN_2
+    return power
 
 
 @triton.jit

@@ -134,7 +134,9 @@ def _scan_forward(
 ) -> tl.tensor:
     """Write either the output or what backward needs, and return the final state."""
     dtype: tl.constexpr = prepared.inverse.dtype.element_ty
-    for chunk in tl.range(0, tl.cdiv(work.span.length, spec.CHUNK), num_stages=STAGES):
+    num_chunks = tl.cdiv(work.span.length, spec.CHUNK)
+    # Hoisted out of either scan's loop, the addresses would spill.
+    for chunk in tl.range(0, num_chunks, num_stages=STAGES, disable_licm=True):
         block, rows = _locate(work, chunk, spec)
         k_read, read_factor = _load_decayed(inputs.k, prepared, work, block, rows, READ_KEY, spec)
         k_write, write_factor = _load_decayed(
