@@ -481,9 +481,9 @@ def _linear_attention(model: ModelShape) -> Iterator[Workload]:
         return with_backward(rule, *make.delta_tokens(tokens, heads // 2, heads, dim, by_channel))
 
     def delta_decode(make: Inputs) -> Call:
-        inputs = make.delta_tokens(batch, heads // 2, heads, dim)
+        q, k, v, g, beta = make.delta_tokens(batch, heads // 2, heads, dim)
         pool = make.normal(batch, heads, dim, dim, dtype=torch.float32)
-        step = partial(gated_delta_rule_decode, *inputs, pool, make.indices(range(batch)))
+        step = partial(gated_delta_rule_decode, q, k, v, g, beta, pool, make.indices(range(batch)))
         return lambda: (step(normalize_qk=True), pool)
 
     def conv(make: Inputs) -> Call:

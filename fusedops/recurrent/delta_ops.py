@@ -132,7 +132,7 @@ def _fake_backward(
     return DeltaGrads._make([*grads, sequences.new_state_grad(call.v)])
 
 
-def _flops(call: DeltaCall, *others: Any) -> int:
+def _flops(call: DeltaCall, sequences: Sequences) -> int:
     """The recurrence's three products with the state. The chunked form does more."""
     return 6 * call.v.numel() * call.k.shape[2]
 
@@ -163,7 +163,7 @@ _delta_rule_backward = register(
         reference.gated_delta_rule_backward,
         [Implementation("fusedops.recurrent.kernels.delta.launcher:gated_delta_rule_backward")],
         fake=_fake_backward,
-        flops=lambda call, sequences, grad_out, grad_state: 2 * _flops(call),
+        flops=lambda call, sequences, grad_out, grad_state: 2 * _flops(call, sequences),
         is_backward=True,
     )
 )

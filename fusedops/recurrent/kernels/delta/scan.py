@@ -147,7 +147,7 @@ def _scan_forward(
 
         before = state.to(dtype)  # [BLOCK_V, PADDED_K]
         recalled = (dot(before, k_read.T, spec) * read_factor * -1.0).to(dtype)  # [BLOCK_V, CHUNK]
-        if out is None:
+        if scanned is not None:
             _save_state(scanned.states, before, work, block, spec)
         else:
             q, q_factor = _load_decayed(inputs.q, prepared, work, block, rows, QUERY, spec)
@@ -155,7 +155,7 @@ def _scan_forward(
         # In two products, since adding v first would take it through a change of layout.
         update = dot(recalled, mixing.T, spec, dot(v.T, mixing.T, spec))  # [BLOCK_V, CHUNK]
         rounded, written = update.to(dtype), (update * write_factor).to(dtype)
-        if out is None:
+        if scanned is not None:
             _save_update(scanned.updates, rounded, work, block, spec)
         else:
             scores = load_square(prepared.scores, block, spec)
