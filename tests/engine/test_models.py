@@ -7,7 +7,6 @@ import fusedops
 from fusedops import LLM
 from tests.engine.tiny import (
     FAMILIES,
-    HYBRIDS,
     all_logprobs,
     assert_same_logits,
     edit_json,
@@ -32,7 +31,8 @@ ROPES = {
 
 
 # These use no kernel that the others leave out.
-SLOW_IN_KERNELS = ("ministral", "mixtral", "olmo2", "smollm3", "glm4_moe", "qwen3_5_moe_text")
+SLOW_IN_KERNELS = ("ministral", "mixtral", "olmo2", "smollm3", "glm4_moe")
+SLOW_IN_KERNELS += ("qwen3_next", "qwen3_5_moe_text")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,11 +43,7 @@ def test_logits(tmp_path, family):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW_IN_KERNELS))
-        for each in FAMILIES
-        if each not in HYBRIDS
-    ],
+    [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW_IN_KERNELS)) for each in FAMILIES],
 )
 def test_logits_through_the_kernels(tmp_path, kernels, family):
     assert_same_logits(tmp_path, save_tiny(tmp_path, family), steps=2, page_size=4)

@@ -12,7 +12,7 @@ import fusedops
 from tests.integrations.pairs import CLOSE, tokens, with_gradients
 from tests.integrations.test_packing import offsets, positions
 from tests.integrations.tiny_families import tiny_model
-from tests.support import DEVICE, ints
+from tests.support import DEVICE, counted, ints
 
 LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 GROUPED = LAYERS | {"linear_num_key_heads": 2, "linear_value_head_dim": 8}
@@ -58,6 +58,18 @@ def test_each_packed_text_gets_its_own_logits_and_gradients(family):
         assert_keeps_texts_apart(*pair(family), PACKED, CU_SEQLENS | {"use_cache": False})
 
 
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", pytest.param("kimi_linear", marks=pytest.mark.slow)]
+)
+def test_packed_texts_through_the_kernels(family, kernels):
+    with counted() as launches:
+        assert_keeps_texts_apart(
+            *pair(family, attention=False, norms=False, mlp=False, experts=False),
+            PACKED | {"use_cache": False},
+        )
+    assert launches
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @every_family
 def test_generate_with_left_padding(family, cache):
@@ -82,8 +94,8 @@ def test_generate_that_reorders_or_rolls_back_the_cache(family, options):
     assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize("has_gradients", [False, True])
-def test_a_prompt_in_pieces_continues_the_caches_state(has_gradients):
+@pytest.mark.parametrize("has_gradients", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_prompt_in_pieces_continues_the_caches_state(has_gradients, backend):
     (patched, plain), ids = pair(attention=False), tokens(2, 9)
     cache = transformers.DynamicCache(config=patched.config)
     with torch.set_grad_enabled(has_gradients):
