@@ -87,6 +87,16 @@ def int4_moe_args(t):
     return x, w_gate_up, w_down, *routing
 
 
+def lora_moe(x, w_gate_up, w_down, weights, ids, *factors):
+    lora = {"gate_up_lora": factors[:2], "down_lora": factors[2:]}
+    return fo.fused_moe(x, w_gate_up, w_down, weights, ids, **lora)
+
+
+def lora_factors():
+    shapes = (4, 32), (32, 4), (2, 16), (32, 2)
+    return [randn(3, *shape, std=0.2) for shape in shapes]
+
+
 def head_args(t):
     return randn(t, 32), randn(40, 32, std=0.2), randn(40), ints([-100, *range(1, t)])
 
@@ -255,6 +265,12 @@ EXAMPLES = {
         fused_expert_parallel, mxfp4_moe_args, is_gemm=True, is_exportable=False
     ),
     "fused_moe": Example(fo.fused_moe, moe_args, (0, 1, 2, 3), is_gemm=True),
+    "lora_moe": Example(
+        lora_moe, lambda t: (*moe_args(t), *lora_factors()), (0, 1, 2, 3, 5, 6, 7, 8), is_gemm=True
+    ),
+    "packed_lora_moe": Example(
+        lora_moe, lambda t: (*mxfp4_moe_args(t), *lora_factors()), (0, 3, 5, 6, 7, 8), is_gemm=True
+    ),
     "int4_moe": Example(
         functools.partial(fo.fused_moe, act_bits=8),
         int4_moe_args,

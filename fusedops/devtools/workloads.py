@@ -300,6 +300,11 @@ def _gpt_oss_moe(
     )  # fmt: skip
 
 
+def _lora_moe(experts: Any, ids: Tensor, x: Tensor, weights: Tensor, *factors: Any) -> Tensor:
+    lora: Any = {"gate_up_lora": factors[:2], "down_lora": factors[2:]}
+    return fused_moe(x, experts[0], experts[1], weights, ids, act_bits=16, **lora)
+
+
 def _experts(model: ModelShape) -> Iterator[Workload]:
     count, hidden, width = model.num_experts, model.hidden, model.intermediate
 
@@ -320,6 +325,11 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
         experts = make.weight(count, 2 * width, hidden), make.weight(count, hidden, width)
         if form == "train":
             return with_backward(partial(fused_moe, ids=ids), x, *experts, weights)
+        if form.startswith("lora"):
+            frozen = [quantize_weight(w, format="mxfp4") if form != "lora" else w for w in experts]
+            shapes = (16, hidden), (2 * width, 16), (16, width), (hidden, 16)
+            factors = (make.weight(count, *shape) for shape in shapes)
+            return with_backward(partial(_lora_moe, frozen, ids), x, weights, *factors)
         if form == "gpt-oss":
             biases = make.normal(count, 2 * width), make.normal(count, hidden)
             transposed = (w.mT.contiguous().mT for w in experts)
@@ -336,6 +346,7 @@ def _experts(model: ModelShape) -> Iterator[Workload]:
     # The tuner goes in this order. An expert's share of 16 or 32 rows gets a tile of twice that.
     sizes = 8192, 1, *(share * count // model.top_k for share in (16, 32))
     forms = [*((tokens, "forward") for tokens in sizes), (8192, "train"), (8192, "gpt-oss")]
+    forms += [(8192, "lora"), (512, "lora-mxfp4")]
     for tokens, form in (*forms, (16, "w4a8"), (8192, "w4a8"), (16, "mxfp4")):
         rows = max(1, tokens * model.top_k // count)
         yield Workload(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -27,6 +28,18 @@ class MoeCall(NamedTuple):
     ids: Tensor  # [T, k]
     activation: str
     interleaved: bool
+
+
+class ExpertLora(NamedTuple):
+    """The factors A [E, r, K] and B [E, N, r] of each projection's adapter, if it has one."""
+
+    gate_up_a: Tensor | None
+    gate_up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
+
+
+NO_LORA = ExpertLora(None, None, None, None)
 
 
 class ActBits(NamedTuple):
@@ -69,14 +82,47 @@ class MoeGrads(NamedTuple):
     down_bias: Any
 
 
+class LoraGrads(NamedTuple):
+    """`MoeGrads`, and then the gradients of `ExpertLora`."""
+
+    x: Any
+    w_gate_up: Any
+    w_down: Any
+    weights: Any
+    gate_up_bias: Any
+    down_bias: Any
+    gate_up_a: Any = False
+    gate_up_b: Any = False
+    down_a: Any = False
+    down_b: Any = False
+
+    def without_lora(self) -> MoeGrads:
+        return MoeGrads(*self[: len(MoeGrads._fields)])
+
+
+def empty_result(x: Tensor, w_gate_up: Any, call: MoeCall, for_backward: bool) -> MoeResult:
+    (num_experts, gate_up_size, _), assignments = w_gate_up.shape, call.ids.numel()
+    indices = (
+        x.new_empty(size, dtype=torch.int32) for size in (num_experts, assignments, assignments)
+    )
+    pre_activation = x.new_empty(assignments if for_backward else 0, gate_up_size)
+    return MoeResult(x.new_empty(x.shape), pre_activation, *indices)
+
+
+def empty_lora_grads(
+    x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, lora: ExpertLora, needed: Sequence[bool]
+) -> LoraGrads:
+    inputs = x, w_gate_up, w_down, call.weights, call.gate_up_bias, call.down_bias, *lora
+    return LoraGrads._make(
+        tensor.new_empty(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
+        for tensor, is_needed in zip(inputs, LoraGrads(*needed), strict=True)
+    )
+
+
 def empty_grads(
     x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, needed: Sequence[bool]
 ) -> MoeGrads:
-    inputs = x, w_gate_up, w_down, call.weights, call.gate_up_bias, call.down_bias
-    return MoeGrads._make(
-        tensor.new_empty(tensor.shape) if tensor is not None and is_needed else x.new_empty(0)
-        for tensor, is_needed in zip(inputs, needed, strict=True)
-    )
+    return empty_lora_grads(x, w_gate_up, w_down, call, NO_LORA, needed).without_lora()
 
 
 def is_transposed(w: Tensor) -> bool:

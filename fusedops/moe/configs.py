@@ -158,3 +158,23 @@ def _weight_grad_alternatives(
 
 
 weight_grad_config = Tunable("moe_weight_grad", _weight_grad_rule, _weight_grad_alternatives)
+
+
+def _lora_shrink_rule(m: int, n: int, k: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+    """A tile no wider than the rank, which is N. The GEMM is bound by reading its rows."""
+    tile = min(m, 64), clamp(next_power_of_2(n), 16, 64), 32 if itemsize == 4 else 128, 4, 3
+    return _fitted(tile, itemsize, facts)
+
+
+lora_shrink_config = Tunable("moe_lora_shrink", _lora_shrink_rule, lambda *key: ())
+
+
+def _lora_grad_rule(m: int, n: int, itemsize: int, facts: DeviceFacts) -> GroupedConfig:
+    """A tile of a factor's gradient, of which one side is the rank."""
+    largest, block_k = (64, 16) if itemsize == 4 else (128, 64)
+    block_m = clamp(next_power_of_2(m), 64, largest)  # wgmma wants 64 rows
+    block_n = clamp(next_power_of_2(n), 16, largest)
+    return _fitted((block_m, block_n, block_k, 4, 3), itemsize, facts)
+
+
+lora_grad_config = Tunable("moe_lora_grad", _lora_grad_rule, lambda *key: ())

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.activation.reference import GATES
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
 from fusedops.moe import reference, sharding
@@ -17,16 +16,18 @@ from fusedops.moe.call import (
     MoeResult,
     SortedAssignments,
     empty_grads,
+    empty_result,
     is_transposed,
 )
-from fusedops.moe.configs import MAX_EXPERTS, MAX_ROWS
+from fusedops.moe.layer_checks import (
+    backward_flops,
+    check_float_layer,
+    check_layer_shapes,
+    projection_flops,
+)
+from fusedops.moe.lora_ops import expert_lora, fused_moe_lora, fused_moe_quantized_lora
 from fusedops.runtime.checks import (
-    FLOATS,
-    INDICES,
     check_choice,
-    check_dtype,
-    check_range,
-    check_shape,
 )
 from fusedops.runtime.gradients import Gradient, Grads
 from fusedops.runtime.op import Implementation, Op
@@ -47,6 +48,8 @@ def fused_moe(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     act_bits: int | None = None,
+    gate_up_lora: tuple[Tensor, Tensor] | None = None,
+    down_lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Send each token through its experts' gated MLPs, and add their weighted outputs.
 
@@ -67,20 +70,30 @@ def fused_moe(
         interleaved: gate and up alternate along 2I, in the weight and in its bias.
         act_bits: for quantized experts, as in `quantized_linear`. ``None`` is what each weight
             was made for.
+        gate_up_lora: (A [E, r, H], B [E, 2I, r]), in ``x``'s dtype. Each expert then acts as
+            ``w + B @ A``, which is never formed. Multiply A by LoRA's scaling.
+        down_lora: (A [E, r, I], B [E, H, r]), likewise.
 
     Returns:
         [T, H], in ``x``'s dtype.
     """
     x, call = autocast(x), MoeCall(weights, gate_up_bias, down_bias, ids, activation, interleaved)
-    floats = x, w_gate_up, w_down, weights, gate_up_bias, down_bias
+    lora = (
+        None if gate_up_lora is None and down_lora is None else expert_lora(gate_up_lora, down_lora)
+    )
+    floats = x, w_gate_up, w_down, weights, gate_up_bias, down_bias, *(lora or ())
     needs_grad = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in floats)
     if isinstance(w_gate_up, QuantizedWeight) and isinstance(w_down, QuantizedWeight):
         bits = ActBits(act_bits_for(w_gate_up, act_bits), act_bits_for(w_down, act_bits))
         packed = unwrap_weight(w_gate_up), unwrap_weight(w_down)
+        if lora is not None:
+            return fused_moe_quantized_lora(x, *packed, call, lora, bits, needs_grad).y
         return _fused_moe_quantized(x, *packed, call, bits, needs_grad).y
     if isinstance(w_gate_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
         raise TypeError("one of w_gate_up and w_down is quantized, expected both or neither")
     check_choice("act_bits", act_bits, (4, 8, 16, None))
+    if lora is not None:
+        return fused_moe_lora(x, autocast(w_gate_up), autocast(w_down), call, lora, needs_grad).y
     return _fused_moe(x, autocast(w_gate_up), autocast(w_down), call, needs_grad).y
 
 
@@ -89,46 +102,6 @@ def act_bits_for(weight: QuantizedWeight, act_bits: int | None) -> int:
         return weight.act_bits
     check_choice("act_bits", act_bits, supported_act_bits(weight))
     return act_bits
-
-
-def check_layer_shapes(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall) -> None:
-    """The checks that hold for quantized experts too. Of the weights, it reads only the shapes."""
-    check_shape("x", x, T=None, H=None)
-    num_tokens, hidden = x.shape
-    check_shape("w_down", w_down, E=None, H=hidden, I=None)
-    num_experts, _, width = w_down.shape
-    check_range("w_down's last dimension I", width, 1)
-    check_shape("w_gate_up", w_gate_up, E=num_experts, twice_I=2 * width, H=hidden)
-    check_dtype("x", x, FLOATS)
-    check_range("the number of experts", num_experts, 0, MAX_EXPERTS)
-    check_shape("ids", call.ids, T=num_tokens, k=None)
-    check_dtype("ids", call.ids, INDICES)
-    check_range("ids' last dimension k", call.ids.shape[1], 0, MAX_EXPERTS)
-    check_range("the number of assignments T k", call.ids.numel(), 0, MAX_ROWS)
-    check_shape("weights", call.weights, T=num_tokens, k=call.ids.shape[1])
-    check_dtype("weights", call.weights, FLOATS)
-    check_choice("activation", call.activation, GATES)
-    if call.gate_up_bias is not None:
-        check_shape("gate_up_bias", call.gate_up_bias, E=num_experts, twice_I=2 * width)
-        check_dtype("gate_up_bias", call.gate_up_bias, FLOATS)
-    if call.down_bias is not None:
-        check_shape("down_bias", call.down_bias, E=num_experts, H=hidden)
-        check_dtype("down_bias", call.down_bias, FLOATS)
-
-
-def _check(x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool) -> None:
-    check_layer_shapes(x, w_gate_up, w_down, call)
-    check_dtype("w_gate_up", w_gate_up, (x.dtype,))
-    check_dtype("w_down", w_down, (x.dtype,))
-
-
-def _fake(x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, for_backward: bool) -> MoeResult:
-    (num_experts, gate_up_size, _), assignments = w_gate_up.shape, call.ids.numel()
-    indices = (
-        x.new_empty(size, dtype=torch.int32) for size in (num_experts, assignments, assignments)
-    )
-    pre_activation = x.new_empty(assignments if for_backward else 0, gate_up_size)
-    return MoeResult(x.new_empty(x.shape), pre_activation, *indices)
 
 
 def _save(result: MoeResult, *arguments: Any) -> tuple[Any, ...]:
@@ -174,24 +147,17 @@ def _fake_backward(
     return empty_grads(x, gate_up, down, call, needed)
 
 
-def projection_flops(w_down: Tensor | PackedWeight, call: MoeCall) -> int:
-    """The FLOPs of one of an expert's three projections, with no assignment skipped."""
-    _, hidden, width = w_down.shape
-    return 2 * call.ids.numel() * hidden * width
-
-
-def _backward_flops(w_down: Tensor | PackedWeight, call: MoeCall, needed: Sequence[bool]) -> int:
-    needs = MoeGrads(*needed)
-    return (1 + 2 * needs.x + 2 * needs.w_gate_up + needs.w_down) * projection_flops(w_down, call)
-
-
 _fused_moe = register(
     Op(
         "_fused_moe",
         reference.fused_moe,
         [Implementation("fusedops.moe.kernels.layer:fused_moe")],
-        fake=_fake,
-        check=_check,
+        fake=lambda x, w_gate_up, w_down, call, for_backward: empty_result(
+            x, w_gate_up, call, for_backward
+        ),
+        check=lambda x, w_gate_up, w_down, call, for_backward: check_float_layer(
+            x, w_gate_up, w_down, call
+        ),
         flops=lambda x, w_gate_up, w_down, call, for_backward: 3 * projection_flops(w_down, call),
         gradient=Gradient(_save, _backward, num_outputs=1),
         sharding=sharding.fused_moe,
@@ -205,7 +171,7 @@ _fused_moe_backward = register(
         reference.fused_moe_backward,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_backward")],
         fake=_fake_backward,
-        flops=lambda x, w_gate_up, w_down, call, *rest: _backward_flops(w_down, call, rest[-2]),
+        flops=lambda x, w_gate_up, w_down, call, *rest: backward_flops(w_down, call, rest[-2]),
         is_backward=True,
         sharding=always_whole,
     )
@@ -244,8 +210,8 @@ _fused_moe_quantized = register(
         "_fused_moe_quantized",
         reference.fused_moe_quantized,
         [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized")],
-        fake=lambda x, w_gate_up, w_down, call, bits, for_backward: _fake(
-            x, w_gate_up, w_down, call, for_backward
+        fake=lambda x, w_gate_up, w_down, call, bits, for_backward: empty_result(
+            x, w_gate_up, call, for_backward
         ),
         check=lambda x, w_gate_up, w_down, call, bits, for_backward: check_layer_shapes(
             x, w_gate_up, w_down, call
@@ -267,7 +233,7 @@ _fused_moe_quantized_backward = register(
             empty_grads(grad_y, grad_y, grad_y, call, needed)
         ),
         flops=lambda grad_y, w_gate_up, w_down, call, pre_activation, assignments, needed: (
-            _backward_flops(w_down, call, needed)
+            backward_flops(w_down, call, needed)
         ),
         is_backward=True,
     )

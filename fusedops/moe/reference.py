@@ -12,13 +12,16 @@ from fusedops.activation.reference import gate_and_up, gated, gated_backward
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.reference import quantized_linear
 from fusedops.moe.call import (
+    NO_LORA,
     ActBits,
+    ExpertLora,
+    LoraGrads,
     MoeCall,
     MoeGrads,
     MoeResult,
     Router,
     SortedAssignments,
-    empty_grads,
+    empty_lora_grads,
 )
 from fusedops.runtime.precision import widen
 
@@ -95,11 +98,22 @@ def grouped_weight_grad(grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 def fused_moe(
     x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, for_backward: bool
 ) -> MoeResult:
+    return fused_moe_lora(x, w_gate_up, w_down, call, NO_LORA, for_backward)
+
+
+def fused_moe_lora(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    call: MoeCall,
+    lora: ExpertLora,
+    for_backward: bool,
+) -> MoeResult:
     def linear(w: Tensor, bias: Tensor | None) -> ExpertLinear:
         return lambda x, e: F.linear(x, w[e], None if bias is None else bias[e].to(x.dtype))
 
     gate_up, down = linear(w_gate_up, call.gate_up_bias), linear(w_down, call.down_bias)
-    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward)
+    return _run_experts(x, gate_up, down, w_gate_up.shape, call, lora, for_backward)
 
 
 def fused_moe_quantized(
@@ -110,6 +124,18 @@ def fused_moe_quantized(
     bits: ActBits,
     for_backward: bool,
 ) -> MoeResult:
+    return fused_moe_quantized_lora(x, w_gate_up, w_down, call, NO_LORA, bits, for_backward)
+
+
+def fused_moe_quantized_lora(
+    x: Tensor,
+    w_gate_up: PackedWeight,
+    w_down: PackedWeight,
+    call: MoeCall,
+    lora: ExpertLora,
+    bits: ActBits,
+    for_backward: bool,
+) -> MoeResult:
     def linear(w: PackedWeight, biases: Tensor | None, act_bits: int) -> ExpertLinear:
         return lambda x, e: quantized_linear(
             x, w.expert(e), None if biases is None else biases[e], act_bits
@@ -117,7 +143,7 @@ def fused_moe_quantized(
 
     gate_up = linear(w_gate_up, call.gate_up_bias, bits.gate_up_bits)
     down = linear(w_down, call.down_bias, bits.down_bits)
-    return _run_experts(x, gate_up, down, w_gate_up.shape, call, for_backward)
+    return _run_experts(x, gate_up, down, w_gate_up.shape, call, lora, for_backward)
 
 
 def fused_moe_quantized_backward(
@@ -149,8 +175,32 @@ def fused_moe_backward(
     transposed: Sequence[bool],
 ) -> MoeGrads:
     """`needed` has a flag for each of `MoeGrads`, and `transposed` one for each weight."""
-    needs, top_k = MoeGrads(*needed), call.ids.shape[1]
-    grads = MoeGrads._make(t.zero_() for t in empty_grads(x, w_gate_up, w_down, call, needed))
+    grads = fused_moe_lora_backward(
+        x, w_gate_up, w_down, call, NO_LORA, pre_activation, assignments, grad_y, needed
+    ).without_lora()
+    for name, is_transposed in zip(("w_gate_up", "w_down"), transposed, strict=True):
+        if is_transposed and getattr(MoeGrads(*needed), name):
+            grads = grads._replace(**{name: getattr(grads, name).mT.contiguous()})
+    return grads
+
+
+def fused_moe_quantized_lora_backward(
+    x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, lora: ExpertLora,
+    pre_activation: Tensor, assignments: SortedAssignments, grad_y: Tensor, needed: Sequence[bool],
+) -> LoraGrads:  # fmt: skip
+    gate_up, down = (w.dequantize().to(x.dtype) for w in (w_gate_up, w_down))
+    return fused_moe_lora_backward(
+        x, gate_up, down, call, lora, pre_activation, assignments, grad_y, needed
+    )
+
+
+def fused_moe_lora_backward(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, call: MoeCall, lora: ExpertLora,
+    pre_activation: Tensor, assignments: SortedAssignments, grad_y: Tensor, needed: Sequence[bool],
+) -> LoraGrads:  # fmt: skip
+    needs, top_k = LoraGrads(*needed), call.ids.shape[1]
+    empty = empty_lora_grads(x, w_gate_up, w_down, call, lora, needed)
+    grads = LoraGrads._make(tensor.zero_() for tensor in empty)
     grad_x, grad_weights = (widen(t.new_zeros(t.shape)) for t in (x, call.weights))
     for expert, rows in _groups(assignments.offsets):
         own = assignments.assignment_of_row[rows].long()
@@ -159,16 +209,31 @@ def fused_moe_backward(
         hidden, grad_out = gated(gate, up, call.activation), grad_y[tokens]
         # Formed once, this gives both the routing weight's gradient and the activation's.
         unweighted = widen(grad_out) @ widen(w_down[expert])
+        weighted_hidden = (hidden * weights).to(x.dtype)
+        if lora.down_a is not None and lora.down_b is not None:
+            shrunk_grad = grad_out @ lora.down_b[expert]
+            unweighted += widen(shrunk_grad) @ widen(lora.down_a[expert])
+            if needs.down_a:
+                grads.down_a[expert] = shrunk_grad.T @ weighted_hidden
+            if needs.down_b:
+                grads.down_b[expert] = grad_out.T @ (weighted_hidden @ lora.down_a[expert].T)
         grad_weights.view(-1)[own] = (unweighted * hidden).sum(-1)
         if call.down_bias is not None:
             grad_weights.view(-1)[own] += widen(grad_out) @ widen(call.down_bias[expert])
         halves = gated_backward(unweighted * weights, gate, up, call.activation)
         grad_pre = torch.stack(halves, dim=-1 if call.interleaved else -2).flatten(1).to(x.dtype)
         grad_x.index_add_(0, tokens, widen(grad_pre @ w_gate_up[expert]))
+        if lora.gate_up_a is not None and lora.gate_up_b is not None:
+            shrunk_grad = grad_pre @ lora.gate_up_b[expert]
+            grad_x.index_add_(0, tokens, widen(shrunk_grad @ lora.gate_up_a[expert]))
+            if needs.gate_up_a:
+                grads.gate_up_a[expert] = shrunk_grad.T @ x[tokens]
+            if needs.gate_up_b:
+                grads.gate_up_b[expert] = grad_pre.T @ (x[tokens] @ lora.gate_up_a[expert].T)
         if needs.w_gate_up:
             grads.w_gate_up[expert] = grad_pre.T @ x[tokens]
         if needs.w_down:
-            grads.w_down[expert] = grad_out.T @ (hidden * weights).to(x.dtype)
+            grads.w_down[expert] = grad_out.T @ weighted_hidden
         if needs.gate_up_bias:
             grads.gate_up_bias[expert] = widen(grad_pre).sum(0)
         if needs.down_bias:
@@ -177,10 +242,13 @@ def fused_moe_backward(
         grads.x.copy_(grad_x)
     if needs.weights:
         grads.weights.copy_(grad_weights)
-    for name, is_transposed in zip(("w_gate_up", "w_down"), transposed, strict=True):
-        if is_transposed and getattr(needs, name):
-            grads = grads._replace(**{name: getattr(grads, name).mT.contiguous()})
     return grads
+
+
+def _adapted(linear: ExpertLinear, a: Tensor | None, b: Tensor | None) -> ExpertLinear:
+    if a is None or b is None:
+        return linear
+    return lambda x, e: torch.addmm(linear(x, e), x @ a[e].T, b[e].T)
 
 
 def _run_experts(
@@ -189,9 +257,11 @@ def _run_experts(
     down: ExpertLinear,
     gate_up_shape: torch.Size,
     call: MoeCall,
+    lora: ExpertLora,
     for_backward: bool,
 ) -> MoeResult:
     num_experts, gate_up_size, _ = gate_up_shape
+    gate_up, down = _adapted(gate_up, *lora[:2]), _adapted(down, *lora[2:])
     assignments = sort_assignments(call.ids, num_experts)
     y = widen(x.new_zeros(x.shape))
     saved = x.new_zeros(call.ids.numel() if for_backward else 0, gate_up_size)

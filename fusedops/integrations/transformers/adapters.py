@@ -29,9 +29,10 @@ def register() -> None:
         return
     from peft import PeftModel
 
-    from fusedops.integrations.peft import dora
+    from fusedops.integrations.peft import dora, experts
 
     dora.register()
+    experts.register()
     for owner in (PeftModel, PreTrainedModel):
         _follow(owner, "save_pretrained", _record)
         _follow(owner, "load_adapter", _check_smoothing)

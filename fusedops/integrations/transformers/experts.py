@@ -14,7 +14,7 @@ from fusedops.runtime.checks import FLOATS
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any
 ) -> Tensor:
     """Run a MoE layer's experts on [T, H] tokens, given the router's top-k ids and weights."""
     if (activation := experts_activation(module)) is None:
@@ -28,8 +28,17 @@ def experts_forward(
         activation=activation,
         gate_up_bias=module.gate_up_proj_bias if module.has_bias else None,
         down_bias=module.down_proj_bias if module.has_bias else None,
-        interleaved=activation == "gpt_oss",
+        interleaved=activation == "gpt_oss", **lora,
     ).to(hidden_states.dtype)  # fmt: skip
+
+
+def runs_fused_moe(module: Any) -> bool:
+    """Whether a call of this module ends in `fused_moe`, which then takes its adapters."""
+    if isinstance(module, QuantizedExperts):
+        return True
+    return (
+        hasattr(module, "is_concatenated") and module.config._experts_implementation == "fusedops"
+    )
 
 
 def why_unsupported(module: Any) -> str | None:

@@ -25,6 +25,7 @@ class QuantizedExperts(nn.Module):
     ) -> None:
         super().__init__()
         self.activation, self.num_experts = activation, gate_up.shape[0]
+        self.float_parameter_names = [name for name, _ in original.named_parameters(recurse=False)]
         # Not under the projections' own names, which PEFT would take for linear layers.
         self.packed_gate_up = FrozenWeight(gate_up, gate_up.act_bits)
         self.packed_down = FrozenWeight(down, down.act_bits)
@@ -33,23 +34,31 @@ class QuantizedExperts(nn.Module):
         # For `dequantized`. In a tuple, so that its meta weights aren't parameters of ours.
         self._original = (original,)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    @property
+    def gate_up_proj(self) -> QuantizedWeight:
+        """[E, 2I, H], also for a family whose floats lie transposed."""
+        return self.packed_gate_up.view()
+
+    @property
+    def down_proj(self) -> QuantizedWeight:
+        """[E, H, I]."""
+        return self.packed_down.view()
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any
+    ) -> Tensor:
         return fused_moe(
-            hidden_states, self.packed_gate_up.view(), self.packed_down.view(),
-            top_k_weights, top_k_index,
+            hidden_states, self.gate_up_proj, self.down_proj, top_k_weights, top_k_index,
             activation=self.activation, interleaved=self.activation == "gpt_oss",
             gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
-            act_bits=None,
+            act_bits=None, **lora,
         ).to(hidden_states.dtype)  # fmt: skip
 
-    def dequantized(self, dtype: torch.dtype) -> nn.Module:
+    def dequantized(self, dtype: torch.dtype) -> Any:
         """Return the model's own experts module, with the values that the codes stand for."""
         (experts,) = self._original
-        for name, packed in (
-            ("gate_up_proj", self.packed_gate_up),
-            ("down_proj", self.packed_down),
-        ):
-            weight = packed.view().dequantize().to(dtype)
+        for name in ("gate_up_proj", "down_proj"):
+            weight = getattr(self, name).dequantize().to(dtype)
             weight = weight.mT.contiguous() if experts.is_transposed else weight
             setattr(experts, name, nn.Parameter(weight, requires_grad=False))
             if experts.has_bias:

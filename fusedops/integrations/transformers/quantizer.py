@@ -163,12 +163,16 @@ class FusedopsQuantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):
             if isinstance(module, QuantizedExperts):
-                model.set_submodule(name, module.dequantized(dtype or model.dtype))
+                model.set_submodule(name, experts := module.dequantized(dtype or model.dtype))
+                for adapter in _adapters_over(model, name) if experts.is_transposed else ():
+                    adapter._did_swap_in_out_features = False  # the weight is now [E, K, N]
             elif isinstance(module, QuantizedLinear | SplitLinear) and ".parts." not in name:
                 model.set_submodule(name, _float_linear(module, dtype or model.dtype))
-                if isinstance(module, QuantizedConv1D) and ".base_layer" in name:
-                    # This tells an adapter that the weight under it is now [K, N].
-                    model.get_submodule(name.rpartition(".")[0]).fan_in_fan_out = True
+                for adapter in (
+                    _adapters_over(model, name) if isinstance(module, QuantizedConv1D) else ()
+                ):
+                    for each in (adapter, *getattr(adapter, "lora_magnitude_vector", {}).values()):
+                        each.fan_in_fan_out = True  # the weight is now [K, N]
         model._weight_conversions = None  # so that it is saved under its family's usual names
         return model
 
@@ -212,6 +216,12 @@ def load_model(
         loaded = result[0] if isinstance(result, tuple) else result
         loaded.name_or_path = loaded.config.name_or_path = source.name
     return result
+
+
+def _adapters_over(model: Any, name: str) -> Iterator[Any]:
+    """PEFT's layers that wrap this module."""
+    while name.endswith(".base_layer"):
+        yield model.get_submodule(name := name.removesuffix(".base_layer"))
 
 
 def _untie(model: Any, replaced: Collection[str]) -> None:

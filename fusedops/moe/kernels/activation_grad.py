@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedAssignments
 from fusedops.moe.configs import activation_grad_config
+from fusedops.moe.kernels.lora import Expansion, add_expansion
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile
 from fusedops.moe.kernels.operands import Spec, float_operands
 from fusedops.moe.kernels.pairs import load_pairs, split_pairs, store_pairs
@@ -58,10 +59,10 @@ def through_activation(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def activation_grad_kernel(
-    grad_y: tl.tuple, w: tl.tuple, offsets: tl.tuple, assignment_of_row: tl.tensor,
-    weights: tl.tensor, pre_activation: tl.tensor, grad_pre: tl.tensor, weighted_hidden: tl.tensor,
-    weight_terms: tl.tensor, num_rows: tl.tensor, spec: Spec,
-    TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
+    grad_y: tl.tuple, w: tl.tuple, lora: tl.tuple | None, offsets: tl.tuple,
+    assignment_of_row: tl.tensor, weights: tl.tensor, pre_activation: tl.tensor,
+    grad_pre: tl.tensor, weighted_hidden: tl.tensor, weight_terms: tl.tensor, num_rows: tl.tensor,
+    spec: Spec, TOP_K: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:
     schedule = load_schedule(offsets, num_rows, spec)
     if tl.program_id(0) >= schedule.num_tiles:
@@ -74,6 +75,8 @@ def activation_grad_kernel(
     columns = first + tl.arange(0, spec.BLOCK_N)
     tile = Tile(expert, first_row, assignments // TOP_K, row_mask, first, columns, columns < WIDTH)
     grads = gemm_tile(grad_y, w, None, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
+    if lora is not None:
+        grads = add_expansion(grads, lora, tile, spec)
 
     weight = tl.load(weights + assignments, row_mask, other=0.0).to(tl.float32)
     row_data = (rows[:, None].to(tl.int64) * WIDTH, row_mask[:, None], weight[:, None])
@@ -88,6 +91,7 @@ def activation_grad_kernel(
 def activation_grad(
     w_down: Tensor, call: MoeCall, assignments: SortedAssignments, pre_activation: Tensor,
     grad_y: Tensor, max_rows: int, needs_grad_pre: bool, needs_hidden: bool,
+    lora: Expansion | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """Launch the kernel, and return its three results.
 
@@ -102,7 +106,7 @@ def activation_grad(
     launch(
         activation_grad_kernel,
         operands.grid(num_rows),
-        operands.x, operands.w, strided(assignments.offsets), assignments.assignment_of_row,
+        operands.x, operands.w, lora, strided(assignments.offsets), assignments.assignment_of_row,
         call.weights.contiguous(), pre_activation, grad_pre, hidden, terms, num_rows,
         operands.spec, TOP_K=call.ids.shape[1], ACTIVATION=call.activation,
         INTERLEAVED=call.interleaved, **gemm_options(operands.config),

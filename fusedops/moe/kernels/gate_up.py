@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedAssignments
+from fusedops.moe.kernels.lora import Expansion, add_expansion
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, weight_descriptor
 from fusedops.moe.kernels.operands import UNQUANTIZED, Operands, Spec
 from fusedops.moe.kernels.outputs import output_target, store_tile
@@ -52,7 +53,7 @@ def gate_up_targets(
 @triton.jit
 def gate_up_tile(
     place: Place, assignments: tl.tensor, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None,
-    targets: tl.tuple, spec: Spec, gating: Gating,
+    targets: tl.tuple, spec: Spec, gating: Gating, lora: tl.tuple | None = None,
 ) -> None:
     expert, first_row, end_row, first_column = place
     row_mask = first_row + tl.arange(0, spec.BLOCK_M) < end_row
@@ -65,6 +66,8 @@ def gate_up_tile(
     tokens = assignments // gating.TOP_K
     tile = Tile(expert, first_row, tokens, row_mask, corner, columns, column_mask)
     acc = gemm_tile(x, w, bias, tile, spec, X_BY_TMA=False)  # [BLOCK_M, BLOCK_N]
+    if lora is not None:
+        acc = add_expansion(acc, lora, tile, spec)
     if spec.FORMAT != UNQUANTIZED:
         # Rounded as the reference's is, since a last bit can tip a code of the next GEMM's input.
         acc = acc.to(targets[0].dtype.element_ty).to(tl.float32)
@@ -87,7 +90,7 @@ def load_assignments(assignment_of_row: tl.tensor, place: Place, spec: Spec) -> 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def gate_up_kernel(
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, lora: tl.tuple | None, offsets: tl.tuple,
     assignment_of_row: tl.tensor, hidden: tl.tensor, pre_activation: tl.tensor | None,
     num_rows: tl.tensor, spec: Spec, gating: Gating,
 ) -> None:
@@ -100,16 +103,16 @@ def gate_up_kernel(
         for index in tl.range(pid, schedule.num_tiles, tl.num_programs(0), flatten=True):
             place = find_tile(schedule, index, spec)
             assignments = load_assignments(assignment_of_row, place, spec)
-            gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating)
+            gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating, lora)
     elif pid < schedule.num_tiles:
         place = find_tile(schedule, pid, spec)
         assignments = load_assignments(assignment_of_row, place, spec)
-        gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating)
+        gate_up_tile(place, assignments, x, weights, bias, targets, spec, gating, lora)
 
 
 def gate_up(
     operands: Operands, x: Tensor, call: MoeCall, assignments: SortedAssignments,
-    pre_activation: Tensor | None,
+    pre_activation: Tensor | None, lora: Expansion | None,
 ) -> Tensor:
     """The activations [T k, I], sorted by expert. Skipped assignments' rows are left unset."""
     num_rows = call.ids.numel()
@@ -117,8 +120,8 @@ def gate_up(
     launch(
         gate_up_kernel,
         operands.grid(num_rows),
-        operands.x, operands.w, strided_or_none(call.gate_up_bias), strided(assignments.offsets),
-        assignments.assignment_of_row, hidden, pre_activation, num_rows, operands.spec,
-        gating_of(call), **gemm_options(operands.config),
+        operands.x, operands.w, strided_or_none(call.gate_up_bias), lora,
+        strided(assignments.offsets), assignments.assignment_of_row, hidden, pre_activation,
+        num_rows, operands.spec, gating_of(call), **gemm_options(operands.config),
     )
     return hidden

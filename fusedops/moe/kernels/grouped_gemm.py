@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.moe.configs import choose_block_m
+from fusedops.moe.kernels.lora import Expansion, add_expansion
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, input_descriptor, weight_descriptor
 from fusedops.moe.kernels.operands import Operands, Spec, float_operands
 from fusedops.moe.kernels.outputs import output_target, store_tile, zero_tail
@@ -16,19 +17,22 @@ from fusedops.runtime.launch import gemm_options, launch
 
 @triton.jit
 def grouped_gemm_tile(
-    place: Place, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, y: tl.tensor, spec: Spec
+    place: Place, x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, y: tl.tensor, spec: Spec,
+    lora: tl.tuple | None = None,
 ) -> None:
     expert, first_row, end_row, first = place
     rows, columns = first_row + tl.arange(0, spec.BLOCK_M), first + tl.arange(0, spec.BLOCK_N)
     tile = Tile(expert, first_row, rows, rows < end_row, first, columns, columns < spec.N)
     acc = gemm_tile(x, w, bias, tile, spec, X_BY_TMA=spec.TMA)  # [BLOCK_M, BLOCK_N]
+    if lora is not None:
+        acc = add_expansion(acc, lora, tile, spec)
     store_tile(y, acc, place, first, spec, spec.N, spec.N)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def grouped_gemm_kernel(
-    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple, y: tl.tensor,
-    num_rows: tl.tensor, spec: Spec, ZERO_TAIL: tl.constexpr,
+    x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, lora: tl.tuple | None, offsets: tl.tuple,
+    y: tl.tensor, num_rows: tl.tensor, spec: Spec, ZERO_TAIL: tl.constexpr,
 ) -> None:
     schedule, pid = load_schedule(offsets, num_rows, spec), tl.program_id(0)
     if ZERO_TAIL:
@@ -39,9 +43,10 @@ def grouped_gemm_kernel(
     if spec.PERSISTENT:
         # Flattened with the K loop, so that the next tile's loads run during this one's epilogue.
         for index in tl.range(pid, schedule.num_tiles, tl.num_programs(0), flatten=True):
-            grouped_gemm_tile(find_tile(schedule, index, spec), inputs, weights, bias, target, spec)
+            place = find_tile(schedule, index, spec)
+            grouped_gemm_tile(place, inputs, weights, bias, target, spec, lora)
     elif pid < schedule.num_tiles:
-        grouped_gemm_tile(find_tile(schedule, pid, spec), inputs, weights, bias, target, spec)
+        grouped_gemm_tile(find_tile(schedule, pid, spec), inputs, weights, bias, target, spec, lora)
 
 
 def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -50,7 +55,8 @@ def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
 
 
 def launch_grouped_gemm(
-    operands: Operands, bias: Tensor | None, offsets: Tensor, x: Tensor, zeroes_tail: bool = False
+    operands: Operands, bias: Tensor | None, offsets: Tensor, x: Tensor, zeroes_tail: bool = False,
+    lora: Expansion | None = None,
 ) -> Tensor:
     """Run the GEMM. Without `zeroes_tail`, the rows past the last offset are left unset."""
     y = x.new_empty(len(x), operands.spec.N.value)
@@ -60,7 +66,7 @@ def launch_grouped_gemm(
     launch(
         grouped_gemm_kernel,
         operands.grid(len(x)),
-        operands.x, operands.w, strided_or_none(bias), strided(offsets), y, len(x),
+        operands.x, operands.w, strided_or_none(bias), lora, strided(offsets), y, len(x),
         operands.spec, ZERO_TAIL=zeroes_tail, **gemm_options(operands.config),
     )
     return y

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.moe.configs import weight_grad_config
+from fusedops.moe.configs import GroupedConfig, weight_grad_config
 from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import load_clamped, swizzle_tile
+from fusedops.runtime.tuning import Tunable
 
 _GROUP_M = tl.constexpr(8)
 
@@ -101,11 +102,12 @@ def weight_grad(
     gather: str | None = None,
     assignment_of_row: Tensor | None = None,
     top_k: int = 1,
+    tunable: Tunable[GroupedConfig] = weight_grad_config,
 ) -> Tensor:
     """Return [E, M, N]. `gather` names the operand, if any, that has a row for each token."""
     m, n = left.shape[1], right.shape[1]
     grad = left.new_empty(len(offsets), m, n)
-    config = weight_grad_config(m, n, left.element_size(), device_facts(left))
+    config = tunable(m, n, left.element_size(), device_facts(left))
     tiles = ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
     launch(
         weight_grad_kernel,

@@ -8,7 +8,8 @@ from torch import Tensor
 from fusedops.gemm.formats.tensors import QuantizedWeight, unwrap_weight
 from fusedops.moe.call import MoeCall
 from fusedops.moe.configs import MAX_EXPERTS
-from fusedops.moe.layer_ops import act_bits_for, check_layer_shapes, projection_flops
+from fusedops.moe.layer_checks import check_layer_shapes, projection_flops
+from fusedops.moe.layer_ops import act_bits_for
 from fusedops.moe.parallel import reference
 from fusedops.moe.parallel.call import Exchange
 from fusedops.moe.parallel.communicator import ExpertCommunicator
