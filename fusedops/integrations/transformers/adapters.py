@@ -29,7 +29,7 @@ def register() -> None:
         return
     from peft import PeftModel
 
-    from fusedops.integrations.peft import dora, experts
+    from fusedops.integrations.transformers.peft import dora, experts
 
     dora.register()
     experts.register()

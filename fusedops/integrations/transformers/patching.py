@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedops.integrations.peft.patching import dora_layers, patch_dora, unpatch_dora
 from fusedops.integrations.transformers import (
     attention,
     experts,
@@ -19,6 +18,7 @@ from fusedops.integrations.transformers import (
 )
 from fusedops.integrations.transformers.configs import unshare_configs
 from fusedops.integrations.transformers.hooks import PackingHooks, passes_keywords_on
+from fusedops.integrations.transformers.peft.patching import dora_layers, patch_dora, unpatch_dora
 from fusedops.integrations.transformers.recurrent import carries_state, ignores_padding
 from fusedops.integrations.transformers.registration import IMPLEMENTATION, register
 from fusedops.integrations.transformers.report import PatchReport, abbreviate

@@ -15,7 +15,7 @@ def patch_dora(model: nn.Module, is_wanted: bool) -> tuple[dict[str, str], dict[
     """Fuse the DoRA layers. Return the report's entries for those replaced and for those left."""
     if not (layers := dora_layers(model)):
         return {}, {}
-    from fusedops.integrations.peft.dora import fuse
+    from fusedops.integrations.transformers.peft.dora import fuse
 
     reasons = {name: fuse(each) if is_wanted else "dora=False" for name, each in layers.items()}
     left = {name: reason for name, reason in reasons.items() if reason}
@@ -24,7 +24,7 @@ def patch_dora(model: nn.Module, is_wanted: bool) -> tuple[dict[str, str], dict[
 
 def unpatch_dora(model: nn.Module) -> None:
     if layers := dora_layers(model):
-        from fusedops.integrations.peft.dora import restore
+        from fusedops.integrations.transformers.peft.dora import restore
 
         for layer in layers.values():
             restore(layer)
