@@ -32,3 +32,22 @@ def test_moe_refuses_bad_options_when_it_is_made():
         fusedops.nn.MoE(16, 8, 4, 5)
     with pytest.raises(ValueError, match="activation is 'relu'"):
         fusedops.nn.MoE(16, 8, 4, 2, activation="relu")
+
+
+def test_functional_call_reads_a_weight_by_its_own_settings():
+    floats, x = torch.randn(16, 128), torch.randn(3, 128)
+    layer, other = (
+        fusedops.nn.QuantizedLinear(fusedops.quantize_weight(floats, rotate=rotate), act_bits=bits)
+        for rotate, bits in ((True, 4), (False, 16))
+    )
+    assert layer.packed_weight.codes.shape == other.packed_weight.codes.shape
+    before = layer(x)
+    assert torch.equal(torch.func.functional_call(layer, other.state_dict(), x), other(x))
+    with pytest.raises(ValueError, match="give its layout too"):
+        torch.func.functional_call(layer, {k: p.detach() for k, p in other.named_parameters()}, x)
+    assert torch.equal(layer(x), before)
+
+    call = torch.compile(lambda state: torch.func.functional_call(layer, state, x), backend="eager")
+    assert torch.equal(call(dict(layer.state_dict())), before)
+    with pytest.raises(RuntimeError, match="can't take another layout"):
+        call(dict(other.state_dict()))

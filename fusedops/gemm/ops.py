@@ -2,7 +2,7 @@
 
 from fusedops.gemm.activation_ops import norm_quantize, quantize_activation, swiglu_quantize
 from fusedops.gemm.formats.fp8 import fp8_weight
-from fusedops.gemm.formats.frozen import FrozenWeight
+from fusedops.gemm.formats.frozen import FrozenWeight, weight_from_state
 from fusedops.gemm.formats.int4 import Int4Weight, pack_int4
 from fusedops.gemm.formats.int4_stored import KEYS as STATE_KEYS
 from fusedops.gemm.formats.int4_stored import Parts, from_state, read_layout
@@ -58,5 +58,6 @@ __all__ = [
     "uint4_weight",
     "unpack_nibbles",
     "w4a4_linear",
+    "weight_from_state",
     "with_act_bits",
 ]
