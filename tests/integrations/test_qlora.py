@@ -210,6 +210,7 @@ def test_an_adapter_reloads_with_the_activations_it_had(tmp_path, family, made_f
     for loaded in (
         peft.AutoPeftModelForCausalLM.from_pretrained(saved),
         transformers.AutoModelForCausalLM.from_pretrained(saved),
+        peft.PeftMixedModel.from_pretrained(from_quantized(folder), saved),
         peft.PeftModel.from_pretrained(from_quantized(folder), saved),
     ):
         assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)

@@ -26,17 +26,20 @@ def register() -> None:
 def from_quantized(
     model: str | os.PathLike[str],
     *,
+    format: str | None = None,
     act_bits: int | None = None,
     model_class: Any = None,
     **options: Any,
 ) -> nn.Module:
-    """Load any quantized checkpoint that fusedops reads as a transformers model, ready for QLoRA.
+    """Load a quantized checkpoint, or round a float one, as a transformers model for QLoRA.
 
     Its linear layers and experts stay packed and frozen, and gradients pass through them.
 
     Args:
         model: a Hub name, or a folder of safetensors.
-        act_bits: 4, 8 or 16. By default it is what `LLM` would choose.
+        format: for a float checkpoint, one of `quantize_weight`'s formats. Its layers are rounded
+            to nearest one at a time as they load, so the floats never have to fit in memory.
+        act_bits: 4, 8 or 16. By default it is what `LLM` would choose, and 16 with ``format``.
         model_class: ``AutoModelForCausalLM`` by default, or ``AutoModelForImageTextToText`` for
             a vision model that has no such class.
         options: for its ``from_pretrained``, such as ``dtype`` and ``device_map``.
@@ -44,7 +47,7 @@ def from_quantized(
     register()
     from fusedops.integrations.transformers.quantizer import load_model
 
-    return load_model(model, act_bits, model_class, options)
+    return load_model(model, format, act_bits, model_class, options)
 
 
 def patch(

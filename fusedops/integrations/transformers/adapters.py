@@ -57,7 +57,7 @@ def _follow(owner: type, name: str, after: Callable[[Any, dict[str, Any]], None]
 
 def _weights(model: Any) -> dict[str, FrozenWeight]:
     """The packed weights, by names that are the same with and without PEFT's wrappers."""
-    base = model if isinstance(model, PreTrainedModel) else model.get_base_model()
+    base = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
     modules = ((name.replace(".base_layer", ""), each) for name, each in base.named_modules())
     return {name: each for name, each in modules if isinstance(each, FrozenWeight)}
 

@@ -1,16 +1,25 @@
 """Matches a checkpoint's names with a transformers model's, and accounts for both sides."""
 
+import copy
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from fusedops.checkpoints.checkpoint import FLOAT_DTYPES, Checkpoint
 from fusedops.checkpoints.settings import read_settings
 
+_LAST_INDEX = re.compile(r"^(.*)\.\d+\.")
 _LM_HEAD = r"(^|\.)(lm_head|embed_out)\."
 _TOWERS = r"^(model\.)?(vision_model|vision_tower|visual|multi_modal_projector)\."
 
@@ -44,6 +53,8 @@ class StoredNames:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.renamed: set[str] = set()  # the model's tensors that are stored under another name
         self._stored: dict[str, str] = {}
+        self._float_state = model.state_dict()  # on the meta device, before any layer is replaced
+        self._made: dict[str, Tensor] = {}  # by the last conversion, and not yet read
         modules = {name for name, _ in model.named_modules() if name}
         for stored in sorted({name.rpartition(".")[0] for name in checkpoint}):
             self._stored.setdefault(self._module_in_model(stored, modules), stored)
@@ -58,6 +69,64 @@ class StoredNames:
             return self._stored.get(name, name)
         parent, _, own = name.rpartition(".")
         return f"{self.stored(parent)}.{own}"
+
+    def made_with(self, name: str) -> list[str]:
+        """Return the model's tensors that come from the same stored ones, this one among them."""
+        stored = self._sources.get(name)
+        return self._targets(stored[0], self._float_state)[0] if stored else [name]
+
+    def read(self, name: str) -> Tensor:
+        """Return one of the model's float tensors, converted as transformers would load it."""
+        checkpoint, shape = self._checkpoint, self._float_state[name].shape
+        if not (stored := self._sources.get(name)):
+            checkpoint.fail(self.stored(name), "is missing from the checkpoint")
+        if not self._targets(stored[0], self._float_state)[1]:
+            return checkpoint.read(stored[0], *shape)
+        if name not in self._made:
+            self._made = self._convert(stored)
+        if (tensor := self._made.pop(name)).shape != shape:
+            raise checkpoint.error(
+                stored[0],
+                f"the tensors for {name} make up the shape {list(tensor.shape)}, "
+                f"and config.json implies {list(shape)}",
+            )
+        return tensor
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, list[str]]:
+        """For each of the model's tensors, the stored ones that go into it."""
+        sources = defaultdict(list)
+        for stored in sorted(self._checkpoint.unused, key=dot_natural_key):
+            for name in self._targets(stored, self._float_state)[0]:
+                sources[name].append(stored)
+        return dict(sources)
+
+    def _convert(self, stored: list[str]) -> dict[str, Tensor]:
+        checkpoint, model, by_pattern = self._checkpoint, self._model, defaultdict(list)
+        for each in stored:
+            name, pattern = self._renamed(each, self._float_state)
+            by_pattern[pattern].append(each)
+        converter = copy.deepcopy(next(c for c in self._converters if pattern in c.source_patterns))
+        for pattern, keys in by_pattern.items():
+            for index, key in enumerate(keys):
+                # transformers would stack whichever experts there are, whatever their numbers.
+                numbered = _LAST_INDEX.sub(rf"\1.{index}.", key)
+                if "*" in pattern and numbered not in checkpoint:
+                    checkpoint.fail(numbered, "is missing from the checkpoint")
+                tensor = checkpoint.read(key, *checkpoint.read_unchecked(keys[0]).shape)
+                converter.add_tensor(name, key, pattern, tensor)
+        try:
+            made = converter.convert(name, model=model, config=model.config)
+        except (RuntimeError, LookupError, ValueError) as error:
+            raise checkpoint.error(
+                stored[0], f"its tensors don't make up {name}: {error}"
+            ) from None
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+    def _renamed(self, stored: str, state: Mapping[str, Tensor]) -> tuple[str, Any]:
+        """Return the first tensor that a stored one goes into, and its converter's pattern."""
+        prefix = self._model.base_model_prefix
+        return rename_source_key(stored, self._renamings, self._converters, prefix, state)
 
     def check_the_rest(self, filled: Collection[str]) -> None:
         """Refuse a tensor that transformers would drop, or a weight that it would make up.
@@ -103,8 +172,7 @@ class StoredNames:
 
     def _targets(self, stored: str, state: Mapping[str, Tensor]) -> tuple[list[str], bool]:
         """Return the model's tensors that a stored one goes into, and whether it changes shape."""
-        prefix = self._model.base_model_prefix
-        name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, state)
+        name, pattern = self._renamed(stored, state)
         if name not in state and stored in state:
             return [stored], False
         for converter in self._converters:

@@ -45,6 +45,7 @@ from fusedops.integrations.transformers.quantized_layers import (
     SplitLinear,
 )
 from fusedops.integrations.transformers.quantized_names import StoredNames, native_renamings
+from fusedops.integrations.transformers.rounding import LayerRounder, check_format
 from fusedops.nn import QuantizedLinear
 from fusedops.runtime.checks import check_choice
 
@@ -53,7 +54,10 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only
 
 
 class FusedopsConfig(QuantizationConfigMixin):
-    """One of our folders' `quantization_config`, or from `from_quantized` any under ``scheme``."""
+    """One of our folders' `quantization_config`, or `from_quantized`'s.
+
+    That has the checkpoint's own under ``scheme``, or for floats the format under ``round_to``.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self.__dict__.update(settings, quant_method=QUANT_METHOD)
@@ -62,12 +66,13 @@ class FusedopsConfig(QuantizationConfigMixin):
 class FusedopsQuantizer(HfQuantizer):
     """Reads the quantized layers itself, and leaves the float tensors to transformers."""
 
-    requires_calibration = True  # it quantizes nothing as it loads
+    requires_calibration = True  # transformers itself is given nothing to quantize
 
     def __init__(self, quantization_config: FusedopsConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         settings = quantization_config.to_dict()
-        self._reader = reader_for(settings.get("scheme") or settings)
+        self._format = settings.get("round_to")
+        self._reader = None if self._format else reader_for(settings.get("scheme") or settings)
         self._act_bits, self._key_mapping = settings.get("act_bits"), settings.get("key_mapping")
         # Whether the caller of `from_quantized` set them, which no adapter then overrides.
         self.has_chosen_act_bits = "scheme" in settings and self._act_bits is not None
@@ -110,18 +115,22 @@ class FusedopsQuantizer(HfQuantizer):
             raise ValueError("fusedops reads quantized weights from a folder, not a state_dict")
         if getattr(model.config, "distributed_config", None) is not None:
             raise NotImplementedError("fusedops' quantized layers don't take a tp_plan: use LLM")
-        assert self._reader is not None
         paths = list(map(Path, checkpoint_files))
         checkpoint = open_checkpoint(paths[0].parent, paths)
         skip_draft_layers(checkpoint, model.config)
         if isinstance(self._reader, NativeReader):
             self._renamings = native_renamings(model)
         names = StoredNames(model, checkpoint, self._key_mapping, self._renamings)
-        layers = LayerReader(model, checkpoint, names, self._reader, self._act_bits)
+        layers: LayerReader | LayerRounder
+        if self._reader is None:
+            layers = LayerRounder(model, names, self._format, self._act_bits or 16)
+        else:
+            layers = LayerReader(model, checkpoint, names, self._reader, self._act_bits)
+        reader = layers if isinstance(layers, LayerReader) else None
         device = _compute_device(device_map)
         with _plain_defaults():
             for name, module in list(model.named_modules()):
-                if (router := layers.router_weight(name, module)) is not None:
+                if reader and (router := reader.router_weight(name, module)) is not None:
                     self._routers[name] = router
                 elif (new := layers.replacement(name, module, device)) is not None:
                     self._held[name] = {k: v for k, v in new.state_dict().items() if not v.is_meta}
@@ -134,7 +143,7 @@ class FusedopsQuantizer(HfQuantizer):
         _untie(model, self._held)
         filled = {f"{name}.{key}" for name, state in self._held.items() for key in state}
         filled |= {f"{name}.weight" for name in self._routers}
-        names.check_the_rest(filled | layers.float_experts)
+        names.check_the_rest(filled | (reader.float_experts if reader else set()))
         self._renamed = {k: v for k, v in model.state_dict().items() if k in names.renamed}
         # transformers is left to report a new head alone.
         self._ignored = (
@@ -178,10 +187,16 @@ class FusedopsQuantizer(HfQuantizer):
 
 
 def load_model(
-    model: str | os.PathLike[str], act_bits: int | None, model_class: Any, options: dict[str, Any]
+    model: str | os.PathLike[str],
+    format: str | None,
+    act_bits: int | None,
+    model_class: Any,
+    options: dict[str, Any],
 ) -> Any:
     """Call `from_pretrained` with the checkpoint's scheme wrapped, for our quantizer to get."""
     check_choice("act_bits", act_bits, (None, 4, 8, 16))
+    if format is not None:
+        check_format(format, act_bits or 16)
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     source = ModelSource(model, **hub)
     read_settings(folder := source.folder)
@@ -198,11 +213,17 @@ def load_model(
             setattr(config, key, options.pop(key))  # as `from_pretrained` does without a config
         path, scheme = find_quantization_config(folder, config)
         with blame(str(path)):
-            if reader_for(scheme) is None:
-                raise ValueError("the model isn't quantized; run `fusedops quantize` on it first")
+            if (is_float := reader_for(scheme) is None) and format is None:
+                raise ValueError(
+                    "the model isn't quantized; give format= to round it as it loads, "
+                    "or run `fusedops quantize` on it first"
+                )
+            if format is not None and not is_float:
+                raise ValueError("the model is quantized already, so leave format= out")
         config.quantization_config = {
             "quant_method": QUANT_METHOD,
             "scheme": scheme,
+            "round_to": format,
             "act_bits": act_bits,
             "key_mapping": options.get("key_mapping"),
         }
