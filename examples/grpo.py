@@ -1,18 +1,26 @@
-"""GRPO in one process: the engine samples, a patched model trains, and the weights go back.
+"""GRPO with LoRA: the engine samples, a patched model trains, and the weights go back.
 
 A tiny random model learns to count upward from its prompt. For a real one, change the model and
-`reward_of`.
+`reward_of`. Under torchrun, FSDP2 shards the model, and each rank samples for its own prompts:
+
+torchrun --nproc-per-node 2 examples/grpo.py
 """
 
+import os
 import tempfile
 
 import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fusedops
 
 VOCAB, GROUP_SIZE, NEW_TOKENS, CLIP = 8, 16, 3, 0.2
-PROMPTS = [[token] for token in range(VOCAB)]
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+PROMPTS = [[token] for token in range(VOCAB)][RANK::RANKS]
 
 
 def reward_of(tokens: torch.Tensor) -> torch.Tensor:
@@ -20,26 +28,55 @@ def reward_of(tokens: torch.Tensor) -> torch.Tensor:
     return (tokens.diff() % VOCAB == 1).float().mean(-1)
 
 
+class Policy(torch.nn.Module):
+    """Scores the new tokens. Inside this module's forward, FSDP2 has gathered the head's weight."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = self.model.get_decoder()(tokens[:, :-1], use_cache=False).last_hidden_state
+        head = self.model.get_output_embeddings().weight
+        return fusedops.linear_logprobs(
+            hidden[:, -NEW_TOKENS:], head, tokens[:, -NEW_TOKENS:], return_entropy=True
+        )
+
+
+on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpus else "cpu")
+if on_gpus:
+    torch.cuda.set_device(device)
+
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "cpu"
 config = LlamaConfig(
     vocab_size=VOCAB,
     hidden_size=32,
     intermediate_size=32,
     num_hidden_layers=1,
     num_attention_heads=2,
+    initializer_range=0.2,
 )
-policy = LlamaForCausalLM(config).to(device)
-fusedops.patch(policy)
+lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+model = get_peft_model(LlamaForCausalLM(config), lora).to(device)
+fusedops.patch(model)
+policy = Policy(model)
+if RANKS > 1:
+    dist.init_process_group("nccl" if on_gpus else "gloo")
+    mesh = init_device_mesh(device.type, (RANKS,))
+    for module in (*model.get_decoder().layers, policy):
+        fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-2)
 with tempfile.TemporaryDirectory() as folder:
     config.save_pretrained(folder)
-    llm = fusedops.LLM(folder, dtype="float32", load_format="dummy", max_model_len=16)
+    llm = fusedops.LLM(
+        folder, dtype="float32", device=str(device), load_format="dummy", max_model_len=16
+    )
 params = fusedops.SamplingParams(n=GROUP_SIZE, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
 
 mean_rewards, mismatches = [], []
-for _ in range(8):
-    llm.load_weights(policy.state_dict().items())
+for _ in range(16):
+    llm.load_weights(model.state_dict())  # it gathers the shards, and merges the adapters
     results = llm.generate(PROMPTS, params, use_tqdm=False)
     samples = [(result.prompt_token_ids, each) for result in results for each in result.outputs]
     tokens = torch.tensor([prompt + each.token_ids for prompt, each in samples], device=device)
@@ -56,10 +93,7 @@ for _ in range(8):
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
     advantages = advantages.view(-1, 1)
 
-    hidden = policy.model(tokens[:, :-1], use_cache=False).last_hidden_state[:, -NEW_TOKENS:]
-    logprobs, entropy = fusedops.linear_logprobs(
-        hidden, policy.lm_head.weight, tokens[:, -NEW_TOKENS:], return_entropy=True
-    )
+    logprobs, entropy = policy(tokens)
     ratio = (logprobs - old_logprobs).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
     loss = -(gain + 0.01 * entropy).mean()
@@ -71,5 +105,7 @@ for _ in range(8):
     mismatches.append((logprobs - old_logprobs).abs().max().item())
 
 llm.close()
+if RANKS > 1:
+    dist.destroy_process_group()
 print(f"reward {mean_rewards[0]:.2f} -> {mean_rewards[-1]:.2f}")
 print(f"the engine's and the trainer's logprobs differ by at most {max(mismatches):.1e}")

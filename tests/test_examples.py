@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -42,8 +43,20 @@ def test_quantizing():
     assert calibrated < nearest < 0.2
 
 
-def test_tensor_parallel():
+def run_on_two_ranks(name):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [sys.executable, *launcher, "--nproc-per-node=2", EXAMPLES / "tensor_parallel.py"]
-    out = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
-    assert "2 ranks give one rank's gradient" in out
+    command = [sys.executable, *launcher, "--nproc-per-node=2", EXAMPLES / f"{name}.py"]
+    return subprocess.check_output(
+        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True
+    )
+
+
+def test_tensor_parallel():
+    assert "2 ranks give one rank's gradient" in run_on_two_ranks("tensor_parallel")
+
+
+@pytest.mark.slow
+def test_grpo_under_fsdp2():
+    out = run_on_two_ranks("grpo")
+    assert [float(each) > 0.6 for each in re.findall(r"-> (\d\.\d\d)", out)] == [True, True]
+    assert [float(each) < 1e-4 for each in re.findall(r"most (\S+e.\d\d)", out)] == [True, True]

@@ -87,9 +87,10 @@ def _flops(
 
 
 def _backward_flops(
-    x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, lora: ExpertLora, *others: Any
-) -> int:
-    return backward_flops(w_down, call, others[-1]) + 2 * _lora_flops(call, lora)
+    x: Tensor, w_gate_up: Any, w_down: Any, call: MoeCall, lora: ExpertLora,
+    pre_activation: Tensor, assignments: SortedAssignments, grad_y: Tensor, needed: Sequence[bool],
+) -> int:  # fmt: skip
+    return backward_flops(w_down, call, needed) + 2 * _lora_flops(call, lora)
 
 
 def _save(result: MoeResult, *arguments: Any) -> tuple[Any, ...]:

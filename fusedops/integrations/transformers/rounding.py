@@ -86,7 +86,7 @@ class LayerRounder:
             return [] if why_unsupported(module) else [f"{name}.{each}" for each in _PROJECTIONS]
         return [f"{name}.weight"] if self._is_rounded_linear(name, module) else []
 
-    def _is_rounded_linear(self, name: str, module: nn.Module) -> bool:
+    def _is_rounded_linear(self, name: str, module: Any) -> bool:
         model, kind = self._model, type(module)
         is_plain = kind.forward in (nn.Linear.forward, Conv1D.forward)
         if not (is_plain or kind.__name__ == "FalconLinear") or not module.weight.numel():
@@ -100,7 +100,7 @@ class LayerRounder:
         )
         is_tied = any(f"{name}.weight" in pair for pair in model.all_tied_weights_keys.items())
         needs_fp32 = any(re.search(each, name) for each in model._get_dtype_plan(torch.float16))
-        is_read = any(own in _children_whose_weight_is_read(type(each)) for each in ancestors)
+        is_read = any(own in _children_whose_weight_is_read(each.__class__) for each in ancestors)
         return not (is_head or is_router or is_tied or needs_fp32 or is_read)
 
 
