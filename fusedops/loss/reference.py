@@ -52,7 +52,7 @@ def linear_log_softmax(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
 
     def for_every_token(values: Tensor, is_wanted: bool = True) -> Tensor:
         if not is_wanted:
-            return values.new_empty(0)
+            return values.new_zeros(0)
         result = values.new_zeros(call.targets.shape)
         result.view(-1)[tokens] = values
         return result
