@@ -226,7 +226,7 @@ def test_a_model_that_only_names_the_implementation_keeps_texts_apart_or_raises(
     for model in (hybrid, llama):
         model.set_attn_implementation("fusedops")
     torch.testing.assert_close(llama(ids, position_ids=positions(*LENGTHS)).logits, alone, **CLOSE)
-    with pytest.raises(NotImplementedError, match="layers carry state"):
+    with pytest.raises(NotImplementedError, match="state carries over in"):
         hybrid(ids, position_ids=positions(*LENGTHS))
 
 

@@ -18,9 +18,10 @@ def register() -> None:
     It also lets ``attn_implementation`` and ``experts_implementation`` be ``"fusedops"``.
     """
     _require_transformers()
-    from fusedops.integrations.transformers import registration
+    from fusedops.integrations.transformers import by_name, registration
 
     registration.register()
+    by_name.register()
 
 
 def from_quantized(
@@ -79,7 +80,7 @@ def patch(
     Returns:
         A printable report of the modules replaced, and of those left alone and why.
     """
-    _require_transformers()
+    register()
     from fusedops.integrations.transformers.patching import patch_model
 
     wanted = {"attention": attention, "experts": experts, "norms": norms, "mlp": mlp, "loss": loss}
@@ -92,9 +93,11 @@ def unpatch(model: nn.Module) -> None:
     The weights stay as they are now. A model that isn't patched is left unchanged.
     """
     _require_transformers()
+    from fusedops.integrations.transformers.by_name import add_hooks
     from fusedops.integrations.transformers.patching import unpatch_model
 
     unpatch_model(model)
+    add_hooks(model)  # if it named our attention before it was patched, it still runs it
 
 
 def split_batch(model: nn.Module, batch: Mapping[str, Any], group: Any = None) -> dict[str, Any]:
