@@ -10,6 +10,12 @@ from fusedops.runtime.tuning import Tunable
 
 # Below this, a split's loads of K and V and its atomics cost more than the split saves.
 _MIN_ROWS_PER_SPLIT = 512
+# The warp-specialised kernel's tile for each head size that it takes.
+HOPPER_TILES = {
+    64: AttentionConfig(128, 128, 4, 3),
+    128: AttentionConfig(64, 128, 4, 3),
+    256: AttentionConfig(64, 64, 4, 2),
+}
 
 
 def _widest_heads(itemsize: int, facts: DeviceFacts) -> AttentionConfig:
@@ -94,3 +100,10 @@ def choose_row_splits(num_tiles: int, rows_per_sequence: int, facts: DeviceFacts
     # Causal tiles differ in work, and it takes about three waves for light ones to fill the tail.
     wanted = ceil_div(3 * facts.num_sms, max(num_tiles, 1))
     return clamp(rows_per_sequence // _MIN_ROWS_PER_SPLIT, 1, wanted)
+
+
+def choose_head_splits(num_blocks: int, gqa_group: int, facts: DeviceFacts) -> int:
+    """How many programs of the warp-specialised kernel share the query heads of a block of keys."""
+    # The heaviest causal block has twice the mean work, so it takes two waves to even out.
+    divisors = (count for count in range(1, gqa_group + 1) if gqa_group % count == 0)
+    return next((count for count in divisors if count * num_blocks >= 2 * facts.num_sms), gqa_group)

@@ -8,7 +8,7 @@ from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8
 from fusedops.attention.plan import check_plan_values
-from fusedops.attention.tiling import suits_hopper_kernel
+from fusedops.attention.tiling import suits_hopper_backward, suits_hopper_kernel
 from fusedops.runtime.gradients import Gradient, Grads, refuse_gradients
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -115,7 +115,14 @@ _attention_backward = register(
     Op(
         "_attention_backward",
         reference.attention_backward,
-        [Implementation("fusedops.attention.kernels.backward.launcher:attention_backward")],
+        [
+            Implementation(
+                "fusedops.attention.kernels.backward.sm90:attention_backward",
+                supports=suits_hopper_backward,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.attention.kernels.backward.launcher:attention_backward"),
+        ],
         fake=_fake_backward,
         # QK^T, dP and dQ; then dK and dV.
         flops=lambda call, out, lse, grad_out, grad_lse, needs_kv: _flops(

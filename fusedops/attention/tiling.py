@@ -1,10 +1,12 @@
 """Chooses the config and the number of KV splits for one call of attention forward."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops.attention.backward_configs import HOPPER_TILES
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.checks import FP8
 from fusedops.attention.configs import (
@@ -18,7 +20,7 @@ from fusedops.attention.configs import (
 )
 from fusedops.runtime.arguments import suits_tma
 from fusedops.runtime.devices import DeviceFacts
-from fusedops.runtime.sizes import ceil_div
+from fusedops.runtime.sizes import ceil_div, clamp
 
 MAX_KEYS = 2**30
 
@@ -107,13 +109,35 @@ def suits_hopper_kernel(
         and call.softcap is call.alibi_slopes is call.k_scale is call.v_scale is None
         and (call.page_table is None or k.shape[1] % 16 == 0)
         and num_tokens * q_heads < 2**31
-        and _has_aligned_heads(q)
-        and _has_aligned_heads(k)
-        and _has_aligned_heads(v)
+        and has_aligned_heads(q)
+        and has_aligned_heads(k)
+        and has_aligned_heads(v)
     )
 
 
-def _has_aligned_heads(x: Tensor) -> bool:
+def suits_hopper_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -> bool:
+    """It adds up dQ with atomics, so it is not for deterministic mode, where trials are off."""
+    q, k, v, needs_kv = call.q, call.k, call.v, rest[-1]
+    return (
+        facts.has_wgmma
+        and needs_kv
+        and not call.batch_invariant
+        and call.page_table is call.softcap is call.alibi_slopes is None
+        and q.dtype is not torch.float32
+        and q.shape[2] == v.shape[2] in HOPPER_TILES
+        and call.softmax_scale > 0
+        # It keeps a whole tile of dQ's sums for each sequence, however short.
+        and 64 * call.batch <= q.shape[0] < MAX_KEYS // 4 > k.shape[0]
+        and all(map(has_aligned_heads, (q, k, v)))
+    )
+
+
+def size_class(num_tokens: int) -> int:
+    """A power of four above the count. A trial's verdict holds for all that share it."""
+    return clamp(4 ** ((num_tokens.bit_length() + 1) // 2), 256, 16384)
+
+
+def has_aligned_heads(x: Tensor) -> bool:
     """Copies move 16 bytes at a time, and Triton knows only of multiples of 16 values."""
     *strides, last = x.stride()
     is_aligned = math.gcd(x.data_ptr(), x.shape[-1], *strides) % 16 == 0

@@ -26,17 +26,27 @@ class NamedBarriers(NamedTuple):
 
 
 @gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
 def make_ring(buffers: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Ring:
-    is_full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(is_full.index(stage), count=1)
-    return Ring(buffers, is_full)
+    return Ring(buffers, make_barriers(STAGES, 1))
+
+
+@gluon.jit
+def stage_and_phase(step: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    unsigned = gl.to_tensor(step).to(gl.uint32)  # which divides by a power of two in one shift
+    return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES % 2).to(gl.int32)
 
 
 @gluon.jit
 def stage_of(step: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    # Unsigned, which divides by a power of two in one shift.
-    return (gl.to_tensor(step).to(gl.uint32) % STAGES).to(gl.int32)
+    return stage_and_phase(step, STAGES)[0]
 
 
 @gluon.jit
@@ -51,8 +61,8 @@ def barrier_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def wait_until_full(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
-    lap = gl.to_tensor(step).to(gl.uint32) // ring.is_full.shape[0]
-    mbarrier.wait(barrier_of(ring, step), (lap % 2).to(gl.int32), pred)
+    stage, phase = stage_and_phase(step, ring.is_full.shape[0])
+    mbarrier.wait(ring.is_full.index(stage), phase, pred)
 
 
 @gluon.jit
@@ -102,3 +112,9 @@ def keep_order(idle_barrier: gl.shared_memory_descriptor) -> None:
     Triton syncs the warps between two waits on one mbarrier, so each place needs its own.
     """
     mbarrier.wait(idle_barrier, 1)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """A copy of an int32. LLVM won't hoist what depends on it out of loops, and then spill it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)

@@ -83,15 +83,37 @@ def test_hoppers_default_tiles_pad_no_head(head_dim, page_size, keys, uses_tma):
     assert binary.main_loop.mma_tiles * 128 * 16 == 2 * keys * head_dim
 
 
+def backward(head_dim, is_hopper, dtype=torch.bfloat16, **options):
+    make = Inputs("meta", dtype)
+    leaves = [make.normal(8192, heads, head_dim).requires_grad_() for heads in (32, 8, 8)]
+    with compile_for("sm_90") as binaries, forced_verdict(is_hopper):
+        out = fusedops.packed_attention(*leaves, make.boundaries([8192]), causal=True, **options)
+        out.backward(out.detach())
+    return {binary.name: binary for binary in binaries}
+
+
 @SLOW
 @pytest.mark.parametrize("head_dim", [192, 256])
 def test_one_pass_backward_of_wide_heads_does_not_spill(head_dim):
-    make = Inputs("meta")
-    leaves = [make.normal(4096, heads, head_dim).requires_grad_() for heads in (32, 8, 8)]
-    with compile_for("sm_90") as binaries:
-        out = fusedops.packed_attention(*leaves, make.boundaries([4096]), causal=True)
-        out.backward(out.detach())
-    assert (binaries[-1].name, binaries[-1].spill_bytes) == ("attention_key_grad_kernel", 0)
+    assert backward(head_dim, is_hopper=False)["attention_key_grad_kernel"].spill_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "window"),
+    slow_after(
+        1,
+        (128, torch.bfloat16, None),
+        (128, torch.float16, (999, 0)),
+        (64, torch.bfloat16, (128, 0)),
+        (256, torch.bfloat16, None),
+    ),
+)
+def test_hoppers_backward_neither_spills_nor_serializes_in_its_loops(head_dim, dtype, window):
+    binary = backward(head_dim, True, dtype, window=window)["attention_backward_hopper_kernel"]
+    assert (binary.hazards, len(binary.tensor_loops)) == ([], 3)
+    for loop in binary.tensor_loops:
+        assert not [op for op in loop if op.startswith(("LDL", "STL"))]
+        assert loop["WARPGROUP.DEPBAR.LE"] <= 4
 
 
 def test_the_e4m3_decode_loop_is_at_most_1_3_times_the_bf16_one():

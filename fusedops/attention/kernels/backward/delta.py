@@ -46,6 +46,25 @@ def row_dot(do: tl.tuple, o: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     return total
 
 
+@triton.jit
+def row_terms(
+    sink_terms: tl.tensor, out: tl.tuple, lse: tl.tensor, grad_out: tl.tuple, grad_lse: tl.tensor,
+    sinks: tl.tuple | None, rows: Rows, offs_m: tl.tensor, HEAD_DIM_V: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """The lse for backward and delta, of the rows at `offs_m`. It stores their sinks' terms."""
+    do, o = load_heads(grad_out, rows, HEAD_DIM_V), load_heads(out, rows, HEAD_DIM_V)
+    row_lse = tl.load(lse + offs_m, rows.mask, other=NEG_INF)  # [BLOCK_M]
+    is_empty = row_lse == NEG_INF
+    delta = row_dot(do, o, PRECISION) - tl.load(grad_lse + offs_m, rows.mask, other=0)
+    delta = tl.where(is_empty, 0.0, delta)
+    if sinks is not None:
+        p_sink = tl.exp(load_vector(sinks, rows.heads, rows.mask) - row_lse)
+        tl.store(sink_terms + offs_m, tl.where(is_empty, 0.0, -p_sink * delta), rows.mask)
+    # An lse of +inf makes P zero in a row that sees no key.
+    return tl.where(is_empty, float("inf"), lse_for_backward(row_lse, o[0].dtype)), delta
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def delta_kernel(
     inputs: RowInputs, sink_terms: tl.tensor, out: tl.tuple, lse: tl.tensor, grad_lse: tl.tensor,
@@ -53,22 +72,12 @@ def delta_kernel(
     Q_HEADS: tl.constexpr, HEAD_DIM_V: tl.constexpr, BLOCK_M: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    mask, heads = offs_m < num_rows, offs_m % Q_HEADS
-    rows = Rows(offs_m // Q_HEADS, heads, positions=0, seq_idx=0, mask=mask)
-    do = load_heads(inputs.grad_out, rows, HEAD_DIM_V)  # [BLOCK_M, Dv]
-    o = load_heads(out, rows, HEAD_DIM_V)
-    row_lse = tl.load(lse + offs_m, mask, other=NEG_INF)  # [BLOCK_M]
-
-    # An lse of +inf makes P zero in a row that sees no key.
-    is_empty = row_lse == NEG_INF
-    safe_lse = tl.where(is_empty, float("inf"), lse_for_backward(row_lse, o[0].dtype))
-    delta = row_dot(do, o, PRECISION) - tl.load(grad_lse + offs_m, mask, other=0)
-    delta = tl.where(is_empty, 0.0, delta)
-    tl.store(inputs.lse + offs_m, safe_lse, mask)
-    tl.store(inputs.delta + offs_m, delta, mask)
-    if sinks is not None:
-        p_sink = tl.exp(load_vector(sinks, heads, mask) - row_lse)
-        tl.store(sink_terms + offs_m, tl.where(is_empty, 0.0, -p_sink * delta), mask)
+    rows = Rows(offs_m // Q_HEADS, offs_m % Q_HEADS, positions=0, seq_idx=0, mask=offs_m < num_rows)
+    row_lse, delta = row_terms(
+        sink_terms, out, lse, inputs.grad_out, grad_lse, sinks, rows, offs_m, HEAD_DIM_V, PRECISION
+    )
+    tl.store(inputs.lse + offs_m, row_lse, rows.mask)
+    tl.store(inputs.delta + offs_m, delta, rows.mask)
 
 
 def compute_delta(

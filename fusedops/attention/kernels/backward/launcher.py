@@ -39,7 +39,7 @@ def attention_backward(
 ) -> AttentionGrads:
     q = call.q
     inputs, sink_terms = compute_delta(out, lse, grad_out, grad_lse, call.sinks)
-    grad_sinks = q.new_empty(0) if call.sinks is None else column_sum(sink_terms, call.sinks.dtype)
+    grad_sinks = sink_grad(call, sink_terms)
     if not needs_kv:
         return AttentionGrads(query_grad(call, inputs), q.new_empty(0), q.new_empty(0), grad_sinks)
 
@@ -50,6 +50,10 @@ def attention_backward(
     else:
         grad_q = torch.mul(key_pass.dq_acc, call.softmax_scale, out=q.new_empty(q.shape))
     return AttentionGrads(grad_q, grad_k, grad_v, grad_sinks)
+
+
+def sink_grad(call: AttentionCall, sink_terms: Tensor) -> Tensor:
+    return call.q.new_empty(0) if call.sinks is None else column_sum(sink_terms, call.sinks.dtype)
 
 
 def _is_deterministic(call: AttentionCall) -> bool:

@@ -15,17 +15,17 @@ from fusedops.attention.kernels.forward import planned, portable
 from fusedops.attention.kernels.forward.sm90_kernel import (
     BOX_LAYOUT,
     BOX_WIDTH,
-    MEAN_REGISTERS,
     attention_hopper_kernel,
     staging_for,
 )
 from fusedops.attention.noise import noise_like
 from fusedops.attention.schedule import count_workers
-from fusedops.attention.tiling import page_size_of, rows_per_kv_head
+from fusedops.attention.tiling import page_size_of, rows_per_kv_head, size_class
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.trials import Trial
+from fusedops.runtime.wgmma import MEAN_REGISTERS
 
 
 class ShapeClass(NamedTuple):
@@ -48,7 +48,7 @@ def attention(call: AttentionCall, plan: PlanTables | None = None) -> tuple[Tens
     config = hopper_config(padded_head_dim(head_dim), device_facts(q))
     shape = ShapeClass(
         q.dtype, q_heads, call.k.shape[-2], head_dim, page_size_of(call),
-        min(max(4 ** ((num_tokens.bit_length() + 1) // 2), 256), 16384), call.window_right == 0,
+        size_class(num_tokens), call.window_right == 0,
         call.window_left >= 0, call.sinks is not None, plan is not None, config,
     )
     return TRIAL.run(q, shape, call, plan, config)

@@ -46,7 +46,6 @@ from fusedops.attention.kernels.forward.sm90_tiles import (
     describe_tile_rows,
     lane_of,
     load_tile,
-    one_per_thread,
     planned_tile,
     rows_of,
     search_tile,
@@ -70,15 +69,17 @@ from fusedops.runtime.rings import (
     wait_until_full,
 )
 from fusedops.runtime.wgmma import (
+    MEAN_REGISTERS,
     mma_layout,
+    one_per_thread,
     pack_pairs,
     pairs_as_operand,
     row_major_layout,
     scale_rows,
+    start_product,
     store_accumulator,
 )
 
-MEAN_REGISTERS = gl.constexpr(168)  # per thread, which is all that an SM has for twelve warps
 BOX_WIDTH = gl.constexpr(64)  # features in one TMA copy, which fill a swizzled row
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
 _MMA_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
@@ -348,9 +349,7 @@ def start_qk(
     """Wait for this consumer's turn, and start Q @ K^T. The caller has waited for K."""
     if not staging.VARIANT & 8:
         acquire(staging.TURNS, GROUP)
-    k = buffer_of(pipeline.k, step).permute((1, 0))
-    unused = gl.zeros((GROUP_ROWS, spec.BLOCK_N), gl.float32, mma_layout(spec.BLOCK_N))
-    return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+    return start_product(q, buffer_of(pipeline.k, step).permute((1, 0)))
 
 
 @gluon.jit

@@ -23,6 +23,7 @@ from fusedops.attention.kernels.forward.online_softmax import load_sinks
 from fusedops.attention.kernels.forward.plan_items import rows_of_item
 from fusedops.attention.schedule import Item
 from fusedops.runtime.tiles import load_clamped
+from fusedops.runtime.wgmma import one_per_thread
 
 GROUP_ROWS = gl.constexpr(64)  # of one consumer warp group, which is wgmma's M
 
@@ -58,11 +59,6 @@ class Found(NamedTuple):
 
 
 NUM_TILE_FIELDS, NUM_ROW_FIELDS = (gl.constexpr(len(each._fields)) for each in (Tile, TileRows))
-
-
-@gluon.constexpr_function
-def one_per_thread(num_warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1], [32], [num_warps], [0])
 
 
 @gluon.jit

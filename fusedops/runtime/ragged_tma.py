@@ -1,0 +1,31 @@
+"""TMA tiles of a packed [T, H, D] tensor that stop at a sequence's end, after Triton's ragged_tma.
+
+The tokens are reached through three dimensions. The corner (FAR, end, head, FAR - left, 0) is token
+end - left, because the two FARs' offsets add up to a multiple of 2 ** 64. From token `end` on, a
+row is out of bounds, so it reads as zeros and is not written.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fusedops.runtime.gluon_names import unchecked_descriptor
+
+RAGGED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=5))
+_FAR = gl.constexpr(2**30)
+_UNBOUNDED = 2**31 - 2**16
+
+
+def ragged_descriptor(x: Tensor, rows: int) -> TensorDescriptor:
+    (_, heads, dim), (token, head, _) = x.shape, x.stride()
+    return unchecked_descriptor(
+        x, [_UNBOUNDED, _UNBOUNDED, heads, _FAR.value, dim], [2**34 - token, token, head, token, 1],
+        [1, 1, 1, rows, dim], RAGGED_LAYOUT.value,
+    )  # fmt: skip
+
+
+@gluon.jit
+def ragged_corner(end: gl.tensor, left: gl.tensor, head: gl.tensor) -> gl.tuple:
+    """Of the tile that starts `left` tokens before `end`."""
+    return gl.to_tensor(_FAR), end, head, _FAR - left, gl.to_tensor(0)
