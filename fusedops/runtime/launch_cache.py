@@ -5,6 +5,7 @@ is in it, so a new token count finds the entry that the last one left. It holds 
 """
 
 import contextvars
+import threading
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -33,6 +34,11 @@ class LaunchCache:
         launcher((*grid, 1, 1)[:3], compat.current_raw_stream(self.gpu), values.values())
 
 
+class _ThreadState(threading.local):
+    has_context = False
+
+
+_thread = _ThreadState()
 # By the kernel's id, which is quicker to hash. Each entry keeps its kernel, and so that id, alive.
 _CACHES: dict[tuple[int, int], LaunchCache] = {}
 
@@ -44,6 +50,10 @@ def launch_on_gpu(
         # Triton launches on the current GPU, wherever the tensors are.
         with torch.cuda.device(gpu):
             return launch_on_gpu(gpu, kernel, grid, args, options)
+    if not _thread.has_context:
+        # Triton encodes TMA descriptors before it binds a CUDA context. This call binds one.
+        torch.cuda.is_current_stream_capturing()
+        _thread.has_context = True
     cache = _CACHES.get((id(kernel), gpu))
     if cache is None:
         cache = _CACHES[id(kernel), gpu] = LaunchCache(kernel, gpu)

@@ -1,6 +1,7 @@
 """The warp-specialised forward kernel, on an H100 or a simulated one."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -126,6 +127,16 @@ def test_a_plan_that_splits_keys_and_has_idle_workers(grids, head_dim, page_size
         planned = partial(fusedops.paged_attention, plan=plan_for(inputs, num_workers, **masks))
         check(planned, plain_paged, inputs, sinks=randn(6, std=3), **masks)
     assert grids == [(5,), (300,)]
+
+
+def test_it_can_be_a_threads_first_cuda_call(grids):
+    inputs = paged_inputs([(200, 200)], (6, 2), (128, 128), 16, torch.bfloat16)
+    plan = plan_for(inputs, 2, causal=True)
+    attend = partial(fusedops.paged_attention, *inputs, causal=True, plan=plan, sinks=randn(6))
+    expected = attend().clone()
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(attend).result(), expected)
+    assert len(grids) == 2
 
 
 def test_a_nan_behind_a_shared_prefix_stays_in_its_own_sequence(grids):

@@ -54,7 +54,9 @@ def exponentials_under_a_wgmma(assembly):
 def test_the_hopper_kernel_runs_softmax_under_a_wgmma_with_no_fence(head_dim, page_size, options):
     binary = prefill("sm_90", head_dim, page_size, is_hopper=True, **options)
     assert binary.name == "attention_hopper_kernel"
-    assert binary.count(("USETMAXREG",))
+    # It would hang with fewer registers to share out, or if Triton took one of our barriers.
+    assert binary.registers == 168
+    assert max(map(int, re.findall(r"bar(?:rier)?\.sync\s+(\d+)", binary.compiled.asm["ptx"]))) < 6
     assert binary.count(("UTMALDG",))
     # Two consumers, each with two loops or three.
     assert len(binary.tensor_loops) == (6 if "window" in options else 4)
@@ -110,7 +112,7 @@ def test_one_pass_backward_of_wide_heads_does_not_spill(head_dim):
 )
 def test_hoppers_backward_neither_spills_nor_serializes_in_its_loops(head_dim, dtype, window):
     binary = backward(head_dim, True, dtype, window=window)["attention_backward_hopper_kernel"]
-    assert (binary.hazards, len(binary.tensor_loops)) == ([], 3)
+    assert (binary.hazards, len(binary.tensor_loops), binary.registers) == ([], 3, 168)
     for loop in binary.tensor_loops:
         assert not [op for op in loop if op.startswith(("LDL", "STL"))]
         assert loop["WARPGROUP.DEPBAR.LE"] <= 4

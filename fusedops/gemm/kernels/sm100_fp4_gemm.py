@@ -49,8 +49,9 @@ def _noise(
 ) -> tuple[Any, ...]:
     """Any bits are valid codes. Past the memory limit it has fewer channels, and fewer tokens."""
     k, budget = w.in_features, MAX_BYTES // 8
-    n = clamp(2 * budget // k, 1, w.shape[0])
-    m = clamp(budget // (4 * max(n, k)), 1, x.row_scales.numel())
+    n = clamp(2 * budget // max(k, 2048), 1, w.shape[0])
+    # With fewer than 512 tokens a prefill would be tried as a decode step, which is another binary.
+    m = min(max(budget // (4 * max(n, k)), 512), x.row_scales.numel())
 
     def words(like: Tensor) -> Tensor:
         return like.new_empty(n, like.shape[1]).random_(-(2**31), 2**31, generator=generator)

@@ -28,7 +28,7 @@ from fusedops.runtime.arguments import constant
 from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.ragged_tma import ragged_descriptor
-from fusedops.runtime.trials import Trial
+from fusedops.runtime.trials import MAX_BYTES, Trial
 from fusedops.runtime.wgmma import MEAN_REGISTERS
 
 
@@ -114,7 +114,7 @@ def _launch(
 
 
 def _noise(generator: torch.Generator, call: AttentionCall, *rest: Any) -> tuple[Any, ...]:
-    noise, _ = noise_like(generator, call, None)
+    noise, _ = noise_like(generator, call, None, MAX_BYTES // 4)
     results = portable.attention(noise)
     grads = (torch.empty_like(result).normal_(generator=generator) for result in results)
     return noise, *results, *grads, rest[-1]
