@@ -30,6 +30,7 @@ GEMM_KERNELS = (
     *("log_softmax", "logits", "head_input_grad", "head_weight_grad"),
 )
 MOSTLY_INDICES = ("count_assignments", "sort_assignments", "merge_planned", "routing_weight_grad")
+MOSTLY_INDICES += ("list_key_blocks", "finish_row_tiles")  # which search cu_seqlens
 MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
 MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows' scales
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
@@ -66,8 +67,8 @@ def check_for_hopper(workload, needs_wgmma=True):
         if workload.family == "recurrent":
             check_linear_attention(binary)
             continue
-        if binary.name == "attention_hopper_kernel":
-            # Its producer warps give most of their registers to the consumers.
+        if binary.name in ("attention_hopper_kernel", "attention_backward_hopper_kernel"):
+            # Their producer warps give most of their registers to the consumers.
             check_spills_stay_out_of(binary.tensor_loops, binary)
         else:
             assert binary.spill_bytes == 0, binary.name

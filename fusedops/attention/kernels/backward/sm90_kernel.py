@@ -3,9 +3,9 @@
 As in FlashAttention-3 (Shah et al., 2024), two warp groups each hold dK and dV of 64 keys, Q and dO
 stream past by TMA, and dS passes through shared memory. Here the third warp group, which starts the
 loads, also multiplies dS @ K and adds the result to global memory from its registers, so the other
-two never wait for atomics. To leave it 72 registers they have 216, and so start dP only once S is
-consumed. At head size 256 a block has 64 keys: one group forms S, P and dV, and the other dP, dS
-and dK.
+two never wait for atomics. To leave it registers they have at most 216, and so start dP only
+once S is consumed. At head size 256 a block has 64 keys: one group forms S, P and dV, and the other
+dP, dS and dK.
 
 Tiles of scores are [64 keys, BLOCK_M]. sm90_tiles.py prepares the list of work.
 """
@@ -27,7 +27,7 @@ from fusedops.attention.kernels.common.operands import Spec
 from fusedops.attention.kernels.common.scores import LOG2_E, NEG_INF
 from fusedops.runtime.gluon_names import reinterpret, sync_warps, tma_load
 from fusedops.runtime.ragged_tma import RAGGED_LAYOUT, ragged_corner
-from fusedops.runtime.rings import make_barriers, pinned, stage_and_phase
+from fusedops.runtime.rings import make_barriers, pinned, stage_and_phase, stage_of
 from fusedops.runtime.wgmma import (
     add_in_register_order,
     as_operand,
@@ -131,14 +131,15 @@ def load_rows(
     shared: Shared, descs: Descriptors, work: Work, done: gl.tensor, step: gl.tensor, spec: Spec
 ) -> None:
     """`done` counts the steps of this program's earlier work."""
-    stage, _ = stage_and_phase(done + step, shared.q.shape[0])
-    row, head, tile = locate(work, step, spec)
-    full, exists = shared.rows_full.index(stage), step < work.steps
-    corner = ragged_corner(work.block.row_end, work.block.rows_left - row, head)
-    mbarrier.expect(full, spec.BLOCK_M * (4 * spec.HEAD_DIM + 8), pred=exists)
-    tma_load(descs.q, corner, full, shared.q.index(stage), pred=exists)
-    tma_load(descs.do, corner, full, shared.do.index(stage), pred=exists)
-    tma_load(descs.stats, [tile, 0], full, shared.stats.index(stage), pred=exists)
+    if step < work.steps:
+        stage = stage_of(done + step, shared.q.shape[0])
+        row, head, tile = locate(work, step, spec)
+        full = shared.rows_full.index(stage)
+        corner = ragged_corner(work.block.row_end, work.block.rows_left - row, head)
+        mbarrier.expect(full, spec.BLOCK_M * (4 * spec.HEAD_DIM + 8))
+        tma_load(descs.q, corner, full, shared.q.index(stage))
+        tma_load(descs.do, corner, full, shared.do.index(stage))
+        tma_load(descs.stats, [tile, 0], full, shared.stats.index(stage))
 
 
 @gluon.jit
@@ -339,7 +340,6 @@ def add_to_dq(
     ACROSS: gl.constexpr = spec.HEAD_DIM // 64
     PIECES: gl.constexpr = spec.BLOCK_M // 64 * ACROSS
     stage, phase = stage_and_phase(done + step, 2)
-    tile = locate(work, step, spec)[2].to(gl.int64)
     for i in gl.static_range(PIECES):
         if i > 0:  # It ends at once. Its branch keeps ptxas from holding two pieces in registers.
             mbarrier.wait(shared.ds_full.index(stage), phase)
@@ -349,6 +349,7 @@ def add_to_dq(
         if i == PIECES - 1:
             sync_warps()
             mbarrier.arrive(shared.ds_free.index(stage))
+        tile = locate(work, step, spec)[2].to(gl.int64)
         add_in_register_order(dq_sums + (tile * PIECES + i) * (64 * 64), dq)
 
 
@@ -423,6 +424,7 @@ def attention_backward_hopper_kernel(
     )
     descs = Descriptors(q_desc, do_desc, stats_desc, k_desc, v_desc)
     work_list = WorkList(blocks, order, last_block, alternates)
+    REGISTERS: gl.constexpr = 216 if spec.HEAD_DIM == 128 else 208
     if spec.HEAD_DIM == 256:
         p_buffer = gl.allocate_shared_memory(dtype, [64, spec.BLOCK_M], _MMA_LAYOUT)
         handover = p_buffer, make_barriers(1, 1), make_barriers(1, 1), make_barriers(2, 1)
@@ -432,7 +434,7 @@ def attention_backward_hopper_kernel(
                 (wide_value_group, (shared, handover, grad_v, work_list, scale, spec)),
                 (wide_key_group, (shared, handover, descs, grad_k, work_list, scale, spec)),
             ],
-            [4, 4], [208, 208],
+            [4, 4], [REGISTERS, REGISTERS],
         )
     else:
         staging = gl.allocate_shared_memory(dtype, [2, 1, 1, 1, 64, spec.HEAD_DIM], RAGGED_LAYOUT)
@@ -442,5 +444,5 @@ def attention_backward_hopper_kernel(
                 (key_group, (shared, staging.index(0), grad_k, grad_v, work_list, scale, spec, 0)),
                 (key_group, (shared, staging.index(1), grad_k, grad_v, work_list, scale, spec, 64)),
             ],
-            [4, 4], [216, 216],
+            [4, 4], [REGISTERS, REGISTERS],
         )
