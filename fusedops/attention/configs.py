@@ -136,8 +136,6 @@ class HopperConfig:
     kv_stages: int
     q_stages: int
     head_major: bool = False
-    q_in_registers: bool = False
-    variant: int = 3
 
     @functools.cached_property
     def tile(self) -> AttentionConfig:
@@ -150,6 +148,8 @@ def _hopper_rule(head_dim: int, facts: DeviceFacts) -> HopperConfig:
 
 def _hopper_alternatives(head_dim: int, facts: DeviceFacts) -> Iterator[HopperConfig]:
     yield replace(_hopper_rule(head_dim, facts), head_major=True)
+    if head_dim == 128:
+        yield HopperConfig(128, kv_stages=3, q_stages=1)
 
 
 hopper_config = Tunable("hopper_attention", _hopper_rule, _hopper_alternatives)

@@ -99,19 +99,13 @@ def acquire_all(barriers: NamedBarriers) -> None:
 
 
 @gluon.jit
-def make_idle_barrier() -> gl.shared_memory_descriptor:
-    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(barrier, count=1)
-    return barrier
-
-
-@gluon.jit
 def keep_order(idle_barrier: gl.shared_memory_descriptor) -> None:
-    """A wait that ends at once. ptxas moves no instruction across its branch.
+    """Wait on an mbarrier that nothing signals. That ends at once, but ptxas moves no barrier or
+    wgmma wait across its branch.
 
     Triton syncs the warps between two waits on one mbarrier, so each place needs its own.
     """
-    mbarrier.wait(idle_barrier, 1)
+    mbarrier.wait(idle_barrier.index(0), 1)
 
 
 @gluon.jit

@@ -424,7 +424,7 @@ def attention_backward_hopper_kernel(
     )
     descs = Descriptors(q_desc, do_desc, stats_desc, k_desc, v_desc)
     work_list = WorkList(blocks, order, last_block, alternates)
-    REGISTERS: gl.constexpr = 216 if spec.HEAD_DIM == 128 else 208
+    REGISTERS: gl.constexpr = 208 if spec.HEAD_DIM == 256 else 216
     if spec.HEAD_DIM == 256:
         p_buffer = gl.allocate_shared_memory(dtype, [64, spec.BLOCK_M], _MMA_LAYOUT)
         handover = p_buffer, make_barriers(1, 1), make_barriers(1, 1), make_barriers(2, 1)

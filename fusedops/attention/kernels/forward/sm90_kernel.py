@@ -61,7 +61,7 @@ from fusedops.runtime.rings import (
     barrier_of,
     buffer_of,
     keep_order,
-    make_idle_barrier,
+    make_barriers,
     make_ring,
     release,
     release_all,
@@ -93,8 +93,6 @@ class Staging(NamedTuple):
     BLOCK_D: gl.constexpr  # the head size, padded
     BOX_KEYS: gl.constexpr  # in one TMA copy, which can't cross a page
     KEY_ALIGNMENT: gl.constexpr  # of a tile's first block
-    Q_IN_REGISTERS: gl.constexpr
-    VARIANT: gl.constexpr
     TILES: NamedBarriers  # a tile's description and its Q are released together
     K: NamedBarriers
     V: NamedBarriers
@@ -109,7 +107,7 @@ def staging_for(config: HopperConfig, block_d: int, box_keys: int, is_paged: boo
         barriers.append(NamedBarriers(*map(constant, (first, count, 32 * warps))))
         first += count
     assert first <= 16
-    sizes = block_d, box_keys, box_keys if is_paged else 1, config.q_in_registers, config.variant
+    sizes = block_d, box_keys, box_keys if is_paged else 1
     return Staging._make([*map(constant, sizes), *barriers])
 
 
@@ -119,7 +117,9 @@ class Pipeline(NamedTuple):
     q: Ring  # a buffer for each tile and consumer, and an mbarrier for each tile
     k: Ring
     v: Ring
-    idle: gl.tuple  # mbarriers for `keep_order`
+    # For `keep_order`. ptxas would release K after the softmax, and wait for P @ V before it.
+    after_release: gl.shared_memory_descriptor
+    after_softmax: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -333,22 +333,16 @@ def take_rows(
         buffer = pipeline.rows.index(own * NUM_ROW_FIELDS + i)
         fields += (buffer.load(gl.SliceLayout(1, mma_layout(spec.BLOCK_N))),)
     wait_until_full(pipeline.q, count, tile.num_blocks > 0)
-    q = pipeline.q.buffers.index(own)
-    if staging.Q_IN_REGISTERS:
-        q = q.load(gl.DotOperandLayout(0, mma_layout(spec.BLOCK_N), k_width=2))
-        if tile.num_blocks > 0:
-            release(staging.TILES, count)
-    return TileRows(*fields), q
+    return TileRows(*fields), pipeline.q.buffers.index(own)
 
 
 @gluon.jit
 def start_qk(
-    pipeline: Pipeline, q: gl.base_value, step: gl.tensor, spec: Spec, staging: Staging,
+    pipeline: Pipeline, q: gl.shared_memory_descriptor, step: gl.tensor, staging: Staging,
     GROUP: gl.constexpr,
 ) -> gl.base_value:
     """Wait for this consumer's turn, and start Q @ K^T. The caller has waited for K."""
-    if not staging.VARIANT & 8:
-        acquire(staging.TURNS, GROUP)
+    acquire(staging.TURNS, GROUP)
     return start_product(q, buffer_of(pipeline.k, step).permute((1, 0)))
 
 
@@ -358,8 +352,7 @@ def start_pv(pipeline: Pipeline, state: State, staging: Staging, GROUP: gl.const
     wait_until_full(pipeline.v, state.step)
     p = pairs_as_operand(state.packed_p, pipeline.v.buffers.dtype, staging.BLOCK_D)
     pending = warpgroup_mma(p, buffer_of(pipeline.v, state.step), state.acc, is_async=True)
-    if not staging.VARIANT & 8:
-        release(staging.TURNS, 1 - GROUP)
+    release(staging.TURNS, 1 - GROUP)
     return pending, p
 
 
@@ -395,34 +388,26 @@ def first_softmax(
 
 @gluon.jit
 def inner_loop(
-    state: State, pipeline: Pipeline, q: gl.base_value, rows: TileRows, first_block: gl.tensor,
-    end_block: gl.tensor, scale: gl.tensor, spec: Spec, staging: Staging, GROUP: gl.constexpr,
-    MASKED: gl.constexpr,
+    state: State, pipeline: Pipeline, q: gl.shared_memory_descriptor, rows: TileRows,
+    first_block: gl.tensor, end_block: gl.tensor, scale: gl.tensor, spec: Spec, staging: Staging,
+    GROUP: gl.constexpr, MASKED: gl.constexpr,
 ) -> State:
     """Fold in the key blocks of [first_block, end_block), from the last to the first."""
     for n_block in range(end_block - 1, first_block - 1, -1):
         step = state.step + 1
-        if staging.VARIANT & 2:
-            wait_until_full(pipeline.k, step)
-        pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
+        wait_until_full(pipeline.k, step)
+        pending_qk = start_qk(pipeline, q, step, staging, GROUP)
         pending_pv, p = start_pv(pipeline, state, staging, GROUP)
         qk = warpgroup_mma_wait(1, deps=(pending_qk,))  # [64, BLOCK_N]; P @ V goes on
         release(staging.K, step)
-        if staging.VARIANT & 1:
-            keep_order(pipeline.idle[0])
+        keep_order(pipeline.after_release)
         block, next_p, alpha = softmax_of_block(
             state.softmax.row_max, qk, rows, n_block, scale, spec, MASKED
         )
         sums = scale_rows(state.softmax.row_sum, alpha) + block.row_sum
-        # Its branch also keeps ptxas from moving the next wait above the softmax.
-        if staging.VARIANT & 2:
-            keep_order(pipeline.idle[1])
-        else:
-            wait_until_full(pipeline.k, step + 1, n_block > 0)
+        keep_order(pipeline.after_softmax)
         acc, _ = warpgroup_mma_wait(0, deps=(pending_pv, p))
         release(staging.V, state.step)
-        if staging.VARIANT & 4:
-            keep_order(pipeline.idle[2])
         packed_p = pack_pairs(next_p, p.dtype)
         state = State(scale_rows(acc, alpha), packed_p, Softmax(sums, block.row_max), step)
     return state
@@ -465,13 +450,11 @@ def consume(
     if tile.num_blocks > 0:
         rows, q = take_rows(pipeline, tile, count, spec, staging, GROUP)
         wait_until_full(pipeline.k, step)
-        pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
-        if not staging.VARIANT & 8:
-            release(staging.TURNS, 1 - GROUP)
+        pending_qk = start_qk(pipeline, q, step, staging, GROUP)
+        release(staging.TURNS, 1 - GROUP)
         qk = warpgroup_mma_wait(0, deps=(pending_qk,))
         release(staging.K, step)
         softmax, next_p = first_softmax(qk, rows, tile, scale, spec)
-        wait_until_full(pipeline.k, step + 1, tile.num_blocks > 1)
         packed_p = pack_pairs(next_p, dtype)
         while tile.num_blocks > 0:
             # The rest of the causal diagonal, the full blocks, and then the window's left edge.
@@ -489,26 +472,22 @@ def consume(
                 state = inner_loop(
                     state, pipeline, q, rows, 0, first_full, scale, spec, staging, GROUP, True
                 )
-            if not staging.Q_IN_REGISTERS:
-                release(staging.TILES, count)
+            release(staging.TILES, count)
 
-            # This tile's last P @ V runs with the next tile's first QK^T.
+            # This tile's last P @ V runs with the next tile's first QK^T. After the last tile that
+            # product is of stale buffers, and goes unused.
             done, done_rows, count, step = tile, rows, count + 1, state.step + 1
             tile = next_tile(pipeline.tiles, count)
             rows, q = take_rows(pipeline, tile, count, spec, staging, GROUP)
             wait_until_full(pipeline.k, step, tile.num_blocks > 0)
-            pending_qk = start_qk(pipeline, q, step, spec, staging, GROUP)
+            pending_qk = start_qk(pipeline, q, step, staging, GROUP)
             pending_pv, p = start_pv(pipeline, state, staging, GROUP)
             qk = warpgroup_mma_wait(1, deps=(pending_qk,))
             if tile.num_blocks > 0:
                 release(staging.K, step)
-            if staging.VARIANT & 1:
-                keep_order(pipeline.idle[0])
+            keep_order(pipeline.after_release)
             softmax, next_p = first_softmax(qk, rows, tile, scale, spec)
-            if staging.VARIANT & 2:
-                keep_order(pipeline.idle[1])
-            else:
-                wait_until_full(pipeline.k, step + 1, tile.num_blocks > 1)
+            keep_order(pipeline.after_softmax)
             acc, _ = warpgroup_mma_wait(0, deps=(pending_pv, p))
             release(staging.V, state.step)
             packed_p = pack_pairs(next_p, dtype)
@@ -545,10 +524,9 @@ def attention_hopper_kernel(
         make_ring(q, TILES),
         make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.K.COUNT),
         make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.V.COUNT),
-        (make_idle_barrier(), make_idle_barrier(), make_idle_barrier()),
+        make_barriers(1, 1), make_barriers(1, 1),
     )
-    IS_WIDE: gl.constexpr = staging.BLOCK_D == 256 or staging.Q_IN_REGISTERS
-    CONSUMER_REGISTERS: gl.constexpr = 232 if IS_WIDE else 224
+    CONSUMER_REGISTERS: gl.constexpr = 232 if staging.BLOCK_D == 256 else 224
     PRODUCER_REGISTERS: gl.constexpr = 3 * MEAN_REGISTERS - 2 * CONSUMER_REGISTERS
     gl.warp_specialize(
         [
