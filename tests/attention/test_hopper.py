@@ -198,7 +198,9 @@ def test_unchecked_garbage_stays_inside_the_arguments_and_ends(grids):
     "wait",
     ["mbarrier.try_wait", "cp.async.wait_group", "fence.proxy", "wgmma.wait_group", "bar.sync"],
 )
-def test_it_fails_without_any_one_kind_of_wait(grids, wait):
+def test_it_fails_without_any_one_kind_of_wait(grids, monkeypatch, wait):
+    # A launch that is cut short would leave the stream's own counters dirty for later tests.
+    monkeypatch.setattr(sm90, "zeroed_counters", lambda like, count: ints([0] * count))
     inputs = packed_inputs(LENGTHS, (6, 2), (128, 128), torch.bfloat16)
     with gpusim.omitting(wait), pytest.raises(RuntimeError, match="attention_hopper_kernel"):
         fusedops.packed_attention(*inputs, causal=True)
