@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 from transformers.pytorch_utils import Conv1D
 
 import fusedops
-from fusedops.integrations.transformers import register
+from fusedops.integrations.transformers import from_quantized, register
 from fusedops.nn import QuantizedLinear
 from fusedops.runtime.devices import INTERPRETER
 from fusedops.runtime.launch import send_meta_launches_to
+from tests.integrations.tiny_families import tiny_model
 from tests.support import DEVICE, needs_triton, randn
 
 peft = pytest.importorskip("peft")
@@ -147,3 +148,18 @@ def test_memory_at_rank_384_has_no_n_by_k_term():
     assert large - medium <= 2.01 * (medium - small)  # it would be 4 for a term in N K
     assert 4 * 8192 * 384 < small < 4 * 4 * 8192 * 384
     assert peak_bytes(8192, is_patched=False) > 3 * 4 * 8192**2
+
+
+def test_a_model_that_is_rounded_as_it_loads_takes_dora_and_merges(tmp_path):
+    """GPT-2's floats lie transposed, and its packed weights don't."""
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    config = peft.LoraConfig(target_modules="all-linear", use_dora=True, init_lora_weights=False)
+    model = peft.get_peft_model(from_quantized(tmp_path, format="nvfp4"), config).eval()
+    tokens = torch.arange(3, 12).view(1, 9)
+    expected = model(tokens).logits
+    assert "dora" in fusedops.patch(model, attention=False).replaced.values()
+    torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
+    model.dequantize()
+    torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
+    merged = model.merge_and_unload()
+    torch.testing.assert_close(merged(tokens).logits, expected, rtol=1e-4, atol=1e-4)

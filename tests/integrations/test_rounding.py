@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fusedops
 from fusedops.integrations.transformers import from_quantized, rounding
+from fusedops.integrations.transformers.dequantizing_experts import DequantizingExperts
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.nn import QuantizedLinear
 from tests.engine.tiny import edit_tensors, save_tiny
@@ -18,16 +19,18 @@ from tests.support import slow_except
 
 TOKENS = torch.arange(3, 15).view(1, 12)
 FAMILIES = ("gpt2", "mamba", "gpt_oss", "deepseek_v3", "falcon", "gpt_neox", "gemma3", "jamba")
+FAMILIES += ("qwen3_omni_moe_thinker", "ernie4_5_vl_moe", "nemotron_h")
 
 
 def round_like(plain, ours, format):
     """Round the float model's weights in place, wherever `ours` is packed. Return their names."""
     names = []
     for name, packed in ours.named_modules():
-        if isinstance(packed, QuantizedLinear | QuantizedExperts):
+        if isinstance(packed, QuantizedLinear | QuantizedExperts | DequantizingExperts):
             names.append(name)
             module = plain.get_submodule(name)
             is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            is_transposed &= not isinstance(packed, DequantizingExperts)
             for key, weight in module.named_parameters():
                 if not key.endswith("bias"):
                     weight = weight.data.mT if is_transposed else weight.data
@@ -56,6 +59,33 @@ def test_other_families(tmp_path, family):
     plain = tiny_model(family).eval()
     plain.save_pretrained(tmp_path)
     assert check_rounded(tmp_path, plain)
+
+
+@pytest.mark.parametrize("family", slow_except(["llama4_text", "lfm2_moe"], "llama4_text"))
+def test_experts_that_fused_moe_lacks_stay_packed_and_take_adapters(tmp_path, family):
+    peft = pytest.importorskip("peft")
+    plain = tiny_model(family).eval()
+    plain.save_pretrained(tmp_path)
+    ours = from_quantized(tmp_path, format="nvfp4", experts_implementation="eager")
+    assert any(name.endswith(".experts") for name in round_like(plain, ours, "nvfp4"))
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=[],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        init_lora_weights=False,
+    )
+    plain = peft.get_peft_model(plain, config)
+    plain.save_pretrained(tmp_path / "adapter")
+    ours = peft.PeftModel.from_pretrained(ours, tmp_path / "adapter", is_trainable=True)
+    results = []
+    for model in (ours, plain):
+        loss = model.eval()(TOKENS, labels=TOKENS, use_cache=False).loss
+        leaves = [each for each in model.parameters() if each.requires_grad]
+        results.append((loss, *torch.autograd.grad(loss, leaves)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    ours.dequantize()
+    merged = ours.merge_and_unload()(TOKENS, labels=TOKENS, use_cache=False).loss
+    torch.testing.assert_close(merged, results[1][0], rtol=1e-3, atol=1e-4)
 
 
 def test_one_layers_floats_are_held_at_a_time(tmp_path, monkeypatch):

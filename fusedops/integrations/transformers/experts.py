@@ -7,6 +7,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from fusedops.integrations.transformers.activations import activation_name
+from fusedops.integrations.transformers.dequantizing_experts import DequantizingExperts
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.moe.configs import MAX_EXPERTS
 from fusedops.moe.ops import fused_moe
@@ -46,6 +47,8 @@ def why_unsupported(module: Any) -> str | None:
     name = type(module).__name__
     if isinstance(module, QuantizedExperts):
         return "it is quantized, and runs fused_moe already"
+    if isinstance(module, DequantizingExperts):
+        return "it is quantized, and fused_moe can't run its family's experts"
     if not hasattr(module, "is_concatenated"):
         return f"{name} doesn't use transformers' experts interface"
     if experts_activation(module) is None:

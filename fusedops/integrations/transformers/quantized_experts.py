@@ -13,6 +13,7 @@ from fusedops.moe.ops import fused_moe
 class QuantizedExperts(nn.Module):
     """Frozen experts under `fused_moe`. Gradients reach the input, the router and the biases."""
 
+    packed_names = ("gate_up_proj", "down_proj")
     gate_up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
 
@@ -57,7 +58,7 @@ class QuantizedExperts(nn.Module):
     def dequantized(self, dtype: torch.dtype) -> Any:
         """Return the model's own experts module, with the values that the codes stand for."""
         (experts,) = self._original
-        for name in ("gate_up_proj", "down_proj"):
+        for name in self.packed_names:
             weight = getattr(self, name).dequantize().to(dtype)
             weight = weight.mT.contiguous() if experts.is_transposed else weight
             setattr(experts, name, nn.Parameter(weight, requires_grad=False))

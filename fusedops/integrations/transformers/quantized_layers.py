@@ -48,14 +48,15 @@ class QuantizedConv1D(QuantizedLinear):
     """Takes the place of GPT-2's `Conv1D`, a linear layer whose float weight is [K, N]."""
 
 
-class LoadingLinear(QuantizedLinear):
-    """A layer's class while transformers loads, since some models initialise their children."""
-
-    @property
-    def weight(self) -> Any:  # type: ignore[override]
-        weight: Any = torch.empty(self.out_features, self.in_features, device="meta")
+def loading_class(module: Any) -> type:
+    """A packed module's class while transformers loads, since some models initialise children."""
+    names = ("weight",) if isinstance(module, QuantizedLinear) else module.packed_names
+    weights: dict[str, Any] = {
+        name: torch.empty(getattr(module, name).shape, device="meta") for name in names
+    }
+    for weight in weights.values():
         weight._is_hf_initialized = True
-        return weight
+    return type(type(module).__name__, (type(module),), weights)
 
 
 class LayerReader:

@@ -113,7 +113,7 @@ class StoredNames:
                 numbered = _LAST_INDEX.sub(rf"\1.{index}.", key)
                 if "*" in pattern and numbered not in checkpoint:
                     checkpoint.fail(numbered, "is missing from the checkpoint")
-                tensor = checkpoint.read(key, *checkpoint.read_unchecked(keys[0]).shape)
+                tensor = checkpoint.read(key, *checkpoint.read_unchecked(key).shape)
                 converter.add_tensor(name, key, pattern, tensor)
         try:
             made = converter.convert(name, model=model, config=model.config)

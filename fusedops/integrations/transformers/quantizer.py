@@ -37,12 +37,13 @@ from fusedops.checkpoints.settings import (
     skip_draft_layers,
 )
 from fusedops.checkpoints.source import ModelSource
+from fusedops.integrations.transformers.dequantizing_experts import DequantizingExperts
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.integrations.transformers.quantized_layers import (
     LayerReader,
-    LoadingLinear,
     QuantizedConv1D,
     SplitLinear,
+    loading_class,
 )
 from fusedops.integrations.transformers.quantized_names import StoredNames, native_renamings
 from fusedops.integrations.transformers.rounding import LayerRounder, check_format
@@ -79,7 +80,7 @@ class FusedopsQuantizer(HfQuantizer):
         self._renamings: list[WeightRenaming] = []
         self._held: dict[str, dict[str, Tensor]] = {}  # each new module's state, while loading
         self._routers: dict[str, Tensor] = {}
-        self._classes: dict[nn.Module, type] = {}  # of each `LoadingLinear`, once it is loaded
+        self._classes: dict[nn.Module, type] = {}  # of each packed module, once it is loaded
         self._renamed: dict[str, Tensor] = {}  # as meta tensors
         self._ignored: tuple[Any, Any] = None, None  # the model's own patterns, while loading
 
@@ -138,8 +139,10 @@ class FusedopsQuantizer(HfQuantizer):
                     model.set_submodule(name, new.to("meta"))
                     for each in new.modules():
                         each._is_hf_initialized = True  # type: ignore[assignment]
-                        if isinstance(each, QuantizedLinear):
-                            self._classes[each], each.__class__ = type(each), LoadingLinear
+                        if isinstance(
+                            each, QuantizedLinear | QuantizedExperts | DequantizingExperts
+                        ):
+                            self._classes[each], each.__class__ = type(each), loading_class(each)
         _untie(model, self._held)
         filled = {f"{name}.{key}" for name, state in self._held.items() for key in state}
         filled |= {f"{name}.weight" for name in self._routers}
@@ -171,7 +174,9 @@ class FusedopsQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):
-            if isinstance(module, QuantizedExperts):
+            if isinstance(module, DequantizingExperts):
+                model.set_submodule(name, module.dequantized(dtype or model.dtype))
+            elif isinstance(module, QuantizedExperts):
                 model.set_submodule(name, experts := module.dequantized(dtype or model.dtype))
                 for adapter in _adapters_over(model, name) if experts.is_transposed else ():
                     adapter._did_swap_in_out_features = False  # the weight is now [E, K, N]

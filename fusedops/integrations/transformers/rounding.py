@@ -4,7 +4,6 @@ import dis
 import functools
 import inspect
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -19,15 +18,13 @@ from fusedops.gemm.ops import (
     supported_act_bits,
     with_act_bits,
 )
+from fusedops.integrations.transformers.dequantizing_experts import DequantizingExperts
 from fusedops.integrations.transformers.experts import experts_activation, why_unsupported
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 from fusedops.integrations.transformers.quantized_layers import QuantizedConv1D
 from fusedops.integrations.transformers.quantized_names import StoredNames
-from fusedops.integrations.transformers.report import abbreviate
 from fusedops.nn import QuantizedLinear
 from fusedops.runtime.checks import check_choice
-
-_PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 def check_format(format: str, act_bits: int) -> None:
@@ -42,33 +39,29 @@ class LayerRounder:
     def __init__(self, model: Any, names: StoredNames, format: str, act_bits: int) -> None:
         self._model, self._names, self._format, self._act_bits = model, names, format, act_bits
         modules = dict(model.named_modules())
-        wanted = {key for name, each in modules.items() for key in self._weights_of(name, each)}
+        self._keys = {name: self._weights_of(name, each) for name, each in modules.items()}
+        wanted = {key for keys in self._keys.values() for key in keys}
         # transformers must not be left with a part of what it makes from one stored tensor.
         self._rounded = {key for key in wanted if wanted.issuperset(names.made_with(key))}
-        left = [
-            name
-            for name, each in modules.items()
-            if name.endswith("experts")
-            and any(weight.ndim > 2 for weight in each.parameters(recurse=False))
-            and f"{name}.down_proj" not in self._rounded
-        ]
-        if left:
-            reason = why_unsupported(modules[left[0]])
-            warnings.warn(f"{abbreviate(left)} stay in floats: {reason}", stacklevel=2)
 
     def replacement(self, name: str, module: Any, device: torch.device) -> nn.Module | None:
         """Return the module on the CPU, or None to leave it. transformers loads its biases."""
-        if f"{name}.weight" in self._rounded:
-            weight, is_conv = self._names.read(f"{name}.weight"), isinstance(module, Conv1D)
+        keys = self._keys[name]
+        if not keys or not self._rounded.issuperset(keys):
+            return None
+        if isinstance(module, nn.Linear | Conv1D):
+            weight, is_conv = self._names.read(keys[0]), isinstance(module, Conv1D)
             packed = self._round(name, weight.T if is_conv else weight, device)
             return (QuantizedConv1D if is_conv else QuantizedLinear)(packed, module.bias)
-        if not all(f"{name}.{each}" in self._rounded for each in _PROJECTIONS):
-            return None
+        if why_unsupported(module) or (activation := experts_activation(module)) is None:
+            weights = {
+                key.rpartition(".")[2]: self._round_experts(key, False, device) for key in keys
+            }
+            return DequantizingExperts(module, weights)
         gate_up, down = (
-            self._round_experts(f"{name}.{each}", module, device) for each in _PROJECTIONS
+            self._round_experts(f"{name}.{each}", module.is_transposed, device)
+            for each in ("gate_up_proj", "down_proj")
         )
-        activation = experts_activation(module)
-        assert activation is not None
         return QuantizedExperts(module, gate_up, down, activation)
 
     def _round(self, name: str, weight: Tensor, device: torch.device) -> QuantizedWeight:
@@ -76,15 +69,23 @@ class LayerRounder:
             packed = quantize_weight(weight.to(device).float(), format=self._format)
         return with_act_bits(packed.to("cpu"), self._act_bits)
 
-    def _round_experts(self, name: str, module: Any, device: torch.device) -> QuantizedWeight:
+    def _round_experts(
+        self, name: str, is_transposed: bool, device: torch.device
+    ) -> QuantizedWeight:
         weights = self._names.read(name)
-        weights = weights.mT if module.is_transposed else weights
+        weights = weights.mT if is_transposed else weights
         return stack_weights([self._round(name, weight, device) for weight in weights])
 
     def _weights_of(self, name: str, module: Any) -> list[str]:
-        if hasattr(module, "is_concatenated"):
-            return [] if why_unsupported(module) else [f"{name}.{each}" for each in _PROJECTIONS]
-        return [f"{name}.weight"] if self._is_rounded_linear(name, module) else []
+        """The names of the module's own weights that are to be rounded."""
+        if isinstance(module, nn.Linear | Conv1D):
+            return [f"{name}.weight"] if self._is_rounded_linear(name, module) else []
+        if "Experts" not in type(module).__name__ and not hasattr(module, "is_concatenated"):
+            return []
+        own = dict(module.named_parameters(recurse=False))
+        if own.keys() != module.state_dict().keys():  # its children have weights too
+            return []
+        return [f"{name}.{key}" for key, weight in own.items() if weight.ndim == 3]
 
     def _is_rounded_linear(self, name: str, module: Any) -> bool:
         model, kind = self._model, type(module)

@@ -14,6 +14,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
+from fusedops.integrations.transformers.dequantizing_experts import DequantizingExperts
 from fusedops.integrations.transformers.experts import runs_fused_moe
 from fusedops.integrations.transformers.quantized_experts import QuantizedExperts
 
@@ -28,11 +29,17 @@ def register() -> None:
     def forward(self: Any, x: Tensor, *args: Any, **options: Any) -> Any:
         names = [name for name in self.active_adapters if name in self.lora_A]
         is_applied = names and not (self.disable_adapters or self.merged)
-        is_ours = self.parameter_name in _KEYWORDS and runs_fused_moe(self.get_base_layer())
-        if not (is_applied and is_ours) or options.get("adapter_names") is not None:
+        if not is_applied or options.get("adapter_names") is not None:
+            return merging_forward(self, x, *args, **options)
+        base, parameter = self.get_base_layer(), self.parameter_name
+        if isinstance(base, DequantizingExperts) and parameter in base.packed_names:
+            own = [(parameter, functools.partial(self.get_delta_weight, name)) for name in names]
+            options["deltas"] = [*options.get("deltas", ()), *own]
+        elif parameter in _KEYWORDS and runs_fused_moe(base):
+            options[_KEYWORDS[parameter]] = _factors(self, names, x.dtype)
+        else:
             return merging_forward(self, x, *args, **options)
         options.pop("adapter_names", None)
-        options[_KEYWORDS[self.parameter_name]] = _factors(self, names, x.dtype)
         return self.base_layer(x, *args, **options)
 
     @functools.wraps(inject_adapter)
@@ -64,10 +71,12 @@ def _listing_packed_experts(model: nn.Module) -> Iterator[None]:
 
     Their order decides how its wrappers nest, and so the keys in a saved adapter.
     """
-    packed = [each for each in model.modules() if isinstance(each, QuantizedExperts)]
+    packed = [
+        each for each in model.modules() if isinstance(each, QuantizedExperts | DequantizingExperts)
+    ]
     for experts in packed:
         own = experts._parameters
-        empty = nn.Parameter(torch.empty(0, device=experts.packed_down.codes.device), False)
+        empty = torch.empty(0, device=getattr(experts, experts.packed_names[0]).device)
         experts._parameters = {
             name: own[name] if name in own else nn.Parameter(empty, False)
             for name in experts.float_parameter_names
@@ -76,5 +85,5 @@ def _listing_packed_experts(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for experts in packed:
-            for name in _KEYWORDS:
+            for name in experts.packed_names:
                 experts._parameters.pop(name, None)
