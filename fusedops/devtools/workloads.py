@@ -484,8 +484,8 @@ def _linear_attention(model: ModelShape) -> Iterator[Workload]:
     """As in Qwen3.5, whose value heads share half as many key heads."""
     heads, dim = model.q_heads, model.head_dim
     channels, batch = 2 * heads * dim, min(128, model.max_sequences)
-    # Where they are only checked, a few chunks reach the same tiles.
-    tokens = 8192 if model.max_length > 8192 else min(model.max_length, 150)
+    # Where they are only checked, five chunks are enough to reuse each of a pipeline's buffers.
+    tokens = 8192 if model.max_length > 8192 else min(model.max_length, 270)
 
     def delta_rule(by_channel: bool, make: Inputs) -> Call:
         rule = partial(gated_delta_rule, cu_seqlens=make.boundaries([tokens]), normalize_qk=True)

@@ -10,9 +10,11 @@ from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
 
-def chunk_size(dtype: torch.dtype) -> int:
-    """fp32 multiplies without tensor cores, where the work within a chunk isn't nearly free."""
-    return 32 if dtype == torch.float32 else 64
+def chunk_size(key_dim: int, dtype: torch.dtype) -> int:
+    """fp32 multiplies without tensor cores, and its tiles take twice the shared memory."""
+    if dtype == torch.float32:
+        return 32 if key_dim <= 128 else 16
+    return 64
 
 
 def padded_head_dims(key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, int]:
@@ -58,11 +60,11 @@ def _scan(
     dtype: torch.dtype,
     facts: DeviceFacts,
 ) -> ScanConfig:
-    chunk = chunk_size(dtype)
+    chunk = chunk_size(key_dim, dtype)
     columns = (2 + channel_decay) * key_dim + 2 * chunk + block_v
     stage_bytes = chunk * columns * dtype.itemsize + 2 * KIB
     # Tiles pass through shared memory to change their layout.
-    reserved_bytes = block_v * max(key_dim, chunk) * 4
+    reserved_bytes = block_v * max(key_dim, chunk) * dtype.itemsize
     return ScanConfig(block_v, num_warps, facts.stages_that_fit(stage_bytes, 3, reserved_bytes))
 
 
@@ -71,9 +73,11 @@ def _scan_rule(
 ) -> ScanConfig:
     if dtype == torch.float32:
         return _scan(16, 8, key_dim, channel_decay, dtype, facts)
-    # wgmma needs 64 rows, and then takes every intermediate from registers.
-    block_v = 64 if facts.has_wgmma else 32
-    return _scan(block_v, 4 if key_dim <= 128 else 8, key_dim, channel_decay, dtype, facts)
+    # wgmma needs 64 rows, and then takes every intermediate from registers. With wider keys those
+    # would spill, and mma.sync's loop is half as long.
+    if facts.has_wgmma and key_dim <= 128:
+        return _scan(64, 4, key_dim, channel_decay, dtype, facts)
+    return _scan(32, 8, key_dim, channel_decay, dtype, facts)
 
 
 def _scan_alternatives(
@@ -82,8 +86,10 @@ def _scan_alternatives(
     rule = _scan_rule(key_dim, channel_decay, dtype, facts)
     yield replace(rule, num_stages=min(rule.num_stages, 2))
     if dtype != torch.float32:
-        for block_v, num_warps in ((32, 4), (64, 8)):
-            yield _scan(block_v, num_warps, key_dim, channel_decay, dtype, facts)
+        yield _scan(32, 4, key_dim, channel_decay, dtype, facts)
+        if facts.has_wgmma:
+            yield _scan(32, 8, key_dim, channel_decay, dtype, facts)
+            yield _scan(64, 8, key_dim, channel_decay, dtype, facts)
 
 
 scan_config = Tunable("delta_scan", _scan_rule, _scan_alternatives)
@@ -105,7 +111,7 @@ def _chunk_grad_rule(
     if channel_decay:
         return ChunkGradConfig(32, 32, 4, 3)
     # Four warps would spill. Hopper's shared memory holds enough to read each state only once.
-    return ChunkGradConfig(128, 64, 8, 2) if facts.has_wgmma else ChunkGradConfig(64, 32, 8, 2)
+    return ChunkGradConfig(128, 64, 8, 2) if facts.has_wgmma else ChunkGradConfig(32, 32, 8, 2)
 
 
 def _chunk_grad_alternatives(

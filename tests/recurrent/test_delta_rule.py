@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import fusedops as fo
+from fusedops.runtime.agreement import worst_row_error
 from fusedops.runtime.registry import trusted_arguments
+from fusedops.runtime.tuning import forced, lookups_of
 from tests.recurrent import plain
 from tests.recurrent.plain import boundaries, delta_inputs
 from tests.support import check_against_plain, ints, randn, slow_after, slow_except
@@ -127,6 +129,19 @@ def test_any_strides(kernels, by_channel):
     views += [x.mT.contiguous().mT for x in (g, beta, states)]
     run = partial(with_gradients, partial(delta_rule, lengths=[9]))
     torch.testing.assert_close(run(views), run(inputs), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.slow
+@both_decays
+def test_every_tuner_candidate_gives_the_rules_result(kernels, by_channel):
+    inputs = delta_inputs([70], BF16, by_channel, heads=(1, 1), dims=(128, 64))
+    run = partial(with_gradients, partial(delta_rule, lengths=[70]), inputs)
+    expected = run()
+    for lookup in lookups_of(run):
+        for config in lookup.candidates()[1:]:
+            with forced(lookup, config):
+                # Another order of the sums can only tip a few roundings.
+                assert worst_row_error(run(), expected) <= 2**-7, config
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]])

@@ -102,6 +102,7 @@ class Rows(NamedTuple):
 def spec_of(call: DeltaCall) -> Any:
     (heads, key_dim, value_dim), dtype = call.state_shape, call.v.dtype
     padded_k, padded_v = padded_head_dims(key_dim, value_dim, dtype)
+    chunk = chunk_size(key_dim, dtype)
     wide_precision = {torch.bfloat16: "tf32", torch.float16: "tf32x3"}.get(dtype, "ieee")
     return constants(
         Spec,
@@ -111,8 +112,8 @@ def spec_of(call: DeltaCall) -> Any:
         VALUE_DIM=value_dim,
         PADDED_K=padded_k,
         PADDED_V=padded_v,
-        CHUNK=chunk_size(dtype),
-        LEVELS=chunk_size(dtype).bit_length() - 1,
+        CHUNK=chunk,
+        LEVELS=chunk.bit_length() - 1,
         CHANNEL_DECAY=call.has_channel_decay,
         NORMALIZE=bool(call.normalize_qk),
         IS_FP32=dtype == torch.float32,

@@ -146,6 +146,7 @@ def _scan_forward(
         mixing = load_square(prepared.mixing, block, spec)  # [CHUNK, CHUNK]
 
         before = state.to(dtype)  # [BLOCK_V, PADDED_K]
+        # Unlike a minus sign, which is 0 - x, the factor of -1 costs no instruction.
         recalled = (dot(before, k_read.T, spec) * read_factor * -1.0).to(dtype)  # [BLOCK_V, CHUNK]
         if scanned is not None:
             _save_state(scanned.states, before, work, block, spec)
