@@ -4,23 +4,16 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fusedops.attention.checks import check_boundaries, check_indices
 from fusedops.recurrent.call import ConvCall, DeltaCall, Sequences, StatePool
 from fusedops.runtime.checks import (
-    FLOATS,
     check_dtype,
     check_range,
     check_shape,
     check_values_in_range,
     host_values,
 )
-
-
-def check_floats(name: str, tensor: Tensor, **dims: int | None) -> None:
-    check_shape(name, tensor, **dims)
-    check_dtype(name, tensor, FLOATS)
 
 
 def check_sequences(

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops.attention.checks import check_heads
 from fusedops.recurrent import reference
 from fusedops.recurrent.call import ConvCall, ConvGrads, Sequences, StatePool
 from fusedops.recurrent.checks import (
     check_cu_seqlens,
-    check_floats,
     check_pool,
     check_sequences,
     check_state_indices,
@@ -83,12 +83,12 @@ def causal_conv1d_decode(
 
 def _check_call(call: ConvCall) -> dict[str, int]:
     """Returns the dimensions of one state."""
-    check_floats("x", call.x, T=None, C=None)
+    check_heads("x", call.x, T=None, C=None)
     channels = call.x.shape[1]
-    check_floats("weight", call.weight, C=channels, W=None)
+    check_heads("weight", call.weight, C=channels, W=None)
     check_range("the width W", call.weight.shape[1], 1, MAX_WIDTH)
     if call.bias is not None:
-        check_floats("bias", call.bias, C=channels)
+        check_heads("bias", call.bias, C=channels)
     check_choice("activation", call.activation, (None, "silu"))
     return {"C": channels, "W - 1": call.weight.shape[1] - 1}
 

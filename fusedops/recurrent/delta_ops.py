@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.attention.checks import check_heads
 from fusedops.recurrent import reference
 from fusedops.recurrent.call import DeltaCall, DeltaGrads, Sequences, StatePool
 from fusedops.recurrent.checks import (
     check_cu_seqlens,
-    check_floats,
     check_pool,
     check_sequences,
     check_state_indices,
@@ -94,10 +94,10 @@ def gated_delta_rule_decode(
 
 def _check_call(call: DeltaCall) -> dict[str, int]:
     """Returns the dimensions of one state."""
-    check_floats("q", call.q, T=None, Hk=None, Dk=None)
+    check_heads("q", call.q, T=None, Hk=None, Dk=None)
     num_tokens, key_heads, key_dim = call.q.shape
-    check_floats("k", call.k, T=num_tokens, Hk=key_heads, Dk=key_dim)
-    check_floats("v", call.v, T=num_tokens, Hv=None, Dv=None)
+    check_heads("k", call.k, T=num_tokens, Hk=key_heads, Dk=key_dim)
+    check_heads("v", call.v, T=num_tokens, Hv=None, Dv=None)
     check_dtype("k", call.k, (call.q.dtype,))
     check_dtype("v", call.v, (call.q.dtype,))
     _, heads, value_dim = call.v.shape
@@ -106,8 +106,8 @@ def _check_call(call: DeltaCall) -> dict[str, int]:
     check_range("the key head size Dk", key_dim, 1, MAX_HEAD_DIM)
     check_range("the value head size Dv", value_dim, 1, MAX_HEAD_DIM)
     channels = {"Dk": key_dim} if call.g.ndim > 2 else {}
-    check_floats("g", call.g, T=num_tokens, Hv=heads, **channels)
-    check_floats("beta", call.beta, T=num_tokens, Hv=heads)
+    check_heads("g", call.g, T=num_tokens, Hv=heads, **channels)
+    check_heads("beta", call.beta, T=num_tokens, Hv=heads)
     return {"Hv": heads, "Dk": key_dim, "Dv": value_dim}
 
 

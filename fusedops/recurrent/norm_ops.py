@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from fusedops.attention.checks import check_heads
 from fusedops.recurrent import reference
-from fusedops.recurrent.checks import check_floats
 from fusedops.runtime.checks import (
     FLOATS,
     check_choice,
@@ -43,7 +43,7 @@ def _check(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str)
     check_range("x's last dimension", x.shape[-1], 0, MAX_HIDDEN)
     check_same_shape("gate", gate, "x", x)
     check_dtype("gate", gate, FLOATS)
-    check_floats("weight", weight, H=x.shape[-1])
+    check_heads("weight", weight, H=x.shape[-1])
     check_range("eps", eps, 0)
     check_choice("activation", activation, ("silu", "sigmoid"))
 

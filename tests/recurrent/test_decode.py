@@ -63,6 +63,13 @@ def test_the_convolution(backend, dtype, width, channels_last):
     check_against_plain(ours, theirs, *(randn(*shape, dtype=dtype) for shape in shapes))
 
 
+def test_a_convolutions_pool_may_be_an_fp32_slice_of_a_wider_cache(backend):
+    x, cache = randn(1, 16, dtype=torch.bfloat16), randn(1, 16, 4)
+    expected = torch.cat([cache[..., :1], cache[..., 2:], x[..., None]], dim=-1)
+    fo.causal_conv1d_decode(x, randn(16, 4), cache[..., 1:], ints([0]))
+    assert torch.equal(cache, expected)
+
+
 def step_and_pool(op):
     if op == "conv":
         return partial(fo.causal_conv1d_decode, randn(2, 16), randn(16, 4)), randn(2, 16, 3)
