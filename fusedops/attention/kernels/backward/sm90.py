@@ -113,6 +113,12 @@ def _launch(
     return AttentionGrads(grad_q, grads[0], grads[1], launcher.sink_grad(call, sink_terms))
 
 
+def _launch_fallback(
+    call: AttentionCall, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, splits: int
+) -> AttentionGrads:
+    return launcher.attention_backward(call, out, lse, grad_out, grad_lse, needs_kv=True)
+
+
 def _noise(generator: torch.Generator, call: AttentionCall, *rest: Any) -> tuple[Any, ...]:
     noise, _ = noise_like(generator, call, None, MAX_BYTES // 4)
     results = portable.attention(noise)
@@ -121,6 +127,5 @@ def _noise(generator: torch.Generator, call: AttentionCall, *rest: Any) -> tuple
 
 
 TRIAL = Trial[ShapeClass](
-    "Hopper attention backward", "attention", _launch,
-    lambda *args: launcher.attention_backward(*args[:-1], needs_kv=True), _noise,
+    "Hopper attention backward", "attention", _launch, _launch_fallback, _noise
 )
