@@ -153,9 +153,9 @@ class LLM:
         After Ctrl-C in the middle of it, the model refuses to run until the call is repeated.
 
         Args:
-            named_tensors: (name, tensor) pairs or a mapping, named as in a transformers model's
-                state dict. They may have any float dtype and device. With tensor parallelism,
-                every rank gives the same whole tensors.
+            named_tensors: (name, tensor) pairs or a mapping, named as in a transformers or PEFT
+                model's state dict. They may have any float dtype and device, and may be DTensors.
+                With tensor parallelism, every rank makes the same call.
         """
         self._engine.load_weights(named_tensors)
 
