@@ -94,7 +94,8 @@ def linear_logprobs(
     """
     call = LossCall(targets, bias, softcap, temperature, ignore_index, return_entropy, False)
     scores = linear_scores(x, weight, call)
-    return (scores.logprobs, scores.entropy) if return_entropy else scores.logprobs
+    logprobs = _writable(scores.logprobs)
+    return (logprobs, _writable(scores.entropy)) if return_entropy else logprobs
 
 
 def linear_scores(x: Tensor, weight: Tensor, call: LossCall) -> Scores:
@@ -150,7 +151,14 @@ def linear_cross_entropy(
         total = _linear_cross_entropy(x, weight, call, terms, needs, _defers_weight(x, needs)).loss
     else:
         total = token_losses(_linear_log_softmax(x, weight, call), terms).sum()
-    return total if reduction == "sum" else total / (targets != ignore_index).sum().clamp(min=1)
+    if reduction == "sum":
+        return _writable(total)
+    return total / (targets != ignore_index).sum().clamp(min=1)
+
+
+def _writable(result: Tensor) -> Tensor:
+    """Backward keeps the op's results, and callers change theirs in place, as in ``loss /= n``."""
+    return result.clone() if result.requires_grad else result
 
 
 def _autocast_operands(

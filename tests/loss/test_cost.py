@@ -97,6 +97,18 @@ def test_a_scalar_losses_memory_has_a_term_in_v_and_one_in_t_but_none_in_both():
             assert count(tokens, trains_weight=False) < 2 * 1024 * 128256 + per_token
 
 
+@pytest.mark.parametrize("tokens", [8192, 32768])
+def test_accumulating_into_a_tied_head_adds_only_the_earlier_gradient(tokens):
+    weight = torch.empty(128256, 4096, dtype=BF16, device="meta", requires_grad=True)
+    ids, losses = weight.new_zeros(tokens, dtype=torch.int64), []
+    with PeakMemory() as memory:
+        for _ in range(3):
+            losses.append(fo.linear_cross_entropy(F.embedding(ids, weight), weight, ids))
+            losses[-1].backward()
+    assert memory.peak < 2 * weight.nbytes + 4 * weight.numel() + 12 * tokens * 4096
+    assert sum(storage.nbytes() for storage in memory.live) < weight.nbytes + 100
+
+
 def test_the_references_scalar_loss_has_no_term_in_both_either():
     def growth_with_v(tokens):
         small, large = (summed_loss_bytes(reference, tokens, 8, v, "cpu") for v in (1024, 2048))

@@ -141,6 +141,22 @@ def test_backward_can_run_again_and_on_another_backend(backend, chunking):
         torch.testing.assert_close(torch.autograd.grad(loss, leaves), first)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(partial(fo.linear_cross_entropy, reduction=each) for each in ("sum", "mean", "none")),
+        fo.linear_logprobs,
+        lambda *args: fo.linear_logprobs(*args, return_entropy=True)[1],
+    ],
+    ids=["sum", "mean", "none", "logprobs", "entropy"],
+)
+def test_a_result_can_be_changed_in_place(function):
+    targets, x, weight = head(4, 16, 20)
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    results = function(*leaves, targets).div_(4), function(*leaves, targets) / 4
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), leaves) for each in results))
+
+
 def test_a_second_derivative_is_refused():
     targets, x, weight = head(4, 16, 20)
     with pytest.raises(NotImplementedError, match="no second derivatives"):
