@@ -76,6 +76,12 @@ class DeferredLogits:
         return self
 
 
+def linears_of(head: Any) -> list[Any]:
+    """The head, or under PEFT's `modules_to_save` it and its trained copies, of which one runs."""
+    is_wrapper = type(head).__name__.endswith("ModulesToSaveWrapper")
+    return [head.original_module, *head.modules_to_save.values()] if is_wrapper else [head]
+
+
 def in_place_of_linear(head: nn.Linear, x: Tensor, function: Callable[..., Any]) -> Any:
     """Return ``function(x, weight, bias)``, with the weight and bias that `head(x)` would use."""
     is_plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from fusedops.integrations.transformers import modules, trl_head
-from fusedops.integrations.transformers.deferred_logits import DeferredLogits
+from fusedops.integrations.transformers.deferred_logits import DeferredLogits, linears_of
 from fusedops.integrations.transformers.logit_uses import why_logits_are_needed
 from fusedops.integrations.transformers.registration import register
 from fusedops.runtime.checks import FLOATS
@@ -26,6 +27,8 @@ def fuse_loss(model: PreTrainedModel, head_name: str) -> str | None:
     """Give a model its fused forward, or return the reason why it has none."""
     if "." in head_name:
         return "it is a part of a larger head"
+    if is_deepspeed_zero3_enabled():  # the trainer will partition the weights
+        return trl_head.ZERO_3
     if reason := _why_not_fusable(model, model.get_submodule(head_name)):
         return reason
     return _fuse_forward(model, head_name)
@@ -61,9 +64,7 @@ def _why_not_fusable(model: Any, head: Any) -> str | None:
     """What can change after `patch`, and so is also checked at each call."""
     if model.loss_function is not ForCausalLMLoss:
         return "the model's loss_function is not transformers' ForCausalLMLoss"
-    # PEFT's `modules_to_save` wraps the head and its trained copies, and calls one of them.
-    is_wrapper = type(head).__name__.endswith("ModulesToSaveWrapper")
-    linears = [head.original_module, *head.modules_to_save.values()] if is_wrapper else [head]
+    linears = linears_of(head)
     reasons = (*map(_why_not_plain_linear, linears), *map(_why_output_is_used, [head, *linears]))
     return next(filter(None, reasons), None)
 
@@ -80,6 +81,8 @@ def _why_output_is_used(head: nn.Module) -> str | None:
 def _why_not_plain_linear(head: Any) -> str | None:
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    if hasattr(head.weight, "ds_id"):
+        return trl_head.ZERO_3
     kind = type(head.weight).__name__
     if kind not in ("Parameter", "Tensor", "DTensor") or head.weight.dtype not in FLOATS:
         return f"its weight is a {kind} of {head.weight.dtype}"

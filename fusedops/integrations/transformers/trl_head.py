@@ -6,6 +6,7 @@ which calls our op instead. TRL's module is not changed, so other models keep TR
 """
 
 import functools
+import importlib
 import inspect
 import sys
 import warnings
@@ -16,12 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fusedops.integrations.transformers.deferred_logits import in_place_of_linear
+from fusedops.integrations.transformers.deferred_logits import in_place_of_linear, linears_of
 from fusedops.loss.call import LossCall
 from fusedops.loss.ops import linear_scores
 from fusedops.runtime.checks import FLOATS
 from fusedops.runtime.precision import is_autocasting
 
+ZERO_3 = "DeepSpeed ZeRO-3 frees the head's weight before backward"
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _PARAMETERS = (
     *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
@@ -31,9 +33,10 @@ _PARAMETERS = (
 
 def why_unsupported() -> str | None:
     """Return the reason why the TRL that has been imported can't use our head."""
-    if _MODULE not in sys.modules:
+    if sys.modules.get("trl") is None:
         return None
-    forward = getattr(getattr(sys.modules[_MODULE], _FUNCTION, None), "forward", None)
+    module = importlib.import_module(_MODULE)  # `import trl` alone loads none of its modules
+    forward = getattr(getattr(module, _FUNCTION, None), "forward", None)
     if forward is None or tuple(inspect.signature(forward).parameters) != _PARAMETERS:
         return "this version of TRL computes its own log-probabilities; fusedops knows 1.20's head"
     return None
@@ -85,8 +88,7 @@ def with_our_head(forward: Any, patched_attribute: str) -> Any:
         if reason := _why_not_now(head, kwargs):
             _warn(reason)
             return stock(self, *args, **kwargs)
-        is_sharded_alone = type(head).forward is nn.Linear.forward and isinstance(head, FSDPModule)
-        return ours(_WithShardedHead(self) if is_sharded_alone else self, *args, **kwargs)
+        return ours(_WithShardedHead(self) if _is_sharded_alone(head) else self, *args, **kwargs)
 
     choose.with_our_head = choose  # type: ignore[attr-defined]
     return MethodType(choose, forward.__self__)
@@ -96,8 +98,13 @@ def _why_not_now(head: Any, kwargs: dict[str, Any]) -> str | None:
     if kwargs.get("support_ids") is not None or kwargs.get("score_ids") is not None:
         return "it is asked for a softmax over the sampler's tokens, or for several tokens' scores"
     if hasattr(head.weight, "ds_id"):
-        return "DeepSpeed ZeRO-3 frees the head's weight before backward"
+        return ZERO_3
     return None if head.weight.dtype in FLOATS else f"its weight is {head.weight.dtype}"
+
+
+def _is_sharded_alone(head: nn.Module) -> bool:
+    is_plain = all(type(each).forward is nn.Linear.forward for each in linears_of(head))
+    return is_plain and any(isinstance(each, FSDPModule) for each in head.modules())
 
 
 def _warn(reason: str) -> None:
