@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,5 +33,9 @@ def whole(source: Source) -> Tensor:
         if isinstance(source, Deferred):
             return source.compute()
         if type(source).__name__ == "DTensor":
-            return source.detach().full_tensor()  # type: ignore[attr-defined]
+            shard: Any = source.detach()
+            if shard.device.type != shard.device_mesh.device_type:
+                # FSDP2 has offloaded it to the CPU, which NCCL can't read.
+                shard = shard.to(shard.device_mesh.device_type)
+            return shard.full_tensor()
         return source

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops as fo
+from fusedops.comm.context_parallel.exchange import device_for
 from fusedops.comm.context_parallel.plan import plan_for
 from fusedops.comm.context_parallel.schedule import Batch, schedule
 from gpusim import simulated_card
@@ -159,6 +160,13 @@ def check_on_gpu(rank, size):
 @pytest.mark.skipif(bool(simulated_card()), reason="gloo can't read a simulated card's memory")
 def test_two_ranks_that_share_a_gpu():
     run_ranks(check_on_gpu, 2)
+
+
+def test_an_offloaded_models_ranks_are_compared_where_their_group_can_read(monkeypatch):
+    cpu, cuda = torch.device("cpu"), torch.device("cuda", 1)
+    for config, expected in (("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")):
+        monkeypatch.setattr(dist, "get_backend_config", lambda group, config=config: config)
+        assert (device_for(None, cpu).type, device_for(None, cuda)) == (expected, cuda)
 
 
 def test_with_no_process_group_it_is_packed_attention():

@@ -1,6 +1,7 @@
 """`load_weights` takes the state dict of a model under PEFT or FSDP2."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from fusedops import LLM
+from fusedops.checkpoints import deferred
 from fusedops.integrations.transformers import from_quantized
 from tests.engine.test_load_weights import assert_runs_as, old_and_new
 from tests.ranks import run_ranks
@@ -83,6 +85,16 @@ def test_adapters_on_float_and_packed_experts(tmp_path, family, format):
     llm = LLM(tmp_path / "old", dtype="float32")
     llm.load_weights(model.state_dict())
     assert_runs_as(llm, model)
+
+
+def test_an_offloaded_shard_is_gathered_on_its_meshs_device():
+    class DTensor(torch.Tensor):
+        device_mesh = SimpleNamespace(device_type="meta")
+
+        def full_tensor(self):
+            return self
+
+    assert deferred.whole(torch.ones(2).as_subclass(DTensor)).is_meta
 
 
 def check_sharded(rank, size, folder):

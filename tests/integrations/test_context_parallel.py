@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedops
@@ -44,10 +44,10 @@ def loss_curve(model, batch, is_split):
     return losses, weights
 
 
-def with_fsdp(model):
+def with_fsdp(model, **options):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -63,6 +63,13 @@ def check_training(rank, size):
             patched.gradient_checkpointing_enable(checkpointing)
         ours = loss_curve(wrap(patched), batch, is_split=True)
         torch.testing.assert_close(ours, loss_curve(stock, batch, is_split=False), **CLOSE)
+
+    # FSDP casts float inputs, and this count of labels is too large for fp16.
+    patched, stock = (model.cpu() for model in pair("llama", loss=True, num_hidden_layers=1))
+    with_fsdp(patched, mp_policy=MixedPrecisionPolicy(torch.float16))
+    batch["num_items_in_batch"] = torch.tensor(300_000)
+    dist.all_reduce(loss := patched(**split_batch(patched, batch)).loss.detach())
+    torch.testing.assert_close(loss / size, stock(**batch).loss, rtol=2**-10, atol=0)
 
     batch["input_ids"][0, 0] = rank
     with pytest.raises(ValueError, match="ranks 0 and 1 differ in the batch's input_ids"):

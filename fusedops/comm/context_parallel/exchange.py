@@ -38,6 +38,7 @@ def exchange(group: Any, routes: list[Route], *tensors: Tensor) -> tuple[Tensor,
 
 def check_ranks_agree(group: Any, device: torch.device, facts: dict[str, object]) -> None:
     """Raise on every rank unless all have the same `facts`, where an exchange would hang."""
+    device = device_for(group, device)
     digests = (hashlib.blake2b(repr(fact).encode(), digest_size=7) for fact in facts.values())
     own = torch.tensor([int.from_bytes(each.digest()) for each in digests], device=device)
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
@@ -47,6 +48,12 @@ def check_ranks_agree(group: Any, device: torch.device, facts: dict[str, object]
         for name, first, other in zip(facts, everyone[0], theirs, strict=True):
             if first != other:
                 raise ValueError(f"ranks 0 and {rank} differ in {name}, expected the same on all")
+
+
+def device_for(group: Any, device: torch.device) -> torch.device:
+    """FSDP may have offloaded a model to the CPU, which NCCL can't read."""
+    is_unreadable = device.type == "cpu" and "cpu:" not in dist.get_backend_config(group)
+    return torch.device("cuda") if is_unreadable else device
 
 
 class _Select(torch.autograd.Function):

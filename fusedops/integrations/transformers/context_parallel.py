@@ -58,7 +58,8 @@ def split_batch(model: nn.Module, batch: Mapping[str, Any], group: Any) -> dict[
         count = given.get("num_items_in_batch", (targets[is_real] != ignored).sum().clamp(min=1))
         # `labels` only asks for a loss. A model that would shift it by itself fails on its shape.
         inputs |= {"labels": targets[:1, :0], "shift_labels": own_slice(targets, ignored)}
-        inputs["num_items_in_batch"] = count / num_ranks
+        # No tensor, which FSDP's mixed precision would round to 16 bits with the other inputs.
+        inputs["num_items_in_batch"] = float(count) / num_ranks
     return inputs
 
 
