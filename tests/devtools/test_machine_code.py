@@ -135,7 +135,8 @@ def test_sm_90_at_larger_models(workload):
     check_for_hopper(workload)
 
 
-@pytest.mark.parametrize("arch", [arch for arch in KNOWN_DEVICES if arch != "sm_90"])
+# The simulator runs the same tiles on the others. sm_86 stands for the least shared memory.
+@pytest.mark.parametrize("arch", ["sm_86", "sm_100", "gfx942"])
 @all_slow(workloads(QWEN3_30B_A3B))
 def test_other_cards(workload, arch):
     assert {binary.facts.arch for binary in compiled(workload, arch)} == {arch}
