@@ -61,7 +61,7 @@ def _scan(
     facts: DeviceFacts,
 ) -> ScanConfig:
     chunk = chunk_size(key_dim, dtype)
-    columns = (2 + channel_decay) * key_dim + 2 * chunk + block_v
+    columns = (2 + channel_decay) * key_dim + 3 * chunk + block_v
     stage_bytes = chunk * columns * dtype.itemsize + 2 * KIB
     # Tiles pass through shared memory to change their layout.
     reserved_bytes = block_v * max(key_dim, chunk) * dtype.itemsize

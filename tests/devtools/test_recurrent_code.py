@@ -35,6 +35,20 @@ def test_every_head_size_fits_the_card_with_no_hazard(head_dim, dtype, case, arc
     assert max(binary.shared_bytes for binary in binaries) <= binaries[0].facts.shared_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_the_widest_heads_fit_with_states_too(by_channel, arch):
+    """Compiling fails by itself if a kernel needs more shared memory than the card has."""
+    make = Inputs("meta")
+    options = {"cu_seqlens": make.boundaries([128]), "normalize_qk": True}
+    options["initial_state"] = torch.empty(1, 2, 256, 256, device="meta")
+    with compile_for(arch) as binaries:
+        inputs = make.delta_tokens(128, 1, 2, 256, by_channel)
+        with_backward(partial(fusedops.gated_delta_rule, **options), *inputs)()
+    checked(binaries)
+
+
 def test_lengths_and_batches_compile_nothing_new():
     make = Inputs("meta")
     with compile_for("sm_90") as binaries:

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fusedops as fo
-from fusedops.runtime.agreement import worst_row_error
 from fusedops.runtime.registry import trusted_arguments
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.recurrent import plain
@@ -63,6 +62,11 @@ def test_head_sizes(kernels, heads, dims, by_channel, dtype):
     check(delta_inputs([67], dtype, by_channel, heads, dims), [67])
 
 
+@pytest.mark.slow
+def test_enough_chunks_to_reuse_each_of_the_pipelines_buffers(kernels):
+    check(delta_inputs([270], BF16, False, (1, 2), (128, 128)), [270])
+
+
 @slow_by_channel
 def test_no_states_no_norm_and_a_scale(backend, by_channel):
     q, k, v, g, beta, states = delta_inputs([64], BF16, by_channel, heads=(1, 1))
@@ -94,6 +98,21 @@ def test_strong_decay_neither_overflows_nor_hides_weak_decay(kernels, by_channel
 def test_keys_that_are_alike_and_never_decay(kernels, largest_beta):
     q, k, v, g, beta, states = delta_inputs([130], BF16, False, heads=(1, 1), decay=0)
     check((q, k / 2 + k[:1], v, g, largest_beta * beta, states), [130])
+
+
+@pytest.mark.parametrize(
+    ("noise", "dtype", "by_channel"),
+    slow_after(2, (0, BF16, False), (0.02, BF16, True), (0.02, BF16, False), (0, FP16, False)),
+)
+def test_a_run_of_one_token_that_hardly_decays(kernels, noise, dtype, by_channel):
+    """The updates shrink to nothing, and g's gradient is nearly all from the given states."""
+    *tokens, states = delta_inputs([130], dtype, by_channel, (1, 1), (64, 64), decay=1e-3)
+    check((*(x[:1] + noise * x for x in tokens), states), [130])
+
+
+def test_queries_that_read_a_chunk_of_updates_which_undo_each_other(kernels):
+    q, k, v, g, beta, states = delta_inputs([130], BF16, False, (1, 1), (64, 64), decay=1e-3)
+    check((q / 50 + k[:1], k / 50 + k[:1], v, g, 2 * beta, states), [130])
 
 
 @slow_by_channel
@@ -133,15 +152,13 @@ def test_any_strides(kernels, by_channel):
 
 @pytest.mark.slow
 @both_decays
-def test_every_tuner_candidate_gives_the_rules_result(kernels, by_channel):
+def test_every_tuner_candidate_is_accurate(kernels, by_channel):
     inputs = delta_inputs([70], BF16, by_channel, heads=(1, 1), dims=(128, 64))
     run = partial(with_gradients, partial(delta_rule, lengths=[70]), inputs)
-    expected = run()
     for lookup in lookups_of(run):
         for config in lookup.candidates()[1:]:
             with forced(lookup, config):
-                # Another order of the sums can only tip a few roundings.
-                assert worst_row_error(run(), expected) <= 2**-7, config
+                check(inputs, [70])
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]])

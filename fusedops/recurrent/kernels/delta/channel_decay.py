@@ -16,7 +16,11 @@ from fusedops.recurrent.kernels.delta.chunk_grads import (
     stream_values,
     value_products,
 )
-from fusedops.recurrent.kernels.delta.inverse import are_in_sibling_blocks, store_inverse
+from fusedops.recurrent.kernels.delta.inverse import (
+    are_in_sibling_blocks,
+    store_inverse,
+    store_scores,
+)
 from fusedops.recurrent.kernels.delta.operands import (
     ERASE_KEY,
     K_NORM,
@@ -44,6 +48,7 @@ from fusedops.recurrent.kernels.delta.operands import (
     norm_factor,
     rows_of,
     store_scalars,
+    store_square,
     store_tile,
     sum_of_squares,
     sum_rows,
@@ -147,9 +152,8 @@ def delta_channel_prepare_kernel(
             qk += tl.where(is_parted, dot(q * to_cut, k_at_cut.T, spec), 0.0)
             kk += tl.where(is_parted, dot(k_at_cut, k_at_cut.T, spec), 0.0)
 
-    scores = tl.where(j <= i, qk, 0.0)
-    tl.store(chunk_tile(prepared.scores, block, positions, spec.CHUNK, spec), scores)
-    store_inverse(prepared, block, tl.where(j < i, kk, 0.0), beta, for_backward, spec)
+    parts = store_inverse(prepared, block, tl.where(j < i, kk, 0.0), beta, for_backward, spec)
+    store_scores(prepared, block, tl.where(j <= i, qk, 0.0), parts, spec)
 
 
 @triton.jit(do_not_specialize=["batch", "num_tokens"])
@@ -173,8 +177,8 @@ def delta_channel_chunk_grad_kernel(
     grad_p, grad_a = value_products(grad_out, scanned, rows, head, block, spec, BLOCK_V, STAGES)
     grad_own_score = tl.sum(tl.where(i == j, grad_p, 0.0), axis=1)[:, None]
     # They wait in P's and M's memory, which is free by now, as the registers are all needed.
-    tl.store(chunk_tile(prepared.scores, block, rows.offsets, spec.CHUNK, spec), grad_p)
-    tl.store(chunk_tile(prepared.mixing, block, rows.offsets, spec.CHUNK, spec), grad_a)
+    store_square(prepared.scores, block, grad_p, spec)
+    store_square(prepared.mixing, block, grad_a, spec)
     tl.debug_barrier()
 
     for first_feature in tl.range(0, spec.KEY_DIM, BLOCK_K, disable_licm=True):

@@ -35,8 +35,12 @@ def stream_values(
         features = first_feature + tl.arange(0, BLOCK_V)
         v = load_tile(inputs.v, rows, head, features, spec.VALUE_DIM)  # [CHUNK, BLOCK_V]
         y = tl.load(chunk_tile(scanned.grad_updates, block, features, spec.PADDED_V, spec))
-        state, grad_state = _load_states(scanned, block, features, keys, spec)
-        overlap += tl.sum(state.to(tl.float32) * grad_state, axis=0)
+        state = _load_state(scanned.states, block, features, keys, spec).to(tl.float32)
+        grad_state = _load_state(scanned.grad_states, block, features, keys, spec).to(tl.float32)
+        if scanned.HAS_LOW_PARTS:
+            state += _load_state(scanned.low_states, block, features, keys, spec)
+            grad_state += _load_state(scanned.low_grad_states, block, features, keys, spec)
+        overlap += tl.sum(state * grad_state, axis=0)
         grad_beta += y.to(tl.float32) * v
         store_tile(grads.v, y * beta[:, None], rows, head, features, spec.HEADS, spec.VALUE_DIM)
     return tl.sum(grad_beta, axis=1), overlap
@@ -66,13 +70,23 @@ def state_products(
     """dO S^T, Y S^T and U dS^T, each [CHUNK, keys]."""
     grad_q = tl.zeros((spec.CHUNK, keys.shape[0]), tl.float32)
     grad_read, grad_write = grad_q, grad_q
-    for first_feature in tl.range(0, spec.VALUE_DIM, BLOCK_V, num_stages=STAGES):
-        features = first_feature + tl.arange(0, BLOCK_V)
-        grad_o, u, y = _load_values(grad_out, scanned, rows, head, block, features, spec)
-        state, grad_state = _load_states(scanned, block, features, keys, spec)
-        grad_q = dot(grad_o, state, spec, grad_q)
-        grad_read = dot(y, state, spec, grad_read)
-        grad_write = dot(u, grad_state, spec, grad_write)
+    for is_low in tl.static_range(1 + scanned.HAS_LOW_PARTS):
+        states = scanned.low_states if is_low else scanned.states
+        grad_states = scanned.low_grad_states if is_low else scanned.grad_states
+        for first_feature in tl.range(0, spec.VALUE_DIM, BLOCK_V, num_stages=STAGES):
+            features = first_feature + tl.arange(0, BLOCK_V)
+            grad_o, u, y = _load_values(grad_out, scanned, rows, head, block, features, spec)
+            state = _load_state(states, block, features, keys, spec)
+            grad_state = _load_state(grad_states, block, features, keys, spec)
+            grad_q = dot(grad_o, state, spec, grad_q)
+            grad_read = dot(y, state, spec, grad_read)
+            grad_write = dot(u, grad_state, spec, grad_write)
+    if scanned.HAS_LOW_PARTS:
+        for first_feature in tl.range(0, spec.VALUE_DIM, BLOCK_V, num_stages=STAGES):
+            features = first_feature + tl.arange(0, BLOCK_V)
+            u = tl.load(chunk_tile(scanned.low_updates, block, features, spec.PADDED_V, spec))
+            grad_state = _load_state(scanned.grad_states, block, features, keys, spec)
+            grad_write = dot(u, grad_state, spec, grad_write)
     return grad_q, grad_read, grad_write
 
 
@@ -90,10 +104,8 @@ def _load_values(
 
 
 @triton.jit
-def _load_states(
-    scanned: Scanned, block: tl.tensor, features: tl.tensor, keys: tl.tensor, spec: Spec
-) -> tl.tuple:
-    """S and dS, each [features, keys]."""
-    states = block_tile(scanned.states, block, features, keys, spec.PADDED_V, spec.PADDED_K)
-    grads = block_tile(scanned.grad_states, block, features, keys, spec.PADDED_V, spec.PADDED_K)
-    return tl.load(states), tl.load(grads)
+def _load_state(
+    states: tl.tensor, block: tl.tensor, features: tl.tensor, keys: tl.tensor, spec: Spec
+) -> tl.tensor:
+    """[features, keys] of S or dS."""
+    return tl.load(block_tile(states, block, features, keys, spec.PADDED_V, spec.PADDED_K))

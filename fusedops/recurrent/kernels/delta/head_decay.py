@@ -9,7 +9,7 @@ from fusedops.recurrent.kernels.delta.chunk_grads import (
     stream_values,
     value_products,
 )
-from fusedops.recurrent.kernels.delta.inverse import store_inverse
+from fusedops.recurrent.kernels.delta.inverse import store_inverse, store_scores
 from fusedops.recurrent.kernels.delta.operands import (
     COARSE_G,
     ERASE_KEY,
@@ -25,7 +25,6 @@ from fusedops.recurrent.kernels.delta.operands import (
     Rows,
     Scanned,
     Spec,
-    chunk_tile,
     dot,
     exp,
     factor_row,
@@ -71,17 +70,21 @@ def _store_factors(
 
 
 @triton.jit
-def _pair_factors(factors: tl.tensor, block: tl.tensor, spec: Spec) -> tl.tuple:
-    """What turns Q K^T into P, and K K^T into A without its beta. Both are [CHUNK, CHUNK]."""
-    i, j = tl.arange(0, spec.CHUNK)[:, None], tl.arange(0, spec.CHUNK)[None, :]
+def _pair_decays(factors: tl.tensor, block: tl.tensor, spec: Spec) -> tl.tensor:
+    """[CHUNK, CHUNK]: the decay from token j to token i. Above the diagonal it may be infinite."""
     coarse = load_factor(factors, block, COARSE_G, spec)
     fine = load_factor(factors, block, FINE_G, spec)
+    return exp((coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :]), spec)
+
+
+@triton.jit
+def _with_norms(
+    qk: tl.tensor, kk: tl.tensor, factors: tl.tensor, block: tl.tensor, spec: Spec
+) -> tl.tuple:
+    """Multiply two [CHUNK, CHUNK] tiles by the norms of Q K^T and of K K^T."""
     q_norm = load_factor(factors, block, Q_NORM, spec)
     k_norm = load_factor(factors, block, K_NORM, spec)
-    exponents = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-    decayed = exp(exponents, spec) * k_norm[None, :]
-    for_p = tl.where(j <= i, decayed * q_norm[:, None], 0.0)
-    return for_p, tl.where(j < i, decayed * k_norm[:, None], 0.0)
+    return qk * k_norm[None, :] * q_norm[:, None], kk * k_norm[None, :] * k_norm[:, None]
 
 
 @triton.jit
@@ -122,12 +125,15 @@ def delta_prepare_kernel(
         _store_factors(inputs, prepared, rows, head, first_block + head, q_norm, k_norm, spec)
     # Loading the factors again is the cheapest way to get them as both rows and columns.
     tl.debug_barrier()
-    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
-        block = first_block + head
-        for_p, for_a = _pair_factors(prepared.factors, block, spec)  # [CHUNK, CHUNK]
-        tl.store(chunk_tile(prepared.scores, block, rows.offsets, spec.CHUNK, spec), qk * for_p)
-        beta = load_scalars(inputs.beta, rows, head)
-        store_inverse(prepared, block, kk * for_a, beta, for_backward, spec)
+    qk, kk = _with_norms(qk, kk, prepared.factors, first_block + key_head * GROUP, spec)
+    i, j = rows.offsets[:, None], rows.offsets[None, :]
+    for head in tl.range(key_head * GROUP, (key_head + 1) * GROUP, disable_licm=True):
+        block, beta = first_block + head, load_scalars(inputs.beta, rows, head)
+        lower = tl.where(j < i, kk * _pair_decays(prepared.factors, block, spec), 0.0)
+        parts = store_inverse(prepared, block, lower, beta, for_backward, spec)
+        # Kept through the inversion, the decays would spill.
+        scores = tl.where(j <= i, qk * _pair_decays(prepared.factors, block, spec), 0.0)
+        store_scores(prepared, block, scores, parts, spec)
 
 
 @triton.jit(do_not_specialize=["batch", "num_tokens"])
@@ -150,8 +156,9 @@ def delta_chunk_grad_kernel(
 
     # Through the products of two tokens, P and A. All these tiles are [CHUNK, CHUNK].
     grad_p, grad_a = value_products(grad_out, scanned, rows, head, block, spec, BLOCK_V, STAGES)
-    for_p, for_a = _pair_factors(factors, block, spec)
-    grad_qk, grad_kk = grad_p * for_p, grad_a * for_a
+    decays = _pair_decays(factors, block, spec)
+    for_p, for_a = _with_norms(decays, decays, factors, block, spec)
+    grad_qk, grad_kk = grad_p * tl.where(j <= i, for_p, 0.0), grad_a * tl.where(j < i, for_a, 0.0)
     qk, kk, _, _ = _key_products(inputs, rows, key_head, spec, BLOCK_K)
     through_a = tl.sum(grad_kk * kk, axis=1)
     grad_kk *= load_scalars(inputs.beta, rows, head)[:, None]

@@ -8,7 +8,7 @@ matrix, this forms nothing larger than the inverse itself, even when all the key
 import triton
 import triton.language as tl
 
-from fusedops.recurrent.kernels.delta.operands import Prepared, Spec, chunk_tile
+from fusedops.recurrent.kernels.delta.operands import Prepared, Spec, dot, low_part, store_square
 
 _SMALL = tl.constexpr(16)  # the smallest tile of a tensor core
 
@@ -59,11 +59,33 @@ def _invert(lower: tl.tensor, spec: Spec) -> tl.tensor:
 def store_inverse(
     prepared: Prepared, block: tl.tensor, kk: tl.tensor, beta: tl.tensor, for_backward: tl.tensor,
     spec: Spec,
-) -> None:
-    """Store M, and for backward also T. `kk` is A without its factor `beta`."""
-    positions = tl.arange(0, spec.CHUNK)
+) -> tl.tuple:
+    """Store M, and for backward also T. `kk` is A without its factor `beta`.
+
+    Returns the high and low parts of what P is to be multiplied by: M, or for backward T.
+    """
+    dtype: tl.constexpr = prepared.mixing.dtype.element_ty
     inverse = _invert(kk * -beta[:, None], spec)
     mixing = inverse * beta[None, :]
-    tl.store(chunk_tile(prepared.mixing, block, positions, spec.CHUNK, spec), mixing)
+    high, low = mixing.to(dtype), low_part(mixing, dtype)
+    store_square(prepared.mixing, block, high, spec)
     if for_backward != 0:
-        tl.store(chunk_tile(prepared.inverse, block, positions, spec.CHUNK, spec), inverse)
+        if not spec.IS_FP32:
+            store_square(prepared.low_mixing, block, low, spec)
+        high, low = inverse.to(dtype), low_part(inverse, dtype)
+        store_square(prepared.inverse, block, high, spec)
+        if not spec.IS_FP32:
+            store_square(prepared.low_inverse, block, low, spec)
+    return high, low
+
+
+@triton.jit
+def store_scores(
+    prepared: Prepared, block: tl.tensor, scores: tl.tensor, parts: tl.tuple, spec: Spec
+) -> None:
+    """Store the product of P, in fp32, with the matrix whose `parts` `store_inverse` returned."""
+    high, low = parts
+    product = dot(scores, high, spec)
+    if not spec.IS_FP32:
+        product = dot(low_part(scores, high.dtype), high, spec, dot(scores, low, spec, product))
+    store_square(prepared.scores, block, product, spec)

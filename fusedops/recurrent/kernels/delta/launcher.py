@@ -7,20 +7,25 @@ be the updates `beta * (v - S^T k)` that the tokens write. Then
     P[i, j] =   scale * sum(q[i] * k[j] * exp(G[i] - G[j]))     for j <= i
     T = (I + A)^-1,  M = T diag(beta)
 
-    U    = M (V - (K * exp(G)) S)
-    out  = (scale * Q * exp(G)) S + P U
+    R    = V - (K * exp(G)) S,  U = M R
+    out  = (scale * Q * exp(G)) S + (P M) R
     next = exp(G[last]) * S + (K * exp(G[last] - G))^T U
 
-A first kernel prepares M, P and the decays of all chunks at once. A scan then computes the last
+A first kernel prepares M, P M and the decays of all chunks at once. A scan then computes the last
 three lines, chunk after chunk, with S in registers.
 
 Backward keeps only the inputs. It prepares the chunks again, and scans in both directions at once
 to get each chunk's S and U and their gradients. With those, the chunks are independent again.
+
+When a chunk's keys are alike, as in a run of one token, each update undoes most of those before
+it. P U would then be a small sum of large rounded terms, so P M is formed before any rounding.
+Backward needs U and its gradient themselves, and takes M and T in two 16-bit parts for them.
 """
 
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fusedops.recurrent.call import DeltaCall, DeltaGrads, Sequences
@@ -83,9 +88,8 @@ def gated_delta_rule_backward(
     prepared, patterns = _prepare(call, inputs, sequences, spec, for_backward=True)
     blocks, padded_k, padded_v = len(prepared.mixing), spec.PADDED_K.value, spec.PADDED_V.value
 
-    states = (v.new_empty(blocks, padded_v, padded_k) for _ in range(2))
-    updates = (v.new_empty(blocks, spec.CHUNK.value, padded_v) for _ in range(2))
-    scanned = Scanned._make([*states, *updates])
+    has_states = sequences.initial_state is not None or grad_state is not None
+    scanned = _new_scanned(v, blocks, spec, has_states)
     num_programs, options = _plan_scan(call, sequences, spec)
     launch(
         delta_backward_scan_kernel, (2 * num_programs,),
@@ -123,10 +127,13 @@ def _prepare(
     v, chunk, padded_k = call.v, spec.CHUNK.value, spec.PADDED_K.value
     num_chunks = count_tiles(v, sequences.batch, chunk)
     blocks, by_channel = num_chunks * v.shape[1], call.has_channel_decay
+    low_blocks = blocks if for_backward and v.dtype != torch.float32 else 0
     prepared = Prepared(
         v.new_empty(blocks, chunk, chunk),
-        v.new_empty(blocks if for_backward else 0, chunk, chunk),
         v.new_empty(blocks, chunk, chunk),
+        v.new_empty(blocks if for_backward else 0, chunk, chunk),
+        v.new_empty(low_blocks, chunk, chunk),
+        v.new_empty(low_blocks, chunk, chunk),
         v.new_empty(blocks, NUM_FACTORS.value, chunk, dtype=torch.float32),
         v.new_empty(blocks, padded_k if by_channel else 1, dtype=torch.float32),
         v.new_empty(blocks if by_channel else 0, NUM_TILES.value, chunk, padded_k),
@@ -141,6 +148,19 @@ def _prepare(
         BLOCK_K=min(config.block_k, padded_k), num_warps=config.num_warps, **_OPTIONS,
     )
     return prepared, patterns
+
+
+def _new_scanned(v: Tensor, blocks: int, spec: Spec, has_states: bool) -> Scanned:
+    """g's gradient is a sum of S * dS. If either begins as the caller's exact fp32, rounding what
+    the scans leave would be its largest error. From zeros, both are sums of rounded terms anyway.
+    """
+    has_low_parts = has_states and v.dtype != torch.float32
+    low_blocks = blocks if has_low_parts else 0
+    state = spec.PADDED_V.value, spec.PADDED_K.value
+    update = spec.CHUNK.value, spec.PADDED_V.value
+    high = (v.new_empty(blocks, *shape) for shape in (state, state, update, update))
+    low = (v.new_empty(low_blocks, *shape) for shape in (state, state, update))
+    return Scanned._make([*high, *low, tl.constexpr(has_low_parts)])
 
 
 def _plan_scan(call: DeltaCall, sequences: Sequences, spec: Spec) -> tuple[int, dict[str, Any]]:

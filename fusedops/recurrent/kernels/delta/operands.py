@@ -57,8 +57,11 @@ class Prepared(NamedTuple):
     """
 
     mixing: tl.tensor  # [blocks, CHUNK, CHUNK]: M
-    inverse: tl.tensor  # [blocks, CHUNK, CHUNK]: T, or empty unless it is for backward
-    scores: tl.tensor  # [blocks, CHUNK, CHUNK]: P
+    scores: tl.tensor  # the same for P M, or for P T if it is for backward
+    # Only backward has these three. A low part is what rounding to 16 bits took away.
+    inverse: tl.tensor  # T
+    low_inverse: tl.tensor
+    low_mixing: tl.tensor
     factors: tl.tensor  # fp32 [blocks, NUM_FACTORS, CHUNK]
     decay: tl.tensor  # fp32 [blocks, PADDED_K or 1], over the whole chunk
     tiles: tl.tensor  # [blocks, NUM_TILES, CHUNK, PADDED_K], or empty
@@ -78,6 +81,10 @@ class Scanned(NamedTuple):
     grad_states: tl.tensor  # the same for the gradient of S after the chunk
     updates: tl.tensor  # [blocks, CHUNK, PADDED_V]: U
     grad_updates: tl.tensor  # the same for Y, the whole gradient of U
+    low_states: tl.tensor  # these three are empty unless HAS_LOW_PARTS
+    low_grad_states: tl.tensor
+    low_updates: tl.tensor
+    HAS_LOW_PARTS: tl.constexpr
 
 
 class Outputs(NamedTuple):
@@ -211,6 +218,11 @@ def load_square(buffer: tl.tensor, block: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
+def store_square(buffer: tl.tensor, block: tl.tensor, square: tl.tensor, spec: Spec) -> None:
+    tl.store(chunk_tile(buffer, block, tl.arange(0, spec.CHUNK), spec.CHUNK, spec), square)
+
+
+@triton.jit
 def factor_row(factors: tl.tensor, block: tl.tensor, ROW: tl.constexpr, spec: Spec) -> tl.tensor:
     return factors + (block * NUM_FACTORS + ROW) * spec.CHUNK + tl.arange(0, spec.CHUNK)
 
@@ -258,6 +270,12 @@ def dot(a: tl.tensor, b: tl.tensor, spec: Spec, acc: tl.tensor | None = None) ->
 
 
 @triton.jit
+def low_part(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What rounding `x` to `dtype` takes away."""
+    return (x - x.to(dtype)).to(dtype)
+
+
+@triton.jit
 def sum_rows(selected: tl.tensor, x: tl.tensor) -> tl.tensor:
     """Row i is the sum of the rows t of `x` for which `selected[i, t]`, in bf16 or fp32, is 1.
 
@@ -266,6 +284,5 @@ def sum_rows(selected: tl.tensor, x: tl.tensor) -> tl.tensor:
     if selected.dtype == tl.float32:
         total = tl.dot(selected, x, input_precision="ieee")
     else:
-        high = x.to(tl.bfloat16)
-        total = tl.dot(selected, (x - high).to(tl.bfloat16), tl.dot(selected, high))
+        total = tl.dot(selected, low_part(x, tl.bfloat16), tl.dot(selected, x.to(tl.bfloat16)))
     return total

@@ -28,6 +28,7 @@ from fusedops.recurrent.kernels.delta.operands import (
     load_factor,
     load_square,
     load_tile,
+    low_part,
     rows_of,
     store_tile,
 )
@@ -145,6 +146,9 @@ def _scan_forward(
         v = load_tile(inputs.v, rows, work.head, work.features, spec.VALUE_DIM)  # [CHUNK, BLOCK_V]
         mixing = load_square(prepared.mixing, block, spec)  # [CHUNK, CHUNK]
 
+        # The low parts go first in both scans, while there are registers to spare.
+        if scanned is not None and scanned.HAS_LOW_PARTS:
+            _save_state(scanned.low_states, low_part(state, dtype), work, block, spec)
         before = state.to(dtype)  # [BLOCK_V, PADDED_K]
         # Unlike a minus sign, which is 0 - x, the factor of -1 costs no instruction.
         recalled = (dot(before, k_read.T, spec) * read_factor * -1.0).to(dtype)  # [BLOCK_V, CHUNK]
@@ -155,12 +159,17 @@ def _scan_forward(
             result = dot(before, q.T, spec) * q_factor  # [BLOCK_V, CHUNK]
         # In two products, since adding v first would take it through a change of layout.
         update = dot(recalled, mixing.T, spec, dot(v.T, mixing.T, spec))  # [BLOCK_V, CHUNK]
-        rounded, written = update.to(dtype), (update * write_factor).to(dtype)
+        if scanned is not None and not spec.IS_FP32:
+            low = load_square(prepared.low_mixing, block, spec)
+            update = dot(recalled, low.T, spec, dot(v.T, low.T, spec, update))
+        written = (update * write_factor).to(dtype)
         if scanned is not None:
-            _save_update(scanned.updates, rounded, work, block, spec)
+            _save_update(scanned.updates, update.to(dtype), work, block, spec)
+            if scanned.HAS_LOW_PARTS:
+                _save_update(scanned.low_updates, low_part(update, dtype), work, block, spec)
         else:
             scores = load_square(prepared.scores, block, spec)
-            result = dot(rounded, scores.T, spec, result).to(dtype)
+            result = dot(recalled, scores.T, spec, dot(v.T, scores.T, spec, result)).to(dtype)
             store_tile(out, result.T, rows, work.head, work.features, spec.HEADS, spec.VALUE_DIM)
         state = dot(written, k_write, spec, state * _load_decay(prepared, block, spec))
     return state
@@ -176,7 +185,6 @@ def _scan_reverse(
     num_chunks = tl.cdiv(work.span.length, spec.CHUNK)
     for step in tl.range(0, num_chunks, num_stages=STAGES, disable_licm=True):
         block, rows = _locate(work, num_chunks - 1 - step, spec)
-        q, q_factor = _load_decayed(inputs.q, prepared, work, block, rows, QUERY, spec)
         k_read, _ = _load_decayed(inputs.k, prepared, work, block, rows, READ_KEY, spec)
         k_write, write_factor = _load_decayed(
             inputs.k, prepared, work, block, rows, WRITE_KEY, spec
@@ -186,15 +194,21 @@ def _scan_reverse(
         inverse = load_square(prepared.inverse, block, spec)
         erase_factor = load_factor(prepared.factors, block, ERASE_KEY, spec)[None, :]
 
+        if scanned.HAS_LOW_PARTS:
+            _save_state(scanned.low_grad_states, low_part(grad_state, dtype), work, block, spec)
         after = grad_state.to(dtype)  # [BLOCK_V, PADDED_K]
-        direct = dot(after, k_write.T, spec) * write_factor  # [BLOCK_V, CHUNK]
+        from_state = (dot(after, k_write.T, spec) * write_factor).to(dtype)  # [BLOCK_V, CHUNK]
         _save_state(scanned.grad_states, after, work, block, spec)
-        # grad_o also feeds arithmetic, so it has one buffer fewer (see chunk_grads.py). That is
-        # safe here: the next product needs this one's result, so it can't outlast the step.
-        direct = dot(grad_o, scores, spec, direct).to(dtype)
+        # Loaded with the keys, a third tile of 256 features wouldn't fit sm_89's shared memory.
+        q, q_factor = _load_decayed(inputs.q, prepared, work, block, rows, QUERY, spec)
         grad_state *= _load_decay(prepared, block, spec)
         grad_state = dot(grad_o * q_factor, q, spec, grad_state)
-        grad_update = dot(direct, inverse, spec)  # [BLOCK_V, CHUNK]
+        # grad_o also feeds arithmetic, so it has one buffer fewer (see chunk_grads.py). That is
+        # safe here: the step's last product needs this one's result, so it can't outlast the step.
+        grad_update = dot(from_state, inverse, spec, dot(grad_o, scores, spec))  # [BLOCK_V, CHUNK]
+        if not spec.IS_FP32:
+            low = load_square(prepared.low_inverse, block, spec)
+            grad_update = dot(from_state, low, spec, grad_update)
         rounded = grad_update.to(dtype)
         grad_state = dot(grad_update * erase_factor * -1.0, k_read, spec, grad_state)
         _save_update(scanned.grad_updates, rounded, work, block, spec)
