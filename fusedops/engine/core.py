@@ -211,7 +211,7 @@ class Engine:
         before it. A request that took pages from the prefix cache therefore tries again alone.
         """
         sequence = completion.sequence
-        self.scheduler.pool.unpublish(sequence.pages)
+        self.scheduler.unpublish(sequence)
         if sequence.has_shared_pages:
             self.scheduler.remove(sequence)
             del self._completion_of[sequence]

@@ -163,6 +163,33 @@ def test_a_nan_stays_in_its_own_request(tmp_path):
     assert tokens_of(results[1:]) == expected
 
 
+def test_a_spoiled_state_leaves_the_prefix_cache(saved):
+    folder, model = saved
+    llm, prompts = LLM(folder, **ON_CPU), random_prompts(10)
+    llm.generate(prompts, greedy(1))
+    engine_of(llm).runner.states.slots.fill_(torch.nan)
+    results = [llm.generate(prompts, greedy(2))[0] for _ in range(2)]
+    assert_greedy(model, results)
+    # The first has failed once and started again. It left a good state for the second.
+    assert results[1].num_cached_tokens == 8
+    scheduler = engine_of(llm).scheduler
+    (slot,) = scheduler.states._saved.values()
+    assert engine_of(llm).runner.states.slots[slot].isfinite().all()
+
+
+def test_new_weights_and_aborts_leave_no_state_behind(saved, tmp_path):
+    llm, prompts = LLM(saved[0], **ON_CPU, max_num_batched_tokens=8), random_prompts(10)
+    llm.add_request("a", *prompts, greedy(4, n=2))
+    llm.step()
+    llm.abort("a")
+    (reused,) = llm.generate(prompts, greedy(3))
+    assert_greedy(saved[1], [reused])
+    llm.load_weights((new := save_tiny(tmp_path, "qwen3_5_text")).state_dict())
+    (fresh,) = llm.generate(prompts, greedy(3))
+    assert_greedy(new, [fresh])
+    assert (reused.num_cached_tokens, fresh.num_cached_tokens) == (8, 0)
+
+
 def test_scoring(saved):
     folder, model = saved
     llm, (prompt,) = LLM(folder, **ON_CPU, max_num_batched_tokens=5), random_prompts(11)

@@ -39,6 +39,7 @@ class Sequence:
     token_counts: TokenCounts | None = None  # if it has penalties
     state_slot: int = NO_SLOT  # while it runs, in a model with recurrent layers
     save_points: list[int] = field(default_factory=list)  # where its state is yet to be cached
+    state_prefixes: tuple[bytes, ...] = ()  # those whose saved states it has read or written
 
     def restarted(self, tokens: list[int]) -> "Sequence":
         """Return a sequence with the same settings, these tokens, and no KV."""
@@ -91,6 +92,12 @@ class Scheduler:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
+
+    def unpublish(self, sequence: Sequence) -> None:
+        """Take all that a sequence has read or written out of the prefix cache."""
+        self.pool.unpublish(sequence.pages)
+        if self.states:
+            self.states.forget(sequence.state_prefixes)
 
     def clear(self) -> None:
         self.pool = PagePool(self.pool.num_pages, self.pool.layout)
@@ -161,6 +168,7 @@ class Scheduler:
         if self.states and end in sequence.save_points:
             sequence.save_points.remove(end)
             self.states.save(sequence.state_slot, sequence.prefix)
+            sequence.state_prefixes += (sequence.prefix,)
 
     def _admit(self) -> bool:
         """Start the next sequence if all of it fits, so that a prefill isn't begun in vain."""
@@ -180,7 +188,7 @@ class Scheduler:
         sequence.num_published, sequence.prefix = pages.length, prefix
         sequence.num_computed = num_cached
         if states:
-            sequence.state_slot = states.start(prefix)
+            sequence.state_slot, sequence.state_prefixes = states.start(prefix), (prefix,)
             sequence.save_points = self._save_points(sequence) if self.caches_prefixes else []
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed

@@ -5,6 +5,7 @@ leaves the prefix cache as a copy, which the device makes between two steps.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 NO_SLOT = -1  # the decode ops skip such a row
 SCRATCH_SLOT = 0  # no sequence's: a CUDA graph is tried out on it
@@ -65,6 +66,10 @@ class StatePool:
         if self.num_free and not self.knows(prefix):
             self._promised[prefix] = self._allocate()
             self._later_copies[self._promised[prefix]] = slot
+
+    def forget(self, prefixes: Iterable[bytes]) -> None:
+        """Drop the saved states of these prefixes."""
+        self._free += (self._saved.pop(prefix) for prefix in prefixes if prefix in self._saved)
 
     def release(self, slot: int) -> None:
         """Free a slot. Whatever is queued for it runs before its next owner's state is written."""
