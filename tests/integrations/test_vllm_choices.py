@@ -5,8 +5,10 @@ from types import SimpleNamespace as Config
 
 import pytest
 import torch
+import transformers
 
 from fusedops.integrations.vllm import _refusals
+from fusedops.integrations.vllm._folder import QuantizedFolder
 from fusedops.integrations.vllm._mla_costs import count_absorbed
 
 
@@ -36,6 +38,12 @@ def test_what_would_lose_a_folders_weights_is_refused(options, flag):
     _refusals.check_folder_options(vllm_config())
     with pytest.raises(ValueError, match=f"can't be served with {flag}$"):
         _refusals.check_folder_options(vllm_config(**options))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe_text", "qwen3_next"])
+def test_a_quantized_hybrid_is_refused_before_its_folder_is_read(tmp_path, family):
+    with pytest.raises(ValueError, match="whose model has linear attention"):
+        QuantizedFolder(str(tmp_path), None, transformers.AutoConfig.for_model(family), {})
 
 
 @pytest.mark.parametrize(

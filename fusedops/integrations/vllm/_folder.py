@@ -20,6 +20,7 @@ from fusedops.checkpoints.settings import read_settings, refuse_adapter, skip_dr
 from fusedops.checkpoints.sharding import Span, take_spans, total_size
 from fusedops.checkpoints.source import ModelSource
 from fusedops.gemm.ops import QuantizedWeight
+from fusedops.integrations.vllm._refusals import check_folder_model
 
 _STORED_ROUTER = ".mlp.gate."
 _VLLM_ROUTERS = {
@@ -45,6 +46,7 @@ class QuantizedFolder:
     def __init__(
         self, model: str, revision: str | None, config: PreTrainedConfig, scheme: Mapping[str, Any]
     ) -> None:
+        check_folder_model(config.get_text_config())
         self._reader = NativeReader(scheme)
         self._model, self._revision, self.act_bits = model, revision, self._reader.act_bits
         self._router = _VLLM_ROUTERS.get(config.model_type, _STORED_ROUTER)

@@ -28,6 +28,15 @@ def check_folder_options(config: Any) -> None:
             raise ValueError(f"a folder from `fusedops quantize` can't be served with {option}")
 
 
+def check_folder_model(text_config: Any) -> None:
+    """vLLM merges and shards linear attention's projections in ways that we don't follow."""
+    if "linear_attention" in (getattr(text_config, "layer_types", None) or ()):
+        raise ValueError(
+            "vLLM can't serve a folder from `fusedops quantize` whose model has linear attention: "
+            "run it with fusedops.LLM, or serve the float model"
+        )
+
+
 def check_all_to_all(ranks: Any) -> None:
     """Only one backend can exchange tokens for experts that aren't among vLLM's own kernels."""
     exchanges = ranks.dp_size > 1 or ranks.sp_size > 1 or ranks.use_all2all_kernels
