@@ -102,6 +102,7 @@ def test_it_fails_without_any_one_kind_of_wait(runs, wait):
         out.backward(out.detach())
 
 
+@pytest.mark.slow
 def test_it_wins_its_trial_by_default_and_stays_out_of_deterministic_mode(monkeypatch, request):
     monkeypatch.setattr(launch, "query_gpu", lambda index: FEW_SMS)
     monkeypatch.setattr(trials, "_milliseconds", lambda *_: [1.0, 1.0])

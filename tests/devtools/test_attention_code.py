@@ -70,14 +70,15 @@ def test_the_hopper_kernel_runs_softmax_under_a_wgmma_with_no_fence(head_dim, pa
 
 @pytest.mark.parametrize(
     ("head_dim", "page_size", "keys", "uses_tma"),
-    [
+    slow_after(
+        1,
         (128, None, 128, True),
         (128, 128, 128, True),
         (128, 16, 64, False),
         (192, None, 64, True),
         (256, None, 64, True),
         (256, 16, 64, False),
-    ],
+    ),
 )
 def test_hoppers_default_tiles_pad_no_head(head_dim, page_size, keys, uses_tma):
     binary = prefill("sm_90", head_dim, page_size)
@@ -118,6 +119,7 @@ def test_hoppers_backward_neither_spills_nor_serializes_in_its_loops(head_dim, d
         assert loop["WARPGROUP.DEPBAR.LE"] <= 4
 
 
+@pytest.mark.slow
 def test_the_e4m3_decode_loop_is_at_most_1_3_times_the_bf16_one():
     q, *caches, table, starts, lengths = Inputs("meta").paged_batch(
         LLAMA_3_8B, [1] * 128, [2048] * 128, 16

@@ -137,7 +137,7 @@ COMPILED = (
 )
 
 
-@pytest.mark.parametrize("name", slow_except(COMPILED, *COMPILED[:3]))
+@pytest.mark.parametrize("name", slow_except(COMPILED, COMPILED[1]))
 def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
     workload = workload_named(name)
     call = workload.prepare(Inputs("meta"))

@@ -36,6 +36,15 @@ MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 CLOSE_TO_ANOTHER = ("gpt-oss", "8192-tokens-w4a8", "256-tokens-forward", "512-tokens-forward")
 CLOSE_TO_ANOTHER += ("short-chunks", "decode-32-heads", "train-wide-rows", "train-gelu")
+CLOSE_TO_ANOTHER += (
+    "-lora",
+    "-mxfp4",
+    "-pages-of-128",
+    "-per-channel",
+    "decode-split",
+    "decode-fp8",
+)
+CLOSE_TO_ANOTHER += ("paged_attention/llama-3-8b/prefill", "paged_attention/llama-3-8b/train")
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 
@@ -110,7 +119,7 @@ def attention_at(head_dim):
     return [w for w in workloads(model) if w.op.startswith("pa") and "-of-128" not in w.case]
 
 
-@slow_unless(lambda w: w.case in ("decode", "prefill"), attention_at(64) + attention_at(256))
+@slow_unless(lambda w: w.case == "decode", attention_at(64) + attention_at(256))
 def test_sm_90_at_other_head_sizes(workload):
     case = workload.case if workload.model.head_dim == 256 else None
     if case not in ("train", "planned-prefill"):

@@ -35,10 +35,11 @@ def test_greedy_tokens_equal_transformers(name):
     ("name", "quantization", "count"),
     [
         (SMOLLM, None, 3),
-        pytest.param(SMOLLM, "w4a4", 1, marks=pytest.mark.slow),
-        pytest.param(GRANITE, None, 1, marks=pytest.mark.slow),
+        (SMOLLM, "w4a4", 1),
+        (GRANITE, None, 1),
     ],
 )
+@pytest.mark.slow
 def test_the_backends_agree(kernels, name, quantization, count):
     llm = LLM(name, dtype="float32", quantization=quantization)
     tokens = tokens_of(llm.generate(PROMPTS[0], greedy(count)))

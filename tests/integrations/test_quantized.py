@@ -217,7 +217,7 @@ def test_a_tensor_that_is_not_the_models_float_names_its_file(tmp_path, changes,
 def test_what_cannot_be_loaded_or_saved_is_refused(tmp_path):
     folder = our_folder(tmp_path)
     with pytest.raises(
-        ValueError, match="isn't quantized; give format= .* run `fusedops quantize`"
+        ValueError, match=r"isn't quantized; give format= .* run `fusedops quantize`"
     ):
         from_quantized(tmp_path / "float")
     with pytest.raises(ValueError, match="can't be offloaded"):

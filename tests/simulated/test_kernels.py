@@ -1,5 +1,6 @@
 """Every default kernel's compiled code, against its op's reference."""
 
+import dataclasses
 import re
 
 import pytest
@@ -28,11 +29,14 @@ def kernels_in(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_default_kernel_runs_and_agrees(family):
+def test_each_default_kernel_runs_and_agrees(request, family):
+    model = SMALL
+    if family == "attention" and not request.config.getoption("--slow"):
+        model = dataclasses.replace(SMALL, max_length=530, max_sequences=2)  # its cost is quadratic
     with gpusim.interleaved(seed=0), gpusim.count_launches() as launches:
         findings = [
             check_workload(workload, "bfloat16", torch.device("cuda"))
-            for workload in workloads(SMALL)
+            for workload in workloads(model)
             if workload.family == family
         ]
     assert [finding for finding in findings if finding.status != OK] == []
