@@ -67,7 +67,7 @@ def tune(
         if keep and lookup.shape_class in entries:
             continue
         with forced_verdict(verdicts[lookup]):
-            outcome = _compare(lookup, [w.prepare(Inputs(device)) for w in its_workloads], device)
+            outcome = _compare(lookup, its_workloads, device)
         if outcome.best is not None:
             entries[lookup.shape_class] = asdict(outcome.best)
             table.save()
@@ -86,26 +86,33 @@ def failure_of(call: Call) -> str | None:
     return None
 
 
-def _compare(lookup: Lookup, calls: list[Call], device: torch.device) -> Outcome:
+def _compare(lookup: Lookup, workloads: list[Workload], device: torch.device) -> Outcome:
+    def fresh_calls() -> list[Call]:
+        """Some ops write their inputs, so no two candidates may share them."""
+        return [workload.prepare(Inputs(device)) for workload in workloads]
+
+    calls = fresh_calls()
     with backend("reference"):
         expected = [call() for call in calls]
     outcome = Outcome(lookup, {}, {})
     for config in lookup.candidates():
+        calls, results = fresh_calls(), list[Any]()
         with backend("triton"), forced(lookup, config):
-            if fault := _fault(TUNABLES[lookup.kernel], calls, expected):
+            fault = _run(TUNABLES[lookup.kernel], calls, results)
+            if fault := fault or disagreement(results, expected):
                 outcome.rejected[config] = fault
             else:
                 outcome.seconds[config] = sum(median_seconds([call], device) for call in calls)
+        spoil(results)
     return outcome
 
 
-def _fault(tunable: Tunable[Any], calls: list[Call], expected: list[Any]) -> str | None:
-    results, has_run = [], False
+def _run(tunable: Tunable[Any], calls: list[Call], results: list[Any]) -> str | None:
+    """Append each call's result, and say why if the forced config can't be judged by them."""
+    has_run = False
     for call in calls:
         fallbacks = tunable.fallbacks
         if failure := failure_of(lambda: results.append(call())):  # noqa: B023
             return f"does not compile or fit: {failure}"
         has_run |= tunable.fallbacks == fallbacks
-    fault = disagreement(results, expected)
-    spoil(results)
-    return fault if has_run else "none of these calls can use it"
+    return None if has_run else "none of these calls can use it"

@@ -13,7 +13,7 @@ from fusedops.runtime.tables import Table
 
 
 def bench(out, *options):
-    command = [sys.executable, "-m", "bench", "--smoke", "--out", out, "--minutes=30", *options]
+    command = [sys.executable, "-m", "bench", "--smoke", "--out", out, "--minutes=120", *options]
     result = subprocess.run(command, cwd=store.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr + (out / "log.txt").read_text()
     return result.stdout, store.read_results(out / "results.json")

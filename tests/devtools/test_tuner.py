@@ -35,6 +35,13 @@ def test_the_fastest_correct_candidate_is_saved_and_used(monkeypatch):
     assert list(tuner.tune(planted, CPU, path, keep=True)) == []
 
 
+def test_an_op_that_updates_its_state_in_place_can_be_tuned(tmp_path):
+    steps = [each for each in workloads(TINY) if each.op == "gated_delta_rule_decode"]
+    outcomes = list(tuner.tune(steps, CPU, tmp_path / "table.json"))
+    assert "delta_decode" in {outcome.lookup.kernel for outcome in outcomes}
+    assert [outcome.rejected for outcome in outcomes if outcome.rejected] == []
+
+
 def test_a_file_that_is_no_table_is_not_overwritten(tmp_path):
     path = tmp_path / "notes.json"
     path.write_text("{}")

@@ -98,7 +98,7 @@ def test_empty_input(backend):
     torch.testing.assert_close(fo.dora_norm(weight, *factors(6, 8, 0)), weight.norm(dim=1))
 
 
-def test_bad_arguments_are_named():
+def test_bad_input_is_named():
     weight, (a, b) = randn(6, 8), factors(6, 8, 2)
     with pytest.raises(ValueError, match=r"lora_a has shape \[6, 2\], expected \[r, K=8\]"):
         fo.dora_norm(weight, b, a)

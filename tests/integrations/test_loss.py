@@ -17,7 +17,8 @@ from tests.integrations.tiny_families import ALL_FAMILIES, tiny_model
 from tests.ranks import run_ranks
 from tests.support import DEVICE
 
-ONLY_LOSS = {"attention": False, "experts": False, "norms": False, "mlp": False, "loss": True}
+ONLY_LOSS = dict.fromkeys(("attention", "experts", "norms", "mlp", "recurrent"), False)
+ONLY_LOSS["loss"] = True
 
 
 def labelled(*shape):
