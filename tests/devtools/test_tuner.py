@@ -63,15 +63,16 @@ def test_one_bad_row_among_many_is_a_disagreement():
 def test_every_candidate_of_the_small_workloads_is_correct(kernels):
     checked = set()
     for workload in workloads(TINY):
-        call = workload.prepare(Inputs(DEVICE))
+        call, reference_call = (workload.prepare(Inputs(DEVICE)) for _ in range(2))
         with fusedops.backend("reference"):
-            expected = call()
+            expected = reference_call()
         for lookup in set(lookups_of(call)) - checked:
             assert lookup.key[-1] == facts_of(torch.device(DEVICE))
             checked.add(lookup)
             for config in lookup.candidates():
+                fresh_call = workload.prepare(Inputs(DEVICE))  # some ops write their inputs
                 with forced(lookup, config):
-                    assert disagreement(call(), expected) is None, (workload.name, config)
+                    assert disagreement(fresh_call(), expected) is None, (workload.name, config)
     assert len(checked) >= 8
 
 
