@@ -76,7 +76,9 @@ def log_softmax_kernel(
         if stored is not None:
             store_logits(stored_tiles, stored[0], maxima, m, n, shifted, p, row_max, spec)
 
-    tl.store(partials.target_logit + rows, target_logit, (target >= start) & (target < end))
+    # Comparing with `start` instead would keep one more register through the loop, and spill it.
+    holds_target = (target >= 0) & (target // SPLIT_SIZE == split)
+    tl.store(partials.target_logit + rows, target_logit, holds_target)
     offsets = rows.to(tl.int64) * NUM_SPLITS + split
     tl.store(partials.row_max + offsets, row_max)
     tl.store(partials.row_sum + offsets, row_sum)
