@@ -4,6 +4,8 @@ There it is attention with one KV head whose K is the latents beside the rotated
 V is the latents again. `load_kv` in kv_tiles.py loads each latent tile once for both GEMMs.
 """
 
+from dataclasses import replace
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -38,7 +40,11 @@ def planned_mla_attention(mla: MlaCall, plan: PlanTables) -> tuple[Tensor, Tenso
 def _config(mla: MlaCall, max_rows: int, is_planned: bool) -> AttentionConfig:
     dims = (padded_head_dim(q.shape[2]) for q in (mla.q_latent, mla.q_rope))
     facts = device_facts(mla.q_latent)
-    return mla_config(max_rows, *dims, mla.q_latent.itemsize, is_planned, facts)
+    config = mla_config(max_rows, *dims, mla.q_latent.itemsize, is_planned, facts)
+    if (mla.q_latent.itemsize, mla.rope_cache.itemsize) == (4, 1):
+        # With a second stage, fp8 latents widened to fp32 spill inside the loop.
+        return replace(config, num_stages=1)
+    return config
 
 
 def _arguments(mla: MlaCall, config: AttentionConfig) -> ForwardArguments:
