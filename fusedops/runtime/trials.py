@@ -1,6 +1,6 @@
-"""First-use trials, in which a kernel earns its place on the user's own card.
+"""First-use trials: check and benchmark a specialised kernel against its fallback on this GPU.
 
-The first time that such a kernel meets a shape class, it runs beside its fallback on noise. It is
+The first time that such a kernel meets a shape class, both run on random inputs. The kernel is
 kept if it agrees and is not slower. Until there is a verdict, the fallback runs.
 """
 
