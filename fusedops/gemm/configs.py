@@ -22,7 +22,6 @@ class GemmConfig:
     group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
     tma: bool = False  # for widened weights
-    separate_quantizer: bool = False  # give it its own launch even where M is small
     gluon: bool = False  # the kernel for Hopper, in the calls that it supports
 
 
@@ -91,7 +90,6 @@ def _alternatives(
             yield _fitted(tile, facts, split_k)
         for split_k in (1, even_splits(k)[-1]):
             yield _fitted((m, 64, 4, 4), facts, split_k)
-        yield replace(_rule(m, n, k, float_scales, facts), separate_quantizer=True)
     else:
         tiles = [(128, 256, 8, 3), (128, 128, 8, 2), (128, 128, 4, 2), (128, 64, 4, 3)]
         yield from (
@@ -113,11 +111,6 @@ gemm_config = Tunable("w4a4_gemm", _rule, _alternatives)
 def config_for(m: int, w: PackedWeight, facts: DeviceFacts) -> GemmConfig:
     n, k = w.shape[0], w.columns
     return gemm_config(round_m(m), n, k, int(w.format == FLOAT_SCALES), facts)
-
-
-def fuses_quantizer(m: int, w: PackedWeight, facts: DeviceFacts) -> bool:
-    """Whether the GEMM's own programs quantize its activations."""
-    return round_m(m) < 128 and not config_for(m, w, facts).separate_quantizer
 
 
 @dataclass(frozen=True)

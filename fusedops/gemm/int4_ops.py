@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
-from fusedops.gemm.configs import config_for, fuses_quantizer, uses_s4
+from fusedops.gemm.configs import config_for, uses_s4
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import QuantParams, empty_input, quant_params
 from fusedops.norm.ops import check_norm
@@ -103,18 +103,11 @@ def quantize_then_gemm(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits
     return _GEMM.launcher_for(facts, arguments)(*arguments)
 
 
-def _fuses_quantizer(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: object) -> bool:
-    return fuses_quantizer(x.shape[:-1].numel(), w, facts)
-
-
 int4_linear = register(
     Op(
         "_int4_linear",
         reference.int4_linear,
-        [
-            Implementation("fusedops.gemm.kernels.int8_gemm:fused_linear", _fuses_quantizer),
-            Implementation("fusedops.gemm.int4_ops:quantize_then_gemm"),
-        ],
+        [Implementation("fusedops.gemm.int4_ops:quantize_then_gemm")],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
         check=lambda x, w, bias, act_bits: check_bias(w, bias),
         flops=lambda x, w, bias, act_bits: 2 * x.shape[:-1].numel() * w.columns * w.shape[0],

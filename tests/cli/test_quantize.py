@@ -233,11 +233,12 @@ def test_a_faulty_folder_names_the_file_and_the_tensor(tmp_path):
         LLM(model)
 
 
-def test_a_dense_layer_has_no_launch_that_only_quantizes(tmp_path, kernels):
+def test_only_attentions_output_takes_a_launch_to_quantize(tmp_path, kernels):
     save_tiny(tmp_path)
     llm = LLM(tmp_path, device="cpu", quantization="w4a4")
     with counted() as launches:
         tokens = tokens_of(llm.generate([[1, 2]], greedy(1)))
-    assert "quantize_activation_kernel" not in {launch.kernel for launch in launches}
+    names = [launch.kernel for launch in launches]
+    assert 4 * names.count("quantize_activation_kernel") == names.count("w4a4_gemm_kernel") > 0
     with fusedops.backend("reference"):
         assert tokens == tokens_of(llm.generate([[1, 2]], greedy(1)))

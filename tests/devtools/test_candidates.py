@@ -18,7 +18,7 @@ from tests.devtools.support import checked, workload_named
 from tests.support import DEVICE, slow_except
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
-SCHEDULE += ("separate_quantizer", "programs_per_sm", "gluon")
+SCHEDULE += ("programs_per_sm", "gluon")
 GROUPED = {"tma", "group_m", "persistent", "programs_per_sm", "warp_specialize"}
 
 
@@ -94,7 +94,7 @@ def decode(make):
         pytest.param(
             partial(quantized, "float"), {"tma", "group_m", "widen"}, marks=pytest.mark.slow
         ),
-        (decode, {"use_pdl", "separate_quantizer"}),
+        (decode, {"use_pdl"}),
     ],
     ids=[
         "packed",

@@ -25,7 +25,7 @@ def decode_launches(folder, num_layers, num_requests, quantization):
 
 
 @pytest.mark.parametrize("num_requests", [1, pytest.param(16, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("quantization", "budget"), [(None, 9), ("w4a4", 10)])
+@pytest.mark.parametrize(("quantization", "budget"), [(None, 9), ("w4a4", 11)])
 def test_a_dense_layer_keeps_its_budget(tmp_path, kernels, num_requests, quantization, budget):
     one, two = (decode_launches(tmp_path, n, num_requests, quantization) for n in (1, 2))
     assert 0 < two - one <= budget

@@ -127,6 +127,6 @@ def test_quantized_backends_agree_and_every_op_runs_as_a_kernel(tmp_path, kernel
         assert tokens == tokens_of(llm.generate(prompts, greedy(2)))
     assert {launch.kernel.removesuffix("_kernel") for launch in launches} == {
         *("rms_norm", "norm_rope_append", "attention_planned", "merge_planned"),
-        *("norm_quantize", "swiglu_quantize", "slice_max", "sample"),
+        *("norm_quantize", "swiglu_quantize", "quantize_activation", "slice_max", "sample"),
         *("w4a4_gemm", "route", "gate_up_decode", "down_decode"),
     }

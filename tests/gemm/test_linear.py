@@ -76,13 +76,13 @@ def test_weight_only_in_every_tile_class(kernels, kind, tokens):
 
 
 @mostly_slow(["uint4", "nvfp4", "fp8-block", "int4"], "uint4")
-def test_few_rows_take_one_launch(kernels, kind):
+def test_few_rows_use_split_k(kernels, kind):
     (weight, exact), x = random_weight(kind, 64, 1024), randn(2, 1024, dtype=BF16)
     check_weight_only(weight, exact, x)
     with counted() as launches:
         quantized_linear(x.cpu(), weight.to("cpu"), act_bits=16)
-    (launch,) = launches
-    assert len(launch.programs) == 2  # split-K
+    assert len(launches) == 1 + (kind == "int4")  # whose input is rotated first
+    assert len(launches[-1].programs) == 2
 
 
 @pytest.mark.simulator
@@ -94,7 +94,7 @@ def test_the_compiled_kernel_reads_the_packed_codes_once(kernels, kind):
     (weight, _), x = random_weight(kind, 64, 1024), randn(2, 1024, dtype=BF16)
     with gpusim.count_launches() as launches:
         quantized_linear(x, weight, act_bits=16)
-    (launch,), codes = launches, unwrap_weight(weight).codes
+    launch, codes = launches[-1], unwrap_weight(weight).codes
     assert launch.loaded_from(codes) == codes.nbytes
 
 

@@ -33,7 +33,7 @@ def test_the_module_takes_three_launches_from_its_logits(kernels, tokens):
 
 
 @pytest.mark.parametrize(("tokens", "act_bits"), [(1, None), (16, None), (1, 4), (16, 8)])
-def test_so_does_the_engines_block(kernels, tokens, act_bits):
+def test_so_does_the_engines_block_besides_its_quantizers(kernels, tokens, act_bits):
     x, *matrices, _ = moe_inputs(random_ids(tokens, 4, 2), 4, dtype=torch.bfloat16)
     experts = (
         QuantizedLinear(fusedops.quantize_weight(w), None, act_bits)
@@ -43,7 +43,9 @@ def test_so_does_the_engines_block(kernels, tokens, act_bits):
     )
     router = Router(DenseLinear(randn(4, 48, dtype=x.dtype), None), 2, True, None, None)
     block = Moe(MoeSpec(48, 40, 4, 2), router, *experts, whole(4), None)
-    assert kernels_of(lambda: block(x)) == KERNELS
+    names = kernels_of(lambda: block(x))
+    assert [name for name in names if name != "quantize_activation_kernel"] == KERNELS
+    assert len(names) == (5 if act_bits else 3)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS
 from fusedops.runtime.tiles import arrives_last, load_vector
-
-_FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
 
 
 @triton.jit
@@ -53,6 +50,6 @@ def finish_tile(
         partials += offs_m.to(tl.int64) * (SPLIT_K * N) + offs_n
         mask = (offs_m < M) & (offs_n < N)
         tl.store(partials + tl.program_id(1) * N, acc, mask)
-        if arrives_last(counters + _FIRST_TILE_COUNTER + tl.program_id(0), SPLIT_K):
+        if arrives_last(counters + tl.program_id(0), SPLIT_K):
             total = add_splits(partials, mask, N, SPLIT_K)
             epilogue(total, x_scales, w_scales, bias, y, offs_m, offs_n, M, N)

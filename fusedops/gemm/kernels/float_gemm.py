@@ -1,6 +1,6 @@
-"""The weight-only, FP8 and NVFP4 GEMMs, y [M, N] = x [M, K] @ w [N, K].T, each in one launch.
+"""The weight-only, FP8 and NVFP4 GEMMs, y [M, N] = x [M, K] @ w [N, K].T.
 
-At small M, split-K keeps every SM loading, and an int4 weight's input is rotated in that launch.
+At small M, split-K keeps every SM loading.
 """
 
 from typing import NamedTuple
@@ -11,22 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.configs import round_m
 from fusedops.gemm.float_configs import FloatConfig, float_config_for, quantized_loop
 from fusedops.gemm.formats.base import INT8_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
+from fusedops.gemm.formats.int4 import quant_params
 from fusedops.gemm.formats.packing import K_BLOCK
 from fusedops.gemm.kernels.dequantize import dequantize
 from fusedops.gemm.kernels.epilogue import finish_tile
 from fusedops.gemm.kernels.float_mainloop import Input, Weight, float_mainloop
-from fusedops.gemm.kernels.quantize_row import Spec as QuantizerSpec
-from fusedops.gemm.kernels.shared_quantizer import (
-    NOTHING_TO_QUANTIZE,
-    NUM_COUNTERS,
-    ToQuantize,
-    int4_input,
-    leave_quantizer,
-    quantize_together,
-)
+from fusedops.gemm.kernels.quantize_integers import quantize_activation
 from fusedops.runtime.arguments import as_matrix, constants, strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
@@ -55,12 +47,11 @@ class Spec(NamedTuple):
 @triton.jit(do_not_specialize=["M"])
 def float_gemm_kernel(
     x: Input, w: Weight, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
-    partials: tl.tensor | None, counters: tl.tensor | None,
-    floats: tl.tuple | None, smoothing: tl.tensor | None, rotator: QuantizerSpec | None, spec: Spec,
+    partials: tl.tensor | None, counters: tl.tensor | None, spec: Spec,
     ROW_WORDS: tl.constexpr, SPLIT_K: tl.constexpr, PREFETCH_LINES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Given `floats`, it first smooths and rotates them into `x`. `partials` is [M, SPLIT_K, N]."""
+    """`partials` is [M, SPLIT_K, N]."""
     NUM_PID_N: tl.constexpr = (spec.N + spec.BLOCK_N - 1) // spec.BLOCK_N
     pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, spec.BLOCK_M), NUM_PID_N, spec.GROUP_M)
     offs_m = pid_m * spec.BLOCK_M + tl.arange(0, spec.BLOCK_M)
@@ -74,22 +65,17 @@ def float_gemm_kernel(
     first_words = w_rows.to(tl.int64) * ROW_WORDS + split * (ROW_WORDS // SPLIT_K)
     prefetch_rows(w.data + first_words, PREFETCH_LINES)
     pdl_wait(USE_PDL)
-    if floats is not None:
-        quantize_together(floats, smoothing, x, M, counters, rotator)
     acc = float_mainloop(x, x_rows, w, 0, w_rows, split, spec, SPLIT_K)  # [BLOCK_N, BLOCK_M]
     finish_tile(
         acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, partials, counters, spec.N,
         SPLIT_K,
     )
-    if floats is not None:
-        leave_quantizer(counters)
 
 
 def weight_only_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
     y, m = x.new_empty(*x.shape[:-1], w.shape[0]), x.shape[:-1].numel()
     config = float_config_for(m, w, WEIGHT_ONLY, 8 * x.itemsize, device_facts(x))
-    inputs, to_rotate = weight_only_input(x, w, is_fused=round_m(m) < 128)
-    return _launch(inputs, w, bias, y, WEIGHT_ONLY, config, to_rotate)
+    return _launch(weight_only_input(x, w), w, bias, y, WEIGHT_ONLY, config)
 
 
 def dequantize_then_linear(x: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
@@ -106,12 +92,11 @@ def float_gemm(
     return _launch(input_operand(x), w, bias, y, loop, config)
 
 
-def weight_only_input(x: Tensor, w: PackedWeight, is_fused: bool) -> tuple[Input, ToQuantize]:
-    """x in the weight's basis, and what the GEMM's own programs must do to bring it there."""
+def weight_only_input(x: Tensor, w: PackedWeight) -> Input:
+    """x in the weight's basis. For an int4 weight, a launch smooths and rotates it."""
     if w.mainloop != INT8_MMA:
-        return Input(*as_matrix(x), None, None), NOTHING_TO_QUANTIZE
-    rotated, to_rotate = int4_input(x, w, 16, is_fused)
-    return input_operand(rotated), to_rotate
+        return Input(*as_matrix(x), None, None)
+    return input_operand(quantize_activation(x, quant_params(w, 16)))
 
 
 def input_operand(x: PackedInput) -> Input:
@@ -125,26 +110,23 @@ def weight_operand(w: PackedWeight) -> Weight:
 
 
 def _launch(
-    x: Input, w: PackedWeight, bias: Tensor | None, y: Tensor, loop: str, config: FloatConfig,
-    to_rotate: ToQuantize = NOTHING_TO_QUANTIZE,
+    x: Input, w: PackedWeight, bias: Tensor | None, y: Tensor, loop: str, config: FloatConfig
 ) -> Tensor:
     m, n, row_words, split_k = y.shape[:-1].numel(), *w.codes.shape, config.split_k
     num_tiles, pdl = ceil_div(m, config.block_m) * ceil_div(n, config.block_n), pdl_options(y, m)
     partials = y.new_empty(m, split_k, n, dtype=torch.float32) if split_k > 1 else None
-    counters = None
-    if to_rotate[0] is not None or split_k > 1:
-        counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
+    counters = zeroed_counters(y, num_tiles) if split_k > 1 else None
     spec = constants(
         Spec, N=n, K=w.columns, FEATURES=w.in_features, FORMAT=w.format,
         GROUP_SIZE=w.group_size or K_BLOCK, LOOP=loop,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         GROUP_M=config.group_m, STAGES=config.num_stages, USE_PTX=device_facts(y).runs_ptx,
     )
-    prefetches = pdl["USE_PDL"] and m <= 64  # else compute is the bound
+    prefetches = bool(pdl["USE_PDL"]) and m <= 64  # else compute is the bound
     launch(
         float_gemm_kernel,
         (num_tiles, split_k),
-        x, weight_operand(w), strided_or_none(bias), y, m, partials, counters, *to_rotate, spec,
+        x, weight_operand(w), strided_or_none(bias), y, m, partials, counters, spec,
         ROW_WORDS=row_words, SPLIT_K=split_k,
         PREFETCH_LINES=lines_to_prefetch(n * split_k, 4 * row_words // split_k) * prefetches,
         **gemm_options(config), **pdl,

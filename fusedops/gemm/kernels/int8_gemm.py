@@ -1,6 +1,6 @@
 """The W4A4 and W4A8 GEMM on any card's int8 tensor cores: y [M, N] = x [M, K] @ w [N, K].T.
 
-At small M, split-K keeps every SM loading, and the same launch can quantize x first.
+At small M, split-K keeps every SM loading.
 """
 
 import torch
@@ -19,15 +19,6 @@ from fusedops.gemm.kernels.int8_mainloop import (
     quantized_mainloop,
     weight_operand,
 )
-from fusedops.gemm.kernels.quantize_row import Spec
-from fusedops.gemm.kernels.shared_quantizer import (
-    NOTHING_TO_QUANTIZE,
-    NUM_COUNTERS,
-    ToQuantize,
-    int4_input,
-    leave_quantizer,
-    quantize_together,
-)
 from fusedops.runtime.arguments import strided_or_none
 from fusedops.runtime.counters import zeroed_counters
 from fusedops.runtime.launch import device_facts, gemm_options, launch
@@ -40,12 +31,11 @@ from fusedops.runtime.tiles import pdl_wait, prefetch_rows, swizzle_tile
 def w4a4_gemm_kernel(
     x: Quantized, w: Quantized, bias: tl.tuple | None, y: tl.tensor, M: tl.tensor,
     partials: tl.tensor | None, counters: tl.tensor | None,
-    floats: tl.tuple | None, smoothing: tl.tensor | None, quantizer: Spec | None,
     N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr,
     SPLIT_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
     PREFETCH_LINES: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
-    """Given `floats`, it first quantizes them into `x`. `partials` is [M, SPLIT_K, N]."""
+    """`partials` is [M, SPLIT_K, N]."""
     NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pid_m, pid_n = swizzle_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), NUM_PID_N, GROUP_M)
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -59,32 +49,16 @@ def w4a4_gemm_kernel(
     first_words = w_rows.to(tl.int64) * (K // 8) + split * (K // 8 // SPLIT_K)
     prefetch_rows(w.data + first_words, PREFETCH_LINES)
     pdl_wait(USE_PDL)
-    if floats is not None:
-        quantize_together(floats, smoothing, x, M, counters, quantizer)
     # [BLOCK_N, BLOCK_M]
     acc = quantized_mainloop(x, x_rows, w, 0, w_rows, split, FORMAT, N, K, GROUP_SIZE, SPLIT_K)
     finish_tile(
         acc, x.row_scales, w.row_scales, bias, y, offs_m, offs_n, M, partials, counters, N, SPLIT_K
     )
-    if floats is not None:
-        leave_quantizer(counters)
 
 
 def int4_gemm(
     x: PackedInput, w: PackedWeight, bias: Tensor | None, act_bits: int, dtype: torch.dtype,
     source: Tensor | None,
-) -> Tensor:
-    return _launch_gemm(x, w, bias, dtype)
-
-
-def fused_linear(x: Tensor, w: PackedWeight, bias: Tensor | None, act_bits: int) -> Tensor:
-    packed, to_quantize = int4_input(x, w, act_bits, is_fused=True)
-    return _launch_gemm(packed, w, bias, x.dtype, to_quantize)
-
-
-def _launch_gemm(
-    x: PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype,
-    to_quantize: ToQuantize = NOTHING_TO_QUANTIZE,
 ) -> Tensor:
     m, n, k = x.row_scales.numel(), w.shape[0], x.values.shape[-1]
     y = x.values.new_empty(*x.row_scales.shape, n, dtype=dtype)
@@ -94,18 +68,16 @@ def _launch_gemm(
     if split_k > 1:
         acc_dtype = torch.float32 if w.format == FLOAT_SCALES else torch.int32
         partials = y.new_empty(m, split_k, n, dtype=acc_dtype)
-    if to_quantize[0] is not None or split_k > 1:
-        counters = zeroed_counters(y, NUM_COUNTERS + num_tiles * (split_k > 1))
+        counters = zeroed_counters(y, num_tiles)
     prefetches = pdl["USE_PDL"] and config.block_m < 128  # else compute is the bound
     launch(
         w4a4_gemm_kernel,
         (num_tiles, split_k),
-        input_operand(x), weight_operand(w), strided_or_none(bias), y, m,
-        partials, counters, *to_quantize,
+        input_operand(x), weight_operand(w), strided_or_none(bias), y, m, partials, counters,
         N=n, K=k, FORMAT=w.format, GROUP_SIZE=w.group_size or K_BLOCK, SPLIT_K=split_k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, GROUP_M=config.group_m,
         PREFETCH_LINES=lines_to_prefetch(n * split_k, k // 2 // split_k) if prefetches else 0,
-        # The quantizer must round as the reference does.
+        # The epilogue rounds as the reference does.
         **gemm_options(config), **pdl, enable_fp_fusion=False,
     )
     return y

@@ -2,15 +2,13 @@
 
 The ids fit in registers, so each program of the gate/up GEMM sorts out its own rows. In the down
 GEMM, the last program to finish a tile's columns combines them. The tiles and the order of every
-sum are those of the separate launches. For 4-bit experts, each GEMM also quantizes its input.
+sum are those of the separate launches.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.gemm.kernels.quantize_row import Spec as QuantizerSpec
-from fusedops.gemm.kernels.shared_quantizer import NUM_COUNTERS, leave_quantizer, quantize_together
 from fusedops.moe.call import MoeCall, SortedAssignments
 from fusedops.moe.configs import MAX_DECODE_TOKENS
 from fusedops.moe.kernels.combine import combine_tile
@@ -27,7 +25,6 @@ from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.tiles import arrives_last, pdl_wait
 
 _MAX_TOKENS = tl.constexpr(MAX_DECODE_TOKENS)
-_FIRST_TILE_COUNTER = tl.constexpr(NUM_COUNTERS)
 
 
 @triton.jit
@@ -47,9 +44,8 @@ def sort_tile(experts: tl.tensor, place: Place, out: SortedAssignments, spec: Sp
 @triton.jit(do_not_specialize=["num_tokens"])
 def gate_up_decode_kernel(
     x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, ids: tl.tensor, out: SortedAssignments,
-    hidden: tl.tensor, pre_activation: tl.tensor | None, counters: tl.tensor | None,
-    floats: tl.tuple | None, smoothing: tl.tensor | None, quantizer: QuantizerSpec | None,
-    num_tokens: tl.tensor, spec: Spec, gating: Gating, USE_PDL: tl.constexpr,
+    hidden: tl.tensor, pre_activation: tl.tensor | None, num_tokens: tl.tensor, spec: Spec,
+    gating: Gating, USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
     num_rows = num_tokens * gating.TOP_K
@@ -69,19 +65,14 @@ def gate_up_decode_kernel(
         weights = weight_descriptor(w, spec, HALVES) if spec.TMA else w
         targets = gate_up_targets(hidden, pre_activation, num_rows, spec, gating)
         own_assignments = sort_tile(experts, place, out, spec)
-        if floats is not None:
-            quantize_together(floats, smoothing, x, num_tokens, counters, quantizer)
         gate_up_tile(place, own_assignments, x, weights, bias, targets, spec, gating)
-    if floats is not None:
-        leave_quantizer(counters)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def down_decode_kernel(
     x: tl.tuple, w: tl.tuple, bias: tl.tuple | None, offsets: tl.tuple,
     row_of_assignment: tl.tensor, routing_weights: tl.tuple, expert_out: tl.tensor, y: tl.tensor,
-    counters: tl.tensor, floats: tl.tuple | None, smoothing: tl.tensor | None,
-    quantizer: QuantizerSpec | None, num_tokens: tl.tensor, spec: Spec, TOP_K: tl.constexpr,
+    counters: tl.tensor, num_tokens: tl.tensor, spec: Spec, TOP_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
@@ -92,12 +83,10 @@ def down_decode_kernel(
     if tl.program_id(0) < num_pid_m * spec.NUM_PID_N:
         place = find_tile(schedule, tl.program_id(0), spec)
         if schedule.num_pid_m > 0:
-            if floats is not None:
-                quantize_together(floats, smoothing, x, tl.max(schedule.ends), counters, quantizer)
             inputs = input_descriptor(x, num_rows, spec) if spec.TMA else x
             weights = weight_descriptor(w, spec, 1) if spec.TMA else w
             grouped_gemm_tile(place, inputs, weights, bias, expert_out, spec)
-        counter = counters + _FIRST_TILE_COUNTER + place.first_column // spec.BLOCK_N
+        counter = counters + place.first_column // spec.BLOCK_N
         if arrives_last(counter, num_pid_m):
             tokens = tl.arange(0, _MAX_TOKENS)[:, None]
             columns = place.first_column + tl.arange(0, spec.BLOCK_N)[None, :]
@@ -105,14 +94,10 @@ def down_decode_kernel(
                 expert_out, row_of_assignment, routing_weights, y, tokens, tokens < num_tokens,
                 columns, spec.N, TOP_K,
             )
-    if floats is not None:
-        leave_quantizer(counters)
 
 
 def _options(operands: Operands, x: Tensor, num_tokens: int) -> dict[str, int]:
-    # The quantizer must round as the reference does.
-    fusion = {"enable_fp_fusion": not operands.quantizes_x}
-    return gemm_options(operands.config) | pdl_options(x, num_tokens) | fusion
+    return gemm_options(operands.config) | pdl_options(x, num_tokens)
 
 
 def sort_and_gate_up(
@@ -122,13 +107,12 @@ def sort_and_gate_up(
     num_rows = call.ids.numel()
     assignments = empty_assignments(call.ids, operands.spec.EXPERTS.value)
     hidden = x.new_empty(num_rows, operands.spec.N.value // 2)
-    counters = zeroed_counters(x, NUM_COUNTERS) if operands.quantizes_x else None
     launch(
         gate_up_decode_kernel,
         (operands.count_tiles(num_rows),),
         operands.x, operands.w, strided_or_none(call.gate_up_bias), call.ids.contiguous(),
-        assignments, hidden, pre_activation, counters, *operands.to_quantize, len(x), operands.spec,
-        gating_of(call), **_options(operands, x, len(x)),
+        assignments, hidden, pre_activation, len(x), operands.spec, gating_of(call),
+        **_options(operands, x, len(x)),
     )
     return hidden, assignments
 
@@ -144,7 +128,7 @@ def down_and_combine(
         (operands.count_tiles(len(hidden)),),
         operands.x, operands.w, strided_or_none(call.down_bias), strided(assignments.offsets),
         assignments.row_of_assignment, strided(call.weights), expert_out, y,
-        zeroed_counters(y, NUM_COUNTERS + spec.NUM_PID_N.value), *operands.to_quantize,
-        num_tokens, spec, TOP_K=top_k, **_options(operands, y, num_tokens),
+        zeroed_counters(y, spec.NUM_PID_N.value), num_tokens, spec, TOP_K=top_k,
+        **_options(operands, y, num_tokens),
     )
     return y

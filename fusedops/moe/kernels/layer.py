@@ -66,13 +66,10 @@ def fused_moe_quantized_lora(
     x: Tensor, w_gate_up: PackedWeight, w_down: PackedWeight, call: MoeCall, lora: ExpertLora,
     bits: ActBits, for_backward: bool,
 ) -> MoeResult:
-    """Except in decode, each GEMM's input is quantized in one more launch."""
-    num_experts = w_down.shape[0]
-    max_rows = choose_block_m(call.ids.numel(), num_experts, len(x))
-    tiling = max_rows, _takes_decode_kernels(call, num_experts, lora)
+    max_rows = choose_block_m(call.ids.numel(), w_down.shape[0], len(x))
     return _forward(
-        x, lambda x: quantized_operands(x, w_gate_up, bits.gate_up_bits, *tiling),
-        lambda hidden: quantized_operands(hidden, w_down, bits.down_bits, *tiling),
+        x, lambda x: quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows),
+        lambda hidden: quantized_operands(hidden, w_down, bits.down_bits, max_rows),
         call, lora, for_backward,
     )
 

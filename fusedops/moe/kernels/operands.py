@@ -12,7 +12,6 @@ from torch import Tensor
 from fusedops.gemm.formats.base import INT8_MMA, PackedWeight
 from fusedops.gemm.formats.packing import K_BLOCK
 from fusedops.gemm.kernels.grouped import grouped_operands
-from fusedops.gemm.kernels.shared_quantizer import NOTHING_TO_QUANTIZE, ToQuantize
 from fusedops.moe.configs import GroupedConfig, choose_block_experts, grouped_config
 from fusedops.runtime.arguments import as_matrix, constants, suits_tma
 from fusedops.runtime.launch import device_facts
@@ -58,12 +57,6 @@ class Operands(NamedTuple):
     w: Any  # the pointer and the expert stride, or a quantized loop's operand
     spec: Spec
     config: GroupedConfig
-    # If the GEMM's own programs must fill `x`: the floats, their smoothing, and how to quantize.
-    to_quantize: ToQuantize = NOTHING_TO_QUANTIZE
-
-    @property
-    def quantizes_x(self) -> bool:
-        return self.to_quantize[0] is not None
 
     def count_tiles(self, num_rows: int) -> int:
         """Enough tiles however the rows fall to the experts. The spare ones are skipped."""
@@ -105,11 +98,9 @@ def float_operands(
     return Operands((x_rows, x_stride), (w, w.stride(0)), spec, config)
 
 
-def quantized_operands(
-    x: Tensor, w: PackedWeight, act_bits: int, max_rows: int, fuses_quantizer: bool
-) -> Operands:
-    """Operands for quantized weights. Unless the GEMM can, a launch here quantizes `x`."""
-    grouped = grouped_operands(x, w, act_bits, max_rows, fuses_quantizer)
+def quantized_operands(x: Tensor, w: PackedWeight, act_bits: int, max_rows: int) -> Operands:
+    """Operands for quantized weights. If `x` must be quantized or rotated, that is a launch."""
+    grouped = grouped_operands(x, w, act_bits, max_rows)
     dense, (num_experts, n, features) = grouped.config, w.shape
     block_k = 256 if grouped.loop == INT8_MMA else dense.block_k
     config = GroupedConfig(dense.block_m, dense.block_n, block_k, dense.num_warps, dense.num_stages)
@@ -118,7 +109,7 @@ def quantized_operands(
         GROUP_SIZE=w.group_size or K_BLOCK, STRIDE_N=0, STRIDE_K=0, PRECISION="ieee",
         LOOP=grouped.loop, FEATURES=features, USE_PTX=device_facts(x).runs_ptx,
     )
-    return Operands(grouped.x, grouped.w, spec, config, grouped.to_quantize)
+    return Operands(grouped.x, grouped.w, spec, config)
 
 
 def _spec(

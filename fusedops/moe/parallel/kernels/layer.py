@@ -82,7 +82,7 @@ def _operands(x: Tensor, w: Experts, block_m: int, has_halves: bool) -> Operands
         return float_operands(
             x, w, block_m, expert_parallel_config, is_gathered=True, has_halves=has_halves
         )
-    return quantized_operands(x, w, 16, block_m, fuses_quantizer=False)
+    return quantized_operands(x, w, 16, block_m)
 
 
 def _count_programs(x: Tensor, config: GroupedConfig, link: ExpertLink) -> int:
