@@ -16,6 +16,7 @@ def _first_of(module: Any, *names: str) -> Any:
 # The newest name comes first.
 sync_warps = _first_of(gl, "barrier", "thread_barrier")
 tma_load = _first_of(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _first_of(tma, "async_store", "async_copy_shared_to_global")
 cp_async = _first_of(async_copy, "async_load", "async_copy_global_to_shared")
 
 

@@ -13,6 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fusedops.runtime.gluon_names import unchecked_descriptor
 
 RAGGED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=5))
+_MATRIX_LAYOUT = gl.NVMMASharedLayout(128, element_bitwidth=16, rank=4)
 _FAR = gl.constexpr(2**30)
 _UNBOUNDED = 2**31 - 2**16
 
@@ -29,3 +30,17 @@ def ragged_descriptor(x: Tensor, rows: int) -> TensorDescriptor:
 def ragged_corner(end: gl.tensor, left: gl.tensor, head: gl.tensor) -> gl.tuple:
     """Of the tile that starts `left` tokens before `end`."""
     return gl.to_tensor(_FAR), end, head, _FAR - left, gl.to_tensor(0)
+
+
+def ragged_matrix_descriptor(x: Tensor, block: list[int]) -> TensorDescriptor:
+    """The same for tiles of a 16-bit matrix whose rows are sorted into groups."""
+    row = x.stride(0)
+    return unchecked_descriptor(
+        x, [_UNBOUNDED, _UNBOUNDED, _FAR.value, x.shape[1]], [2**34 - row, row, row, 1],
+        [1, 1, *block], _MATRIX_LAYOUT,
+    )  # fmt: skip
+
+
+@gluon.jit
+def ragged_matrix_corner(row: gl.tensor, end_row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    return gl.to_tensor(_FAR), end_row, _FAR - (end_row - row), column

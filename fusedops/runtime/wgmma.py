@@ -50,6 +50,18 @@ def as_operand(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def split_columns(tile: gl.tensor) -> gl.tuple:
+    """The left and right halves, of which each thread must hold both. It costs nothing."""
+    return gl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute(0, 2, 1))
+
+
+@gluon.jit
+def split_rows(tile: gl.tensor) -> gl.tuple:
+    """The top and bottom halves, of which each thread must hold both. It costs nothing."""
+    return gl.split(tile.reshape([2, tile.shape[0] // 2, tile.shape[1]]).permute(1, 2, 0))
+
+
+@gluon.jit
 def widen_late(tile: gl.tensor) -> gl.tensor:
     """To fp32, here and no earlier, where the result would take twice the registers."""
     TEXT: gl.constexpr = (
