@@ -216,6 +216,9 @@ def _mla_alternatives(
 
 mla_config = Tunable("mla", _mla_rule, _mla_alternatives)
 
+# The warp-specialised MLA kernel has nothing to tune: Q and two blocks of keys fill shared memory.
+HOPPER_MLA_TILE = AttentionConfig(64, 64, 4, 2)
+
 
 def choose_num_splits(
     busy_programs: int, max_keys: int, config: AttentionConfig, facts: DeviceFacts

@@ -11,6 +11,7 @@ from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8, MAX_HEAD_DIM, MAX_ROPE_DIM, check_heads
 from fusedops.attention.flash_ops import count_pairs
 from fusedops.attention.plan import AttentionPlan, check_plan_values, tables_for_call
+from fusedops.attention.tiling import suits_hopper_mla
 from fusedops.runtime.checks import FLOATS, check_dtype, check_range, check_shape
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast, is_autocasting
@@ -129,11 +130,17 @@ def _flops(mla: MlaCall) -> int:
     return 2 * count_pairs(mla.without_rope()) * num_heads * (2 * latent_dim + mla.q_rope.shape[2])
 
 
+_HOPPER = Implementation(
+    "fusedops.attention.kernels.forward.sm90_mla:mla_attention",
+    supports=suits_hopper_mla,
+    is_interpretable=False,
+)
+
 _mla_attention = register(
     Op(
         "_mla_attention",
         reference.mla_attention,
-        [Implementation("fusedops.attention.kernels.forward.mla:mla_attention")],
+        [_HOPPER, Implementation("fusedops.attention.kernels.forward.mla:mla_attention")],
         fake=_fake,
         check=_check,
         check_values=lambda mla: check_call_values(mla.without_rope()),
@@ -145,7 +152,7 @@ _planned_mla_attention = register(
     Op(
         "_planned_mla_attention",
         reference.planned_mla_attention,
-        [Implementation("fusedops.attention.kernels.forward.mla:planned_mla_attention")],
+        [_HOPPER, Implementation("fusedops.attention.kernels.forward.mla:planned_mla_attention")],
         fake=lambda mla, plan: _fake(mla),
         check=lambda mla, plan: _check(mla),
         check_values=_check_planned_values,

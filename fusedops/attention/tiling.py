@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.attention.backward_configs import HOPPER_TILES
-from fusedops.attention.call import AttentionCall, PlanTables
+from fusedops.attention.call import AttentionCall, MlaCall, PlanTables
 from fusedops.attention.checks import FP8
 from fusedops.attention.configs import (
     MIN_KEYS_PER_SPLIT,
@@ -132,9 +132,25 @@ def suits_hopper_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -
     )
 
 
-def size_class(num_tokens: int) -> int:
+def suits_hopper_mla(facts: DeviceFacts, mla: MlaCall, plan: PlanTables | None = None) -> bool:
+    """Whether the warp-specialised MLA kernel can take a call. Its tile is 64 heads of a token."""
+    q, cache = mla.q_latent, mla.latent_cache
+    num_tokens, heads, latent_dim = q.shape
+    return (
+        facts.has_wgmma
+        and heads % 64 == 0
+        and (latent_dim, mla.q_rope.shape[2]) == (512, 64)
+        and q.dtype is cache.dtype is not torch.float32
+        and mla.scale > 0
+        and cache.shape[1] % 16 == 0
+        and num_tokens * heads < 2**31
+        and all(map(has_aligned_heads, (q, mla.q_rope, cache, mla.rope_cache)))
+    )
+
+
+def size_class(num_tokens: int, least: int = 256, most: int = 16384) -> int:
     """A power of four above the count. A trial's verdict holds for all that share it."""
-    return clamp(4 ** ((num_tokens.bit_length() + 1) // 2), 256, 16384)
+    return clamp(4 ** ((num_tokens.bit_length() + 1) // 2), least, most)
 
 
 def has_aligned_heads(x: Tensor) -> bool:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.attention.call import AttentionCall
 from fusedops.attention.kernels.common.scores import NEG_INF
 from fusedops.runtime.launch import launch
 
@@ -56,6 +57,14 @@ def merge_splits_kernel(
     row = tl.program_id(0).to(tl.int64)
     run, nothing = (row * splits, 1, splits), (0, 0, 0)
     merge_row(out, lse, row, partial_out, partial_lse, run, nothing, HEAD_DIM_V)
+
+
+def allocate_splits(call: AttentionCall, splits: int) -> tuple[Tensor, Tensor]:
+    """The output and the lse. With several splits they are partial, in fp32, for `merge_splits`."""
+    q = call.q
+    shape = q.shape[:2] if splits == 1 else (*q.shape[:2], splits)
+    out = q.new_empty(*shape, call.v.shape[-1], dtype=q.dtype if splits == 1 else torch.float32)
+    return out, q.new_empty(shape, dtype=torch.float32)
 
 
 def merge_splits(

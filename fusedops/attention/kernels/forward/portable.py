@@ -4,7 +4,6 @@ The grid is (Q tiles x KV heads, KV splits). Split-KV is used when the tiles alo
 idle, as in decode; a second kernel then merges the splits. The inner loop is in online_softmax.py.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,7 +27,7 @@ from fusedops.attention.kernels.common.varlen import (
     keys_of_tile,
     range_of_split,
 )
-from fusedops.attention.kernels.forward.merge_splits import merge_splits
+from fusedops.attention.kernels.forward.merge_splits import allocate_splits, merge_splits
 from fusedops.attention.kernels.forward.online_softmax import attend
 from fusedops.attention.tiling import choose_tiling
 from fusedops.runtime.launch import device_facts, gemm_options, launch
@@ -76,11 +75,9 @@ def launch_attention(
 ) -> tuple[Tensor, Tensor]:
     q = call.q
     num_tokens, q_heads, _ = q.shape
-    kv_heads, head_dim_v = call.v.shape[-2:]
+    kv_heads = call.v.shape[-2]
     num_rows = num_tokens * (q_heads // kv_heads)  # per KV head
-    shape = (num_tokens, q_heads) if splits == 1 else (num_tokens, q_heads, splits)
-    out = q.new_empty(*shape, head_dim_v, dtype=q.dtype if splits == 1 else torch.float32)
-    lse = q.new_empty(shape, dtype=torch.float32)
+    out, lse = allocate_splits(call, splits)
     launch(
         attention_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads, splits),

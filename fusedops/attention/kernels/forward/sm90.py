@@ -5,24 +5,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fusedops.attention.call import AttentionCall, PlanTables
 from fusedops.attention.configs import PLAN_KEYS, HopperConfig, hopper_config, padded_head_dim
 from fusedops.attention.kernels.common.operands import operands_of, spec_for
 from fusedops.attention.kernels.common.varlen import count_tiles
 from fusedops.attention.kernels.forward import planned, portable
-from fusedops.attention.kernels.forward.sm90_kernel import (
-    BOX_LAYOUT,
-    BOX_WIDTH,
-    attention_hopper_kernel,
-    staging_for,
-)
+from fusedops.attention.kernels.forward.sm90_kernel import attention_hopper_kernel, staging_for
+from fusedops.attention.kernels.forward.sm90_loads import box_descriptor
 from fusedops.attention.noise import noise_like
 from fusedops.attention.schedule import count_workers
 from fusedops.attention.tiling import page_size_of, rows_per_kv_head, size_class
 from fusedops.runtime.counters import zeroed_counters
-from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.trials import Trial
 from fusedops.runtime.wgmma import MEAN_REGISTERS
@@ -74,7 +68,7 @@ def _launch(
     launch(
         attention_hopper_kernel,
         (programs,),
-        buffers, _descriptor(call.k, box_keys), _descriptor(call.v, box_keys), work, num_work,
+        buffers, box_descriptor(call.k, box_keys), box_descriptor(call.v, box_keys), work, num_work,
         operands, spec_for(call, config.tile), staging, *sizes,
         num_warps=4, maxnreg=MEAN_REGISTERS.value,
     )
@@ -87,17 +81,6 @@ def _launch_fallback(
     call: AttentionCall, plan: PlanTables | None, config: HopperConfig
 ) -> tuple[Tensor, Tensor]:
     return portable.attention(call) if plan is None else planned.planned_attention(call, plan)
-
-
-def _descriptor(cache: Tensor, box_keys: int) -> TensorDescriptor:
-    """Of [pages, Hkv, page_size, D]. Packed keys count as one page."""
-    *pages, slots, heads, head_dim = cache.shape
-    *page_stride, slot_stride, head_stride, _ = cache.stride()
-    return unchecked_descriptor(
-        cache, [*(pages or [1]), heads, slots, head_dim],
-        [*(page_stride or [slot_stride]), head_stride, slot_stride, 1],
-        [1, 1, box_keys, BOX_WIDTH.value], BOX_LAYOUT.value,
-    )
 
 
 TRIAL = Trial[ShapeClass](

@@ -18,8 +18,6 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -27,32 +25,41 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fusedops.attention.configs import HopperConfig
 from fusedops.attention.kernels.common.kv_tiles import (
-    KvView,
-    clamp_page_ids,
-    load_page_id,
-    may_read,
     view_kv,
 )
 from fusedops.attention.kernels.common.operands import Operands, Sizes, Spec, head_starts
-from fusedops.attention.kernels.common.scores import LOG2_E, NEG_INF
-from fusedops.attention.kernels.forward.online_softmax import Softmax, finish_softmax, rescale
+from fusedops.attention.kernels.common.scores import NEG_INF
+from fusedops.attention.kernels.forward.online_softmax import Softmax
 from fusedops.attention.kernels.forward.plan_items import item_at, unpack_outputs
+from fusedops.attention.kernels.forward.sm90_loads import (
+    BOX_WIDTH,
+    MMA_LAYOUT,
+    PIECE_ROWS,
+    copy_boxes,
+    copy_rows,
+    copy_with_mask,
+    load_pages,
+    locate_boxes,
+    signal_copies,
+)
+from fusedops.attention.kernels.forward.sm90_softmax import softmax_of_block, store_results
 from fusedops.attention.kernels.forward.sm90_tiles import (
     GROUP_ROWS,
     NUM_ROW_FIELDS,
+    PLAIN_LAYOUT,
     Found,
     Tile,
     TileRows,
     describe_tile_rows,
-    lane_of,
-    load_tile,
+    end_tiles,
+    make_tile_ring,
+    next_tile,
     planned_tile,
     rows_of,
     search_tile,
     store_tile,
 )
 from fusedops.runtime.arguments import constant
-from fusedops.runtime.gluon_names import cp_async, reinterpret, tma_load
 from fusedops.runtime.rings import (
     NamedBarriers,
     Ring,
@@ -77,14 +84,7 @@ from fusedops.runtime.wgmma import (
     row_major_layout,
     scale_rows,
     start_product,
-    store_accumulator,
 )
-
-BOX_WIDTH = gl.constexpr(64)  # features in one TMA copy, which fill a swizzled row
-BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
-_MMA_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-_PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_PIECE_ROWS = gl.constexpr(16)  # that one round of cp.async copies. No page has fewer.
 
 
 class Staging(NamedTuple):
@@ -122,37 +122,6 @@ class Pipeline(NamedTuple):
     after_softmax: gl.shared_memory_descriptor
 
 
-@gluon.jit
-def copy_rows(
-    buffer: gl.shared_memory_descriptor, first_row: gl.tensor, starts: gl.tensor, mask: gl.tensor,
-    spec: Spec,
-) -> None:
-    """Start to copy the heads at `starts` into a tile's rows by cp.async, with zeros where masked.
-
-    A tile lies in shared memory as columns of BOX_WIDTH features, one after another.
-    """
-    PIECES: gl.constexpr = buffer.shape[0] // _PIECE_ROWS
-    COLUMNS: gl.constexpr = buffer.shape[1] // BOX_WIDTH
-    pieces = reinterpret(buffer, [COLUMNS * PIECES, _PIECE_ROWS, BOX_WIDTH], _MMA_LAYOUT)
-    lanes = gl.arange(0, BOX_WIDTH, gl.SliceLayout(0, starts.type.layout.parent))[None, :]
-    for column in gl.static_range(COLUMNS):
-        offs_d = column * BOX_WIDTH + lanes
-        piece = pieces.index(column * PIECES + first_row // _PIECE_ROWS)
-        cp_async(piece, starts[:, None] + offs_d, mask[:, None] & (offs_d < spec.HEAD_DIM))
-
-
-@gluon.jit
-def signal_copies(is_full: gl.shared_memory_descriptor) -> None:
-    """Wait for this partition's cp.async, and hand what it wrote to wgmma.
-
-    The proxy fence stands here, so that the consumers' loop needs none.
-    """
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
-    mbarrier.arrive(is_full, count=1)
-
-
 # The scheduler
 
 
@@ -173,8 +142,8 @@ def publish(
     mbarrier.arrive(barrier_of(pipeline.tiles, count), count=1)
 
     # GQA packs any number of heads into the rows, which is why TMA doesn't load them.
-    lanes = gl.arange(0, _PIECE_ROWS, gl.SliceLayout(1, row_major_layout(BOX_WIDTH, 2)))
-    for row in range(0, spec.BLOCK_M, _PIECE_ROWS):
+    lanes = gl.arange(0, PIECE_ROWS, gl.SliceLayout(1, row_major_layout(BOX_WIDTH, 2)))
+    for row in range(0, spec.BLOCK_M, PIECE_ROWS):
         rows = rows_of(found, row + lanes, entries, sizes, spec)
         q = pipeline.q.buffers.index(2 * stage + row // GROUP_ROWS)
         copy_rows(q, row % GROUP_ROWS, head_starts(operands.q, rows), rows.mask, spec)
@@ -212,72 +181,10 @@ def schedule(
         if gl.atomic_add(counters + 1, 1, sem="acq_rel") == num_workers - 1:
             gl.store(counters, 0)
             gl.store(counters + 1, 0)
-    acquire(staging.TILES, count)
-    end = gl.zeros([32], gl.int32, one_per_thread(2))
-    buffer_of(pipeline.tiles, count).store(end)
-    mbarrier.arrive(barrier_of(pipeline.tiles, count), count=1)
-    for later in gl.static_range(1, staging.TILES.COUNT):
-        acquire(staging.TILES, count + later)
-
-
-@gluon.jit
-def next_tile(tiles: Ring, count: gl.tensor) -> Tile:
-    wait_until_full(tiles, count)
-    return load_tile(buffer_of(tiles, count))
+    end_tiles(pipeline.tiles, staging.TILES, count)
 
 
 # The loaders
-
-
-@gluon.jit
-def load_pages(kv: KvView, start: gl.tensor, spec: Spec, staging: Staging) -> gl.tensor:
-    """Lane i gets the page of a block's box i."""
-    pages = gl.arange(0, 32, one_per_thread(1))  # unused if packed
-    if spec.PAGE_SIZE != 0:
-        keys = start + pages * staging.BOX_KEYS
-        mask = keys < gl.minimum(start + spec.BLOCK_N, kv.end)
-        pages = load_page_id(kv, keys, mask, spec).to(gl.int32)
-    return pages
-
-
-@gluon.jit
-def copy_boxes(
-    buffer: gl.shared_memory_descriptor, is_full: gl.shared_memory_descriptor,
-    descriptor: gl.base_value, tile: Tile, pages: gl.tensor, start: gl.tensor, spec: Spec,
-    staging: Staging,
-) -> None:
-    """Start to load a block of keys by TMA. A page outside the cache reads as zeros."""
-    BOXES: gl.constexpr = spec.BLOCK_N // staging.BOX_KEYS
-    COLUMNS: gl.constexpr = staging.BLOCK_D // BOX_WIDTH
-    boxes = reinterpret(buffer, [COLUMNS * BOXES, 1, 1, staging.BOX_KEYS, BOX_WIDTH], BOX_LAYOUT)
-    mbarrier.expect(is_full, COLUMNS * BOXES * descriptor.block_type.nbytes)
-    for box in gl.static_range(BOXES):
-        key = start + box * staging.BOX_KEYS
-        page, slot = 0, tile.k_start + key
-        if spec.PAGE_SIZE != 0:
-            page, slot = lane_of(pages, box), (key.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int32)
-        for column in gl.static_range(COLUMNS):
-            corner = [page, tile.kv_head, slot, column * BOX_WIDTH]
-            tma_load(descriptor, corner, is_full, boxes.index(column * BOXES + box))
-
-
-@gluon.jit
-def copy_with_mask(
-    buffer: gl.shared_memory_descriptor, kv: KvView, pages: gl.tensor, start: gl.tensor, spec: Spec,
-    staging: Staging,
-) -> None:
-    """Start to load a block of V by cp.async, with zeros for the keys that can't be read."""
-    pointer, page_stride, slot_stride, _ = kv.v
-    lanes = gl.arange(0, _PIECE_ROWS, gl.SliceLayout(1, row_major_layout(BOX_WIDTH, 1)))
-    for row in range(0, spec.BLOCK_N, _PIECE_ROWS):
-        keys = start + row + lanes
-        if spec.PAGE_SIZE == 0:
-            offsets = keys.to(gl.int64) * page_stride
-        else:
-            page = clamp_page_ids(lane_of(pages, row // staging.BOX_KEYS), kv)
-            slots = (keys.to(gl.uint32) % spec.PAGE_SIZE).to(gl.int64)
-            offsets = page * page_stride + slots * slot_stride
-        copy_rows(buffer, row, pointer + offsets, may_read(kv, keys, spec), spec)
 
 
 @gluon.jit
@@ -294,15 +201,16 @@ def load(
         kv = view_kv(operands, sizes, tile.seq_idx, tile.k_start, tile.kv_head, first, end)
         for n_block in range(tile.num_blocks - 1, -1, -1):
             start = tile.origin + n_block * spec.BLOCK_N
-            pages = load_pages(kv, start, spec, staging)
+            pages = load_pages(kv, start, spec, staging.BOX_KEYS)
             acquire(free, step)
             buffer, is_full = buffer_of(ring, step), barrier_of(ring, step)
             # TMA has no mask. The softmax's hides any score, but a P of zero hides no NaN in V.
             if IS_V and (start < first) | (start + spec.BLOCK_N > end):
-                copy_with_mask(buffer, kv, pages, start, spec, staging)
+                copy_with_mask(buffer, kv, pages, start, spec, staging.BOX_KEYS)
                 signal_copies(is_full)
             else:
-                copy_boxes(buffer, is_full, descriptor, tile, pages, start, spec, staging)
+                places = locate_boxes(pages, tile.k_start + start, spec, staging.BOX_KEYS)
+                copy_boxes(buffer, is_full, descriptor, places, tile.kv_head, 0)
             step += 1
         count += 1
         tile = next_tile(tiles, count)
@@ -357,26 +265,6 @@ def start_pv(pipeline: Pipeline, state: State, staging: Staging, GROUP: gl.const
 
 
 @gluon.jit
-def softmax_of_block(
-    row_max: gl.tensor, scores: gl.tensor, rows: TileRows, n_block: gl.tensor, scale: gl.tensor,
-    spec: Spec, MASKED: gl.constexpr,
-) -> gl.tuple:
-    """The `Softmax` of one block, P, and the factor that rescales what came before it."""
-    if MASKED:
-        # Bits 1 and 2 of a column are the thread's own. With those moved to the other side, each
-        # score takes one comparison with a constant.
-        columns = gl.arange(0, spec.BLOCK_N, gl.SliceLayout(0, scores.type.layout))[None, :]
-        offset = n_block * spec.BLOCK_N + (columns & 6)
-        is_visible = (columns & ~6) < rows.end_key[:, None] - offset
-        if spec.SLIDING_WINDOW:
-            is_visible &= (columns & ~6) >= rows.first_key[:, None] - offset
-        scores = gl.where(is_visible, scores, NEG_INF)
-    row_max, p, alpha = rescale(row_max, scores, scale * LOG2_E, gl.float16, MASKED)
-    sums = gl.sum(gl.sum(p.reshape([GROUP_ROWS, spec.BLOCK_N // 8, 4, 2]), 3), 1)
-    return Softmax(sums, row_max), p, alpha
-
-
-@gluon.jit
 def first_softmax(
     qk: gl.tensor, rows: TileRows, tile: Tile, scale: gl.tensor, spec: Spec
 ) -> gl.tuple:
@@ -411,25 +299,6 @@ def inner_loop(
         packed_p = pack_pairs(next_p, p.dtype)
         state = State(scale_rows(acc, alpha), packed_p, Softmax(sums, block.row_max), step)
     return state
-
-
-@gluon.jit
-def store_results(
-    outputs: gl.tuple, acc: gl.tensor, softmax: Softmax, rows: TileRows, is_partial: gl.tensor,
-    operands: Operands, spec: Spec,
-) -> None:
-    row_sum = gl.convert_layout(gl.sum(softmax.row_sum, 1), softmax.row_max.type.layout)
-    sinks = None
-    if operands.sinks is not None:
-        sinks = rows.sinks.to(gl.float32, bitcast=True)
-    out_scale, lse = finish_softmax(Softmax(row_sum, softmax.row_max), sinks, operands.scale, spec)
-    acc, out_rows = scale_rows(acc, out_scale), rows.out_rows
-    if len(outputs) > 2 and is_partial != 0:
-        gl.store(outputs[3] + out_rows, lse, out_rows >= 0)
-        store_accumulator(outputs[2], out_rows, acc, spec.HEAD_DIM)
-    else:
-        gl.store(outputs[1] + out_rows, lse, out_rows >= 0)
-        store_accumulator(outputs[0], out_rows, acc, spec.HEAD_DIM)
 
 
 @gluon.jit
@@ -516,14 +385,14 @@ def attention_hopper_kernel(
     TILES: gl.constexpr = staging.TILES.COUNT
     ROWS_SHAPE: gl.constexpr = [2 * TILES * NUM_ROW_FIELDS, GROUP_ROWS]
     KV_SHAPE: gl.constexpr = [staging.K.COUNT, spec.BLOCK_N, staging.BLOCK_D]
-    q = gl.allocate_shared_memory(dtype, [2 * TILES, GROUP_ROWS, staging.BLOCK_D], _MMA_LAYOUT)
-    tiles = make_ring(gl.allocate_shared_memory(gl.int32, [TILES, 32], _PLAIN_LAYOUT), TILES)
+    q = gl.allocate_shared_memory(dtype, [2 * TILES, GROUP_ROWS, staging.BLOCK_D], MMA_LAYOUT)
+    tiles = make_tile_ring(TILES)
     pipeline = Pipeline(
         tiles,
-        gl.allocate_shared_memory(gl.int32, ROWS_SHAPE, _PLAIN_LAYOUT),
+        gl.allocate_shared_memory(gl.int32, ROWS_SHAPE, PLAIN_LAYOUT),
         make_ring(q, TILES),
-        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.K.COUNT),
-        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, _MMA_LAYOUT), staging.V.COUNT),
+        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, MMA_LAYOUT), staging.K.COUNT),
+        make_ring(gl.allocate_shared_memory(dtype, KV_SHAPE, MMA_LAYOUT), staging.V.COUNT),
         make_barriers(1, 1), make_barriers(1, 1),
     )
     CONSUMER_REGISTERS: gl.constexpr = 232 if staging.BLOCK_D == 256 else 224

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fusedops.attention.kernels.common.operands import Operands, Rows, Sizes, Spec, flat_rows
 from fusedops.attention.kernels.common.varlen import (
@@ -22,10 +23,20 @@ from fusedops.attention.kernels.common.varlen import (
 from fusedops.attention.kernels.forward.online_softmax import load_sinks
 from fusedops.attention.kernels.forward.plan_items import rows_of_item
 from fusedops.attention.schedule import Item
+from fusedops.runtime.rings import (
+    NamedBarriers,
+    Ring,
+    acquire,
+    barrier_of,
+    buffer_of,
+    make_ring,
+    wait_until_full,
+)
 from fusedops.runtime.tiles import load_clamped
 from fusedops.runtime.wgmma import one_per_thread
 
 GROUP_ROWS = gl.constexpr(64)  # of one consumer warp group, which is wgmma's M
+PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Tile(NamedTuple):
@@ -166,19 +177,41 @@ def describe_tile_rows(
 
 
 @gluon.jit
-def store_tile(buffer: gl.shared_memory_descriptor, tile: Tile) -> None:
+def make_tile_ring(STAGES: gl.constexpr) -> Ring:
+    return make_ring(gl.allocate_shared_memory(gl.int32, [STAGES, 32], PLAIN_LAYOUT), STAGES)
+
+
+@gluon.jit
+def store_tile(buffer: gl.shared_memory_descriptor, tile: gl.tuple) -> None:
     """Each lane holds one field."""
     lanes = gl.arange(0, 32, one_per_thread(gl.num_warps()))
     fields = lanes
-    for i in gl.static_range(NUM_TILE_FIELDS):
+    for i in gl.static_range(len(tile)):
         fields = gl.where(lanes == i, tile[i], fields)
     buffer.store(fields)
 
 
 @gluon.jit
-def load_tile(buffer: gl.shared_memory_descriptor) -> Tile:
-    fields = buffer.load(one_per_thread(gl.num_warps()))
+def end_tiles(tiles: Ring, free: NamedBarriers, count: gl.tensor) -> None:
+    """Publish a tile of no blocks, and leave no barrier half reached."""
+    acquire(free, count)
+    buffer_of(tiles, count).store(gl.zeros([32], gl.int32, one_per_thread(gl.num_warps())))
+    mbarrier.arrive(barrier_of(tiles, count), count=1)
+    for later in gl.static_range(1, free.COUNT):
+        acquire(free, count + later)
+
+
+@gluon.jit
+def next_fields(tiles: Ring, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
+    """Wait for the program's tile number `count`, and read what `store_tile` wrote."""
+    wait_until_full(tiles, count)
+    fields = buffer_of(tiles, count).load(one_per_thread(gl.num_warps()))
     values: gl.tuple = ()
-    for i in gl.static_range(NUM_TILE_FIELDS):
+    for i in gl.static_range(FIELDS):
         values += (lane_of(fields, i),)
-    return Tile(*values)
+    return values
+
+
+@gluon.jit
+def next_tile(tiles: Ring, count: gl.tensor) -> Tile:
+    return Tile(*next_fields(tiles, count, NUM_TILE_FIELDS))
