@@ -52,6 +52,11 @@ def per_mma_tile(loop: Loop) -> float:
     return round(loop.total() / loop.mma_tiles, 1)
 
 
+def peer_name(binary: Binary) -> str:
+    """Our kernels for the same GEMMs have the same peer, with TMA or without."""
+    return binary.name.replace("_tma_", "_")
+
+
 def peer_loops() -> list[dict[str, Any]]:
     """For each kernel, the most that our main loop takes and the least that a peer's does."""
     loops: dict[tuple[str, str], list[Loop]] = {}
@@ -77,7 +82,8 @@ def _our_loops() -> dict[str, list[Loop]]:
         for workload in select_workloads(None, None):
             if workload.name in _OUR_WORKLOADS:
                 workload.prepare(Inputs("meta"))()
-    return {b.name: [x.main_loop for x in binaries if x.name == b.name] for b in binaries}
+    names = set(map(peer_name, binaries))
+    return {name: [b.main_loop for b in binaries if peer_name(b) == name] for name in names}
 
 
 def _flex_loops() -> Iterator[tuple[str, Loop]]:

@@ -34,6 +34,7 @@ def cases(settings: Settings) -> Iterator[Case]:
                 yield _planning("trace-decode", settings.trace.decoding(size))
                 yield _planning("trace-mixed", settings.trace.mixed(size))
         if model is LLAMA_3_8B:
+            yield _packed(model, "deterministic-train", 8192, [8192], True, batch_invariant=True)
             for other_head_size in (GEMMA_3_12B, LLAMA_3_2_1B):
                 yield _packed(other_head_size, "prefill", 8192, [8192], train=False)
                 yield _packed(other_head_size, "prefill-train", 8192, [8192], train=True)
@@ -71,7 +72,14 @@ def _cost(model: ModelShape, lengths: Lengths) -> tuple[int, int]:
     return 4 * scores * model.q_heads * model.head_dim, 4 * heads * model.head_dim
 
 
-def _packed(model: ModelShape, label: str, size: int, lengths: list[int], train: bool) -> Case:
+def _packed(
+    model: ModelShape,
+    label: str,
+    size: int,
+    lengths: list[int],
+    train: bool,
+    batch_invariant: bool = False,
+) -> Case:
     def make_batch(make: Inputs) -> PackedBatch:
         counts = model.q_heads, model.kv_heads, model.kv_heads
         q, k, v = (make.normal(sum(lengths), count, model.head_dim) for count in counts)
@@ -82,7 +90,9 @@ def _packed(model: ModelShape, label: str, size: int, lengths: list[int], train:
         f"packed_attention/{model.name}/{label}",
         size,
         make_batch,
-        on_tensors(partial(fusedops.packed_attention, causal=True), train),
+        on_tensors(
+            partial(fusedops.packed_attention, causal=True, batch_invariant=batch_invariant), train
+        ),
         contiguous_peers(train),
         # Backward counts as five GEMMs to forward's two, as in FlashAttention's papers.
         flops * 7 // 2 if train else flops,

@@ -16,6 +16,12 @@ HOPPER_TILES = {
     128: AttentionConfig(64, 128, 4, 3),
     256: AttentionConfig(64, 64, 4, 2),
 }
+# Those of Hopper's deterministic kernels: for dK and dV, and for dQ.
+TWO_PASS_TILES = {
+    64: (AttentionConfig(64, 128, 8, 3), AttentionConfig(128, 128, 8, 3)),
+    128: (AttentionConfig(64, 128, 8, 2), AttentionConfig(128, 64, 8, 3)),
+    256: (AttentionConfig(32, 128, 8, 3), AttentionConfig(128, 32, 8, 3)),
+}
 
 
 def _widest_heads(itemsize: int, facts: DeviceFacts) -> AttentionConfig:
@@ -103,7 +109,7 @@ def choose_row_splits(num_tiles: int, rows_per_sequence: int, facts: DeviceFacts
 
 
 def choose_head_splits(num_blocks: int, gqa_group: int, facts: DeviceFacts) -> int:
-    """How many programs of the warp-specialised kernel share the query heads of a block of keys."""
+    """How many programs of Hopper's kernels share the query heads of a block of keys."""
     # The heaviest causal block has twice the mean work, so it takes two waves to even out.
     divisors = (count for count in range(1, gqa_group + 1) if gqa_group % count == 0)
     return next((count for count in divisors if count * num_blocks >= 2 * facts.num_sms), gqa_group)

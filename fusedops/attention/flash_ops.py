@@ -8,7 +8,11 @@ from fusedops.attention.call import AttentionCall, AttentionGrads, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
 from fusedops.attention.checks import FP8
 from fusedops.attention.plan import check_plan_values
-from fusedops.attention.tiling import suits_hopper_backward, suits_hopper_kernel
+from fusedops.attention.tiling import (
+    suits_hopper_backward,
+    suits_hopper_kernel,
+    suits_two_pass_backward,
+)
 from fusedops.runtime.gradients import Gradient, Grads, refuse_gradients
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -120,6 +124,10 @@ _attention_backward = register(
                 "fusedops.attention.kernels.backward.sm90:attention_backward",
                 supports=suits_hopper_backward,
                 is_interpretable=False,
+            ),
+            Implementation(
+                "fusedops.attention.kernels.backward.sm90_two_pass:attention_backward",
+                supports=suits_two_pass_backward,
             ),
             Implementation("fusedops.attention.kernels.backward.launcher:attention_backward"),
         ],

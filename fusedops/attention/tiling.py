@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.attention.backward_configs import HOPPER_TILES
+from fusedops.attention.backward_configs import HOPPER_TILES, TWO_PASS_TILES
 from fusedops.attention.call import AttentionCall, MlaCall, PlanTables
 from fusedops.attention.checks import FP8
 from fusedops.attention.configs import (
@@ -116,12 +116,12 @@ def suits_hopper_kernel(
 
 
 def suits_hopper_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -> bool:
-    """It adds up dQ with atomics, so it is not for deterministic mode, where trials are off."""
+    """It adds up dQ with atomics, so it is not for deterministic mode."""
     q, k, v, needs_kv = call.q, call.k, call.v, rest[-1]
     return (
         facts.has_wgmma
         and needs_kv
-        and not call.batch_invariant
+        and not is_deterministic(call)
         and call.page_table is call.softcap is call.alibi_slopes is None
         and q.dtype is not torch.float32
         and q.shape[2] == v.shape[2] in HOPPER_TILES
@@ -129,6 +129,24 @@ def suits_hopper_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -
         # It keeps a whole tile of dQ's sums for each sequence, however short.
         and 64 * call.batch <= q.shape[0] < MAX_KEYS // 4 > k.shape[0]
         and all(map(has_aligned_heads, (q, k, v)))
+    )
+
+
+def is_deterministic(call: AttentionCall) -> bool:
+    return call.batch_invariant or torch.are_deterministic_algorithms_enabled()
+
+
+def suits_two_pass_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -> bool:
+    """Nothing here may depend on the batch, since the choice decides a sequence's bits."""
+    q, k, v = call.q, call.k, call.v
+    return (
+        facts.has_wgmma
+        and is_deterministic(call)
+        and call.page_table is None
+        and q.dtype is not torch.float32
+        and q.shape[2] == v.shape[2] in TWO_PASS_TILES
+        and q.numel() > 0 < k.numel()
+        and q.shape[0] < MAX_KEYS // 4 > k.shape[0]
     )
 
 
@@ -158,3 +176,7 @@ def has_aligned_heads(x: Tensor) -> bool:
     *strides, last = x.stride()
     is_aligned = math.gcd(x.data_ptr(), x.shape[-1], *strides) % 16 == 0
     return is_aligned and last == 1 and all(strides) and x.numel() > 0
+
+
+def with_aligned_heads(x: Tensor) -> Tensor:
+    return x if has_aligned_heads(x) else x.clone(memory_format=torch.contiguous_format)

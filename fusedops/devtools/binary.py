@@ -15,6 +15,7 @@ from fusedops.runtime.sizes import ceil_div
 REGISTERS_PER_SM = 65536
 # Warps and programs, where an SM holds fewer than a data-centre card's.
 _SM_CAPACITY = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
+_ASYNC_COPY = re.compile(r"ttg\.async_copy_global_to_local [^:]*: tensor<([\dx]+)")
 _AMDGCN_LINE = re.compile(r"^\t((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", re.MULTILINE)
 _WGMMA = ("HGMMA", "IGMMA", "QGMMA")
 _TCGEN05 = ("UTCHMMA", "UTCIMMA", "UTCQMMA", "UTCOMMA")
@@ -87,11 +88,18 @@ class Binary:
         unfenced = [
             f"no proxy fence follows cp.async before line {index + 1} of the PTX"
             for index in sorted(unfenced_wgmmas(ptx.split("\n")))
+            if not self._copies_only_vectors
         ]
         if not self.uses_wgmma:
             return [*unfenced, "the PTX has a wgmma, and none was found in the machine code"]
         tables = sass.jump_tables(self.compiled.asm["cubin"]) if self.count(("BRX",)) else {}
         return unfenced + find_hazards(self._code, tables)
+
+    @functools.cached_property
+    def _copies_only_vectors(self) -> bool:
+        """Whether Triton's `cp.async` brings nothing that could be a wgmma's operand."""
+        shapes = _ASYNC_COPY.findall(self.compiled.asm["ttgir"])
+        return bool(shapes) and all(shape.count("x") == 1 for shape in shapes)
 
     @functools.cached_property
     def _code(self) -> list[sass.Instruction]:

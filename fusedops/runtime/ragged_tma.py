@@ -5,10 +5,13 @@ end - left, because the two FARs' offsets add up to a multiple of 2 ** 64. From 
 row is out of bounds, so it reads as zeros and is not written.
 """
 
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools import tensor_descriptor
 
 from fusedops.runtime.gluon_names import unchecked_descriptor
 
@@ -19,11 +22,28 @@ _UNBOUNDED = 2**31 - 2**16
 
 
 def ragged_descriptor(x: Tensor, rows: int) -> TensorDescriptor:
+    """For a Gluon kernel."""
+    return unchecked_descriptor(x, *_geometry(x, rows), RAGGED_LAYOUT.value)
+
+
+def triton_ragged_descriptor(x: Tensor, rows: int) -> tensor_descriptor.TensorDescriptor:
+    return tensor_descriptor.TensorDescriptor(x, *_geometry(x, rows))
+
+
+def _geometry(x: Tensor, rows: int) -> tuple[list[int], list[int], list[int]]:
+    """The shape, the strides and the tile."""
     (_, heads, dim), (token, head, _) = x.shape, x.stride()
-    return unchecked_descriptor(
-        x, [_UNBOUNDED, _UNBOUNDED, heads, _FAR.value, dim], [2**34 - token, token, head, token, 1],
-        [1, 1, 1, rows, dim], RAGGED_LAYOUT.value,
-    )  # fmt: skip
+    shape = [_UNBOUNDED, _UNBOUNDED, heads, _FAR.value, dim]
+    return shape, [2**34 - token, token, head, token, 1], [1, 1, 1, rows, dim]
+
+
+@triton.jit
+def load_ragged(
+    descriptor: tl.tensor, end: tl.tensor, left: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """The tile that starts `left` tokens before `end`."""
+    tile = descriptor.load([_FAR, end, head, _FAR - left, 0])
+    return tile.reshape(tile.shape[3], tile.shape[4])
 
 
 @gluon.jit

@@ -18,7 +18,7 @@ from tests.support import (
 )
 
 
-def check(inputs, causal=True, sinks=None, **options):
+def check(inputs, causal=True, sinks=None, batch_invariant=False, **options):
     """Outputs and gradients, through `lse` too."""
     q, k, v, *starts = inputs
 
@@ -29,9 +29,8 @@ def check(inputs, causal=True, sinks=None, **options):
         return attend
 
     floats = (q, k, v) if sinks is None else (q, k, v, sinks)
-    return check_against_plain(
-        run(packed_attention, return_lse=True), run(plain_packed), *floats, gradients=True
-    )
+    ours = run(packed_attention, return_lse=True, batch_invariant=batch_invariant)
+    return check_against_plain(ours, run(plain_packed), *floats, gradients=True)
 
 
 @every_dtype

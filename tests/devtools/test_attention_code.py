@@ -119,6 +119,21 @@ def test_hoppers_backward_neither_spills_nor_serializes_in_its_loops(head_dim, d
         assert loop["WARPGROUP.DEPBAR.LE"] <= 4
 
 
+@SLOW
+@pytest.mark.parametrize(
+    ("head_dim", "options"),
+    [(64, {"window": (128, 0)}), (128, {"window": (999, 0)}), (128, {"softcap": 50.0}), (256, {})],
+    ids=str,
+)
+def test_deterministic_backward_neither_spills_nor_serializes_in_its_loops(head_dim, options):
+    binaries = backward(head_dim, False, batch_invariant=True, **options)
+    for binary in (binaries[f"attention_{side}_grad_tma_kernel"] for side in ("key", "query")):
+        assert (binary.hazards, binary.uses_wgmma) == ([], True)
+        for loop in binary.tensor_loops:
+            assert not [op for op in loop if op.startswith(("LDL", "STL"))]
+            assert loop["WARPGROUP.DEPBAR.LE"] <= 2
+
+
 @pytest.mark.slow
 def test_the_e4m3_decode_loop_is_at_most_1_3_times_the_bf16_one():
     q, *caches, table, starts, lengths = Inputs("meta").paged_batch(

@@ -71,7 +71,7 @@ def check_linear_attention(binary):
         assert binary.spill_bytes == 0, binary.name
 
 
-def check_for_hopper(workload, needs_wgmma=True):
+def check_for_hopper(workload):
     for binary in compiled(workload):
         if workload.family == "recurrent":
             check_linear_attention(binary)
@@ -82,7 +82,7 @@ def check_for_hopper(workload, needs_wgmma=True):
         else:
             assert binary.spill_bytes == 0, binary.name
         # Attention's tiles for decode are 16 rows tall, and bound by memory.
-        if needs_wgmma and binary.name.startswith(GEMM_KERNELS) and "decode" not in workload.case:
+        if binary.name.startswith(GEMM_KERNELS) and "decode" not in workload.case:
             assert binary.uses_wgmma, binary.name
         # Bulk data is 16-bit or 8-bit: any that lost its alignment would come a value at a time.
         # The 32-bit loads that remain are of indices and scales.
@@ -123,7 +123,7 @@ def attention_at(head_dim):
 def test_sm_90_at_other_head_sizes(workload):
     case = workload.case if workload.model.head_dim == 256 else None
     if case not in ("train", "planned-prefill"):
-        check_for_hopper(workload, needs_wgmma=case != "train-deterministic")
+        check_for_hopper(workload)
         return
     # Accumulators take half the registers here. What spills stays out of the main loop.
     for binary in compiled(workload):

@@ -17,7 +17,7 @@ from fusedops.attention.kernels.backward.key_grad import attention_key_grad_kern
 from fusedops.attention.kernels.backward.query_grad import query_grad
 from fusedops.attention.kernels.common.operands import as_cache, operands_of, spec_for
 from fusedops.attention.kernels.common.varlen import count_tiles
-from fusedops.attention.tiling import head_class, max_keys_of
+from fusedops.attention.tiling import head_class, is_deterministic, max_keys_of
 from fusedops.norm.kernels.column_sum import column_sum
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.sizes import ceil_div
@@ -56,19 +56,14 @@ def sink_grad(call: AttentionCall, sink_terms: Tensor) -> Tensor:
     return call.q.new_empty(0) if call.sinks is None else column_sum(sink_terms, call.sinks.dtype)
 
 
-def _is_deterministic(call: AttentionCall) -> bool:
-    return call.batch_invariant or torch.are_deterministic_algorithms_enabled()
-
-
 def _plan_key_pass(call: AttentionCall, inputs: RowInputs) -> _KeyPass:
     q, facts = call.q, device_facts(call.q)
-    is_deterministic = _is_deterministic(call)
-    config = None if is_deterministic else one_pass_config(*head_class(call), facts)
+    config = None if is_deterministic(call) else one_pass_config(*head_class(call), facts)
     if config is not None and config.one_pass:
         dq_acc = q.new_zeros(q.shape, dtype=torch.float32)
     else:
         config, dq_acc = key_grad_config(*head_class(call), facts), None
-    if is_deterministic:
+    if is_deterministic(call):
         return _KeyPass(call, inputs, config, None, 1)
     kv_heads = call.k.shape[-2]
     num_keys = max_keys_of(call) * (1 if call.page_table is None else call.batch)
@@ -107,7 +102,7 @@ def _cache_grads(key_pass: _KeyPass) -> list[Tensor]:
     accs = [cache.new_zeros(size, *cache.shape[1:], dtype=torch.float32) for cache in caches]
 
     # Sequences may share a page, and then add in any order unless each has a launch of its own.
-    step = 1 if _is_deterministic(call) else call.batch
+    step = 1 if is_deterministic(call) else call.batch
     for first in range(0, call.batch, step):
         _launch_key_grad(key_pass, accs, grad_table, range(first, first + step))
     grads = [acc.to(call.k.dtype) for acc in accs]

@@ -14,16 +14,16 @@ from fusedops.attention.kernels.backward.sm90_kernel import (
 )
 from fusedops.attention.kernels.backward.sm90_tiles import (
     NUM_BLOCK_FIELDS,
+    count_row_tiles,
     finish_row_tiles_kernel,
     list_key_blocks_kernel,
-    prepare_row_tiles_kernel,
+    prepare_row_tiles,
 )
-from fusedops.attention.kernels.common.heads import token_heads
 from fusedops.attention.kernels.common.operands import operands_of, spec_for
 from fusedops.attention.kernels.common.varlen import count_tiles
 from fusedops.attention.kernels.forward import portable
 from fusedops.attention.noise import noise_like
-from fusedops.attention.tiling import has_aligned_heads, size_class
+from fusedops.attention.tiling import size_class, with_aligned_heads
 from fusedops.runtime.arguments import constant
 from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
@@ -62,10 +62,9 @@ def _launch(
     call: AttentionCall, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, splits: int
 ) -> AttentionGrads:
     q, k, v = call.q, call.k, call.v
-    (num_tokens, q_heads, head_dim), (num_keys, kv_heads, _) = q.shape, k.shape
+    (_, q_heads, head_dim), (num_keys, kv_heads, _) = q.shape, k.shape
     config, grad_heads = HOPPER_TILES[head_dim], kv_heads * splits
-    if not has_aligned_heads(grad_out):
-        grad_out = grad_out.clone(memory_format=torch.contiguous_format)
+    grad_out = with_aligned_heads(grad_out)
     (operands, sizes), spec = operands_of(call), spec_for(call, config)
 
     num_blocks = count_tiles(num_keys, call.batch, config.block_n)
@@ -78,16 +77,9 @@ def _launch(
         blocks, sort_keys, counter, *grads, operands, spec, *sizes, GRAD_HEADS=grad_heads,
     )
 
-    num_tiles = count_tiles(num_tokens, call.batch, config.block_m) * q_heads
-    stats = lse.new_empty(num_tiles, 2 * config.block_m)
+    num_tiles = count_row_tiles(call, config)
     dq_sums = lse.new_empty(num_tiles, config.block_m * head_dim)
-    sink_terms = lse.new_empty(lse.shape)
-    launch(
-        prepare_row_tiles_kernel,
-        (num_tiles,),
-        stats, dq_sums, sink_terms, token_heads(out), lse.contiguous(), token_heads(grad_out),
-        grad_lse.contiguous(), operands, spec, *sizes, num_warps=8, maxnreg=255,
-    )
+    stats, sink_terms = prepare_row_tiles(call, config, out, lse, grad_out, grad_lse, dq_sums)
 
     width = 2 * config.block_m
     stats_desc = unchecked_descriptor(

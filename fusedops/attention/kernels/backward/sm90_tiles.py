@@ -1,4 +1,4 @@
-"""The small kernels around Hopper's backward: its list of work, and its tiles of query rows.
+"""The small kernels around Hopper's backward kernels: the list of work, and tiles of query rows.
 
 A row tile is BLOCK_M tokens of one sequence and one query head. Its lse and delta lie together, so
 that one TMA copy loads them, and its dQ is summed in fp32 in the order of wgmma's registers.
@@ -8,11 +8,24 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fusedops.attention.call import AttentionCall
+from fusedops.attention.configs import AttentionConfig
 from fusedops.attention.kernels.backward.delta import row_terms
 from fusedops.attention.kernels.common.head_tiles import store_rows, zero_tile
-from fusedops.attention.kernels.common.operands import Operands, Rows, Sizes, Spec, flat_rows
-from fusedops.attention.kernels.common.varlen import find_tile, load_sequence
+from fusedops.attention.kernels.common.heads import token_heads
+from fusedops.attention.kernels.common.operands import (
+    Operands,
+    Rows,
+    Sizes,
+    Spec,
+    flat_rows,
+    operands_of,
+    spec_for,
+)
+from fusedops.attention.kernels.common.varlen import Sequence, count_tiles, find_tile, load_sequence
+from fusedops.runtime.launch import launch
 from fusedops.runtime.tiles import row_pointers
 
 _NEVER = tl.constexpr(2**30)
@@ -96,7 +109,7 @@ def find_row_tile(operands: Operands, sizes: Sizes, spec: Spec) -> tl.tuple:
 @triton.jit(do_not_specialize=Sizes._fields)
 def prepare_row_tiles_kernel(
     stats: tl.tensor,  # [row tiles, 2, BLOCK_M]: the lse in base 2, and then -delta
-    dq_sums: tl.tensor,  # [row tiles, BLOCK_M * D]
+    dq_sums: tl.tensor | None,  # [row tiles, BLOCK_M * D]
     sink_terms: tl.tensor, out: tl.tuple, lse: tl.tensor, grad_out: tl.tuple, grad_lse: tl.tensor,
     operands: Operands, spec: Spec,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
@@ -113,8 +126,37 @@ def prepare_row_tiles_kernel(
         pointers = stats + index * 2 * spec.BLOCK_M + tl.arange(0, spec.BLOCK_M)
         tl.store(pointers, row_lse)
         tl.store(pointers + spec.BLOCK_M, -delta)
-        SIZE: tl.constexpr = spec.BLOCK_M * spec.HEAD_DIM
-        tl.store(dq_sums + index * SIZE + tl.arange(0, SIZE), 0.0)
+        if dq_sums is not None:
+            SIZE: tl.constexpr = spec.BLOCK_M * spec.HEAD_DIM
+            tl.store(dq_sums + index * SIZE + tl.arange(0, SIZE), 0.0)
+
+
+def count_row_tiles(call: AttentionCall, config: AttentionConfig) -> int:
+    return count_tiles(len(call.q), call.batch, config.block_m) * call.q.shape[1]
+
+
+def prepare_row_tiles(
+    call: AttentionCall, config: AttentionConfig, out: Tensor, lse: Tensor, grad_out: Tensor,
+    grad_lse: Tensor, dq_sums: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The tiles' stats, and each row's term in its sink's gradient. It zeroes `dq_sums`."""
+    operands, sizes = operands_of(call)
+    stats = lse.new_empty(count_row_tiles(call, config), 2 * config.block_m)
+    sink_terms = lse.new_empty(lse.shape)
+    launch(
+        prepare_row_tiles_kernel,
+        (len(stats),),
+        stats, dq_sums, sink_terms, token_heads(out), lse.contiguous(), token_heads(grad_out),
+        grad_lse.contiguous(), operands, spec_for(call, config), *sizes, num_warps=8, maxnreg=255,
+    )
+    return stats, sink_terms
+
+
+@triton.jit
+def row_tile_index(
+    seq: Sequence, m_block: tl.tensor, head: tl.tensor, Q_HEADS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tensor:
+    return (seq.q_start // BLOCK_M + seq.idx + m_block) * Q_HEADS + head
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
