@@ -118,7 +118,8 @@ def random_model(folder, family, rng):
         except Exception:
             continue
         for name, parameter in model.named_parameters():
-            parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.2)
+            # Some norms scale by 1 + weight. Gains of 2 would amplify rounding past the tolerance.
+            parameter.normal_(mean=parameter.mean().item() if "norm" in name else 0.0, std=0.2)
         biases = {name: x for name, x in model.named_buffers() if name.endswith("correction_bias")}
         save_file(dict(model.named_parameters()) | biases, folder / "model.safetensors")
         return model

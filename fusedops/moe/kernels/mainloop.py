@@ -93,6 +93,17 @@ def load_w(w: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
+def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        # One chain of additions over all of K rounds worse than BLAS does. Triton would fold a
+        # plain sum back into that chain.
+        acc = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, acc)
+    else:
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
 def float_tile(
     x: tl.tuple, w: tl.tuple, tile: Tile, spec: Spec, X_BY_TMA: tl.constexpr
 ) -> tl.tensor:
@@ -113,9 +124,9 @@ def float_tile(
     for k in range(0, end, spec.BLOCK_K):
         x_tile, w_tile = load_x(inputs, tile, k, spec, X_BY_TMA), load_w(w, tile, k, spec)
         if SWAP_AB:
-            acc = tl.dot(w_tile, tl.trans(x_tile), acc, input_precision=spec.PRECISION)
+            acc = add_product(acc, w_tile, tl.trans(x_tile), spec.PRECISION)
         else:
-            acc = tl.dot(x_tile, tl.trans(w_tile), acc, input_precision=spec.PRECISION)
+            acc = add_product(acc, x_tile, tl.trans(w_tile), spec.PRECISION)
     if SWAP_AB:
         acc = tl.trans(acc)
     return acc

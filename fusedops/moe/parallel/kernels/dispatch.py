@@ -107,7 +107,8 @@ def send_rows(
     owners = tl.zeros((BLOCK_ROWS,), tl.int32)
     for owner in tl.static_range(len(lists)):
         end_row = tl.load(assignments.offsets + (owner + 1) * spec.EXPERTS - 1)
-        owners += (rows >= end_row).to(tl.int32)
+        # LLVM would form a sum of the comparisons in local memory.
+        owners = tl.where(rows >= end_row, owner + 1, owners)
     exists = owners < len(lists)  # the skipped assignments come last
     tokens = tl.load(assignments.assignment_of_row + rows, exists, other=0) // sizes.TOP_K
     tl.store(peer_pointers(lists, owners) + list_start + rows, tokens, exists)
