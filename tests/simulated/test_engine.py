@@ -46,11 +46,13 @@ def test_the_command_gives_smollms_greedy_tokens(card):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_first_w4a4_token_is_the_references():
+    """A last bit can flip a 4-bit code and move a logit by 0.8, so the answer must be clear."""
+    prompt = "One, two, three, four"
     llm = LLM(SMOLLM, dtype="float32", quantization="w4a4", enable_prefix_caching=False)
     with gpusim.count_launches() as launches:
-        tokens = tokens_of(llm.generate(PROMPTS[0], greedy(1)))
+        tokens = tokens_of(llm.generate(prompt, greedy(1)))
     assert "w4a4_gemm_kernel" in {launch.kernel for launch in launches}
-    assert tokens == reference_tokens(llm, PROMPTS[0], 1)
+    assert tokens == reference_tokens(llm, prompt, 1)
 
 
 @pytest.mark.parametrize(
