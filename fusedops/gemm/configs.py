@@ -22,7 +22,6 @@ class GemmConfig:
     group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     widen: str = ""  # "int8" or "fp8": unpack the weights into scratch first
     tma: bool = False  # for widened weights
-    gluon: bool = False  # the kernel for Hopper, in the calls that it supports
 
 
 def round_m(m: int) -> int:
@@ -82,8 +81,6 @@ def _rule(m: int, n: int, k: int, float_scales: int, facts: DeviceFacts) -> Gemm
 def _alternatives(
     m: int, n: int, k: int, float_scales: int, facts: DeviceFacts
 ) -> Iterator[GemmConfig]:
-    if m == 256 and facts.has_wgmma and not float_scales:
-        yield replace(_rule(m, n, k, float_scales, facts), gluon=True)
     if m < 128:
         split_k = _rule(m, n, k, float_scales, facts).split_k
         for tile in ((m, 64, 4, 6), (m, 128, 8, 4), (m, 32, 2, 6)):
@@ -98,7 +95,8 @@ def _alternatives(
     if m == 256:
         packed = unsplit_config(m, float_scales, facts)
         yield from (replace(packed, group_m=group_m) for group_m in (8, 2, 32))
-    if m == 256 and (facts.has_wgmma or facts.has_tensor_memory):
+    # On Hopper, integer scales have the persistent GEMM instead.
+    if m == 256 and (facts.has_tensor_memory or (facts.has_wgmma and float_scales)):
         widened = _widened(float_scales)
         yield from (widened, replace(widened, tma=True))
         if float_scales:

@@ -1,11 +1,14 @@
 """The private ops that accumulate in fp32: weight-only, FP8 and NVFP4."""
 
+import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
 from fusedops.gemm.float_configs import float_config_for, quantized_loop
 from fusedops.gemm.formats.base import FORMATS, FP4_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
+from fusedops.gemm.sm90_configs import suits_persistent_gemm
+from fusedops.runtime.arguments import suits_tma
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -15,11 +18,20 @@ def _is_tuned_to_dequantize(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: 
     return float_config_for(x.shape[:-1].numel(), w, WEIGHT_ONLY, 8 * x.itemsize, facts).dequantize
 
 
+def _weight_only_suits_hopper(facts: DeviceFacts, x: Tensor, w: PackedWeight, *_: object) -> bool:
+    return suits_persistent_gemm(x.shape[:-1].numel(), w, 16, x.dtype, facts)
+
+
 weight_only_linear = register(
     Op(
         "_weight_only_linear",
         reference.weight_only_linear,
         [
+            Implementation(
+                "fusedops.gemm.kernels.sm90_gemm:weight_only_linear",
+                _weight_only_suits_hopper,
+                is_interpretable=False,
+            ),
             Implementation(
                 "fusedops.gemm.kernels.float_gemm:dequantize_then_linear", _is_tuned_to_dequantize
             ),
@@ -46,6 +58,18 @@ def _uses_tensor_memory(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_:
     return facts.has_tensor_memory and quantized_loop(w, facts) == FP4_MMA
 
 
+def _fp8_suits_hopper(
+    facts: DeviceFacts,
+    x: PackedInput,
+    w: PackedWeight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    source: Tensor | None,
+) -> bool:
+    m = x.row_scales.numel()
+    return suits_tma(x.values) and suits_persistent_gemm(m, w, w.bits, dtype, facts)
+
+
 float_gemm = register(
     Op(
         "_float_gemm",
@@ -54,6 +78,11 @@ float_gemm = register(
             Implementation(
                 "fusedops.gemm.kernels.sm100_fp4_gemm:fp4_gemm",
                 _uses_tensor_memory,
+                is_interpretable=False,
+            ),
+            Implementation(
+                "fusedops.gemm.kernels.sm90_gemm:fp8_gemm",
+                _fp8_suits_hopper,
                 is_interpretable=False,
             ),
             Implementation("fusedops.gemm.kernels.float_gemm:float_gemm"),

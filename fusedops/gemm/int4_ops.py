@@ -1,5 +1,6 @@
 """The private ops behind the int4 format: its activation quantizers and its GEMMs."""
 
+import torch
 from torch import Tensor
 
 from fusedops.gemm import reference
@@ -7,7 +8,9 @@ from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
 from fusedops.gemm.configs import config_for, uses_s4
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import QuantParams, empty_input, quant_params
+from fusedops.gemm.sm90_configs import suits_persistent_gemm
 from fusedops.norm.ops import check_norm
+from fusedops.runtime.arguments import suits_tma
 from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.op import Implementation, Op
@@ -65,9 +68,17 @@ def _is_tuned_to_widen(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: 
     return bool(config_for(x.row_scales.numel(), w, facts).widen)
 
 
-def _is_tuned_for_gluon(facts: DeviceFacts, x: PackedInput, w: PackedWeight, *_: object) -> bool:
-    suits_tma = all(each.numel() and each.data_ptr() % 16 == 0 for each in (x.values, w.codes))
-    return config_for(x.row_scales.numel(), w, facts).gluon and suits_tma
+def _suits_hopper(
+    facts: DeviceFacts,
+    x: PackedInput,
+    w: PackedWeight,
+    bias: Tensor | None,
+    act_bits: int,
+    dtype: torch.dtype,
+    source: Tensor | None,
+) -> bool:
+    m = x.row_scales.numel()
+    return suits_tma(x.values) and suits_persistent_gemm(m, w, act_bits, dtype, facts)
 
 
 _GEMM = Op(
@@ -75,9 +86,7 @@ _GEMM = Op(
     reference.int4_gemm,
     [
         Implementation(
-            "fusedops.gemm.kernels.sm90_int8_gemm:hopper_gemm",
-            _is_tuned_for_gluon,
-            is_interpretable=False,
+            "fusedops.gemm.kernels.sm90_gemm:int4_gemm", _suits_hopper, is_interpretable=False
         ),
         Implementation(
             "fusedops.gemm.kernels.sm80_s4_gemm:s4_gemm", _uses_s4, is_interpretable=False

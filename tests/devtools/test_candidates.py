@@ -18,7 +18,7 @@ from tests.devtools.support import checked, workload_named
 from tests.support import DEVICE, slow_except
 
 SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
-SCHEDULE += ("programs_per_sm", "gluon")
+SCHEDULE += ("programs_per_sm",)
 GROUPED = {"tma", "group_m", "persistent", "programs_per_sm", "warp_specialize"}
 
 
@@ -90,7 +90,7 @@ def decode(make):
         pytest.param(grouped, GROUPED, marks=pytest.mark.slow),
         pytest.param(experts, GROUPED, marks=pytest.mark.slow),
         (experts_in_decode, {"tma", "use_pdl"}),
-        (partial(quantized, "integer"), {"tma", "group_m", "widen", "gluon"}),
+        (partial(quantized, "integer"), {"group_m"}),
         pytest.param(
             partial(quantized, "float"), {"tma", "group_m", "widen"}, marks=pytest.mark.slow
         ),
@@ -150,7 +150,7 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
         checked(binaries)
         if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
             continue  # it gathers its rows, and so runs the rule
-        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG", "gluon": "UTMALDG"}
+        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG"}
         opcodes = [wanted[name] for name in changed if name in wanted and vars(config)[name]]
         if changed == ["use_pdl"]:
             assert not any(binary.count(("ACQBULK",)) for binary in binaries)

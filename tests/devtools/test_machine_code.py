@@ -76,6 +76,10 @@ def check_for_hopper(workload):
         if workload.family == "recurrent":
             check_linear_attention(binary)
             continue
+        if binary.name == "persistent_gemm_kernel":
+            # Its operands come by TMA, and it loads only scales and split-K's sums itself.
+            check_spills_stay_out_of(binary.tensor_loops, binary)
+            continue
         if binary.name in ("attention_hopper_kernel", "attention_backward_hopper_kernel"):
             # Their producer warps give most of their registers to the consumers.
             check_spills_stay_out_of(binary.tensor_loops, binary)
@@ -243,6 +247,7 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
         key = binary.name.removesuffix("_kernel"), binary.compiled.metadata.launch_pdl
         variants.setdefault(key, set()).add(binary.compiled.hash)
     most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_assignments": 2}
+    most["persistent_gemm"] = 4  # two widths, with and without split-K
     most["route"] = 2  # with PDL and without
     assert {key: len(v) for key, v in variants.items() if len(v) > most.get(key[0], 1)} == {}
 

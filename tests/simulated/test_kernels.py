@@ -16,11 +16,13 @@ pytestmark = pytest.mark.simulator
 
 # Only the tuner picks these. tests/devtools/test_candidates.py runs them.
 OPT_IN = {
-    *("widen_kernel", "w4a4_widened_kernel", "w4a4_hopper_kernel"),
+    *("widen_kernel", "w4a4_widened_kernel"),
     *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
 }
 # Only on sm_80, 86 and 89. tests/gemm/test_native.py runs them.
 INT4_MMA = {"pack_nibbles_kernel", "w4a4_s4_kernel"}
+# Only for act-order, unaligned rows and experts. tests/gemm/test_sm90.py runs it.
+GATHER = {"gather_kernel"}
 
 
 def kernels_in(family):
@@ -40,7 +42,8 @@ def test_each_default_kernel_runs_and_agrees(request, family):
             if workload.family == family
         ]
     assert [finding for finding in findings if finding.status != OK] == []
-    assert kernels_in(family) - OPT_IN - INT4_MMA - {launch.kernel for launch in launches} == set()
+    ran = {launch.kernel for launch in launches}
+    assert kernels_in(family) - OPT_IN - INT4_MMA - GATHER - ran == set()
 
 
 @pytest.mark.slow

@@ -56,16 +56,16 @@ def unpack_and_scale(
         pair = tl.join(scales & 15, scales >> 4) + 1
         scales = tl.broadcast_to(tl.permute(pair, (0, 2, 1)), (words.shape[0], 2, 8))
         scales = tl.reshape(scales, words.shape)
-    return scale_codes(words, scales)
+    return words_as_bytes(scale_code_words(words, scales))
 
 
 @triton.jit
-def scale_codes(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """int8 [BLOCK_N, 64]: the low nibbles of `words` [BLOCK_N, 16], times each word's scale."""
+def scale_code_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Four int8 in each word: the low nibbles of its bytes, times its scale."""
     # In each byte, (code + 8) * scale + 128 - 8 * scale lies in 0..240, so no carry crosses into
     # the next, and flipping the top bit takes the 128 off.
     offsets = _SIGN_BITS - scales * _EIGHTS
-    return words_as_bytes(((words & _LOW_NIBBLES) * scales + offsets) ^ _SIGN_BITS)
+    return ((words & _LOW_NIBBLES) * scales + offsets) ^ _SIGN_BITS
 
 
 @triton.jit
