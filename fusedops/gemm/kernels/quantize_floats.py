@@ -1,6 +1,6 @@
 """Quantizes activations to NVFP4 or FP8, one token per program, reading each value once.
 
-It rounds with integer arithmetic, so that it runs on cards that can't convert to either type.
+From sm_89 the hardware converts to FP8. All else rounds with integer arithmetic, to the same bits.
 """
 
 import triton
@@ -13,7 +13,7 @@ from fusedops.gemm.formats.packing import K_BLOCK, MIN_ABSMAX, padded
 from fusedops.gemm.kernels.decoding import NVFP4, decode_e4m3
 from fusedops.gemm.kernels.quantize_row import magnitude_bits
 from fusedops.runtime.arguments import as_matrix
-from fusedops.runtime.launch import launch
+from fusedops.runtime.launch import device_facts, launch
 from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import next_power_of_2
 from fusedops.runtime.tiles import pdl_wait
@@ -72,59 +72,85 @@ def store_nvfp4(
 
 
 @triton.jit
-def store_fp8(
-    groups: tl.tensor, outputs: tl.tuple, input_scale: tl.tensor | None, token: tl.tensor,
-    K: tl.constexpr, HAS_GROUPS: tl.constexpr,
+def fp8_words(first: tl.tensor, second: tl.tensor, HAS_E4M3: tl.constexpr) -> tl.tensor:
+    """Round a span's two halves and interleave them: a word takes two neighbours from each."""
+    a, c = tl.split(tl.reshape(first, (first.shape[0], first.shape[1] // 2, 2)))
+    b, d = tl.split(tl.reshape(second, (first.shape[0], first.shape[1] // 2, 2)))
+    if HAS_E4M3:
+        # Adding zero clears the sign of -0, as `encode` does.
+        words = tl.inline_asm_elementwise(
+            "{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;"
+            " cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high};}",
+            "=r,r,r,r,r", [a + 0.0, b + 0.0, c + 0.0, d + 0.0], tl.int32, True, 1,
+        )
+    else:
+        words = encode(a, 8, 3, -6, 448.0) | encode(b, 8, 3, -6, 448.0) << 8
+        words |= encode(c, 8, 3, -6, 448.0) << 16 | encode(d, 8, 3, -6, 448.0) << 24
+    return words
+
+
+@triton.jit
+def quantize_fp8(
+    row: tl.tensor, outputs: tl.tuple, input_scale: tl.tensor | None, token: tl.tensor,
+    FEATURES: tl.constexpr, K: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_GROUPS: tl.constexpr,
+    HAS_E4M3: tl.constexpr,
 ) -> None:
+    """A thread loads its share of both halves of a span, so that it interleaves them by itself."""
     words, row_scales, group_scales = outputs
-    absmax_bits = tl.max(magnitude_bits(groups), axis=1, keep_dims=True)  # [groups, 1]
+    HALF: tl.constexpr = min(GROUP_SIZE, 64) // 2
+    ids = tl.arange(0, triton.next_power_of_2(K) // GROUP_SIZE)[:, None]
+    lanes = tl.arange(0, GROUP_SIZE // 2)[None, :]
+    features = GROUP_SIZE * ids + (lanes // HALF * 2 * HALF + lanes % HALF)
+    first = tl.load(row + features, features < FEATURES, other=0.0).to(tl.float32)
+    second = tl.load(row + HALF + features, features < FEATURES - HALF, other=0.0).to(tl.float32)
+    absmax_bits = tl.maximum(magnitude_bits(first), magnitude_bits(second))
+    absmax_bits = tl.max(absmax_bits, axis=1, keep_dims=True)  # [groups, 1]
+    COUNT: tl.constexpr = K // GROUP_SIZE
     if HAS_GROUPS:
-        scales, ids = outer_scales(absmax_bits, input_scale, 448.0), tl.arange(0, groups.shape[0])
-        COUNT: tl.constexpr = K // groups.shape[1]
-        tl.store(group_scales + token * COUNT + ids[:, None], scales, ids[:, None] < COUNT)
+        scales = outer_scales(absmax_bits, input_scale, 448.0)
+        tl.store(group_scales + token * COUNT + ids, scales, ids < COUNT)
         tl.store(row_scales + token, 1.0)
     else:
         scales = outer_scales(tl.max(absmax_bits), input_scale, 448.0)
         tl.store(row_scales + token, scales)
-    codes = encode(groups * tl.div_rn(1.0, scales), 8, 3, -6, 448.0)
-    # Interleave each span's halves: a word takes two neighbours from each.
-    SPAN: tl.constexpr = min(groups.shape[1], 64)
-    codes = tl.reshape(codes, (groups.numel // SPAN, 2, SPAN // 4, 2))
-    shifts = 8 * tl.arange(0, 2)[None, :, None, None] + 16 * tl.arange(0, 2)[None, None, None, :]
-    packed = tl.reshape(tl.sum(tl.sum(codes << shifts, axis=3), axis=1), (groups.numel // 4,))
-    offsets = tl.arange(0, groups.numel // 4)
-    tl.store(words + token * (K // 4) + offsets, packed, offsets < K // 4)
+    inverses = tl.div_rn(1.0, scales)
+    offsets = GROUP_SIZE // 4 * ids + tl.arange(0, GROUP_SIZE // 4)[None, :]
+    packed = fp8_words(first * inverses, second * inverses, HAS_E4M3)
+    tl.store(words + token * (K // 4) + offsets, packed, ids < COUNT)
 
 
 @triton.jit
 def quantize_floats_kernel(
     outputs: tl.tuple, x: tl.tuple, input_scale: tl.tensor | None, FORMAT: tl.constexpr,
     FEATURES: tl.constexpr, K: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_GROUPS: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    HAS_E4M3: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
     pointer, row_stride = x
     token = tl.program_id(0).to(tl.int64)
-    starts = GROUP_SIZE * tl.arange(0, triton.next_power_of_2(K) // GROUP_SIZE)
-    features = starts[:, None] + tl.arange(0, GROUP_SIZE)[None, :]  # [groups, GROUP_SIZE]
-    groups = tl.load(pointer + token * row_stride + features, features < FEATURES, other=0.0)
+    row = pointer + token * row_stride
     if FORMAT == NVFP4:
+        starts = GROUP_SIZE * tl.arange(0, triton.next_power_of_2(K) // GROUP_SIZE)
+        features = starts[:, None] + tl.arange(0, GROUP_SIZE)[None, :]  # [groups, GROUP_SIZE]
+        groups = tl.load(row + features, features < FEATURES, other=0.0)
         store_nvfp4(groups.to(tl.float32), outputs, input_scale, token, K)
     else:
-        store_fp8(groups.to(tl.float32), outputs, input_scale, token, K, HAS_GROUPS)
+        quantize_fp8(
+            row, outputs, input_scale, token, FEATURES, K, GROUP_SIZE, HAS_GROUPS, HAS_E4M3
+        )
 
 
 def quantize_floats(
     x: Tensor, format: str, group_size: int | None, input_scale: Tensor | None
 ) -> PackedInput:
     outputs, features = FORMATS[format].empty_input(x, group_size), x.shape[-1]
-    num_rows = outputs.row_scales.numel()
+    num_rows, facts = outputs.row_scales.numel(), device_facts(x)
     launch(
         quantize_floats_kernel,
         (num_rows,),
         tuple(outputs), as_matrix(x), input_scale,
         FORMAT=format, FEATURES=features, K=padded(features), GROUP_SIZE=group_size or K_BLOCK,
-        HAS_GROUPS=group_size is not None,
+        HAS_GROUPS=group_size is not None, HAS_E4M3=facts.runs_ptx and facts.has_e4m3,
         num_warps=quantizer_warps(next_power_of_2(features)), **pdl_options(x, num_rows),
         # A fused multiply-add would round ties unlike the reference.
         enable_fp_fusion=False,
