@@ -132,7 +132,7 @@ def load_rows(
 ) -> None:
     """`done` counts the steps of this program's earlier work."""
     if step < work.steps:
-        stage = stage_of(done + step, shared.q.shape[0])
+        stage = pinned(stage_of(done + step, shared.q.shape[0]))  # or each address takes a register
         row, head, tile = locate(work, step, spec)
         full = shared.rows_full.index(stage)
         corner = ragged_corner(work.block.row_end, work.block.rows_left - row, head)
