@@ -232,13 +232,8 @@ def check_at(tokens, hidden, vocab):
         assert_accurate(*trio, 3)
 
 
-@pytest.mark.slow
-def test_more_logits_than_32_bits_can_number():
-    check_at(16411, 16, 131101)
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(bool(simulated_card()), reason="takes hours to simulate")
-@pytest.mark.parametrize(("tokens", "hidden"), [(16411, 2048), (8192, 4096)])
-def test_the_same_at_a_real_models_width(tokens, hidden):
+@pytest.mark.parametrize(("tokens", "hidden"), [(16411, 16), (16411, 2048), (8192, 4096)])
+def test_real_widths_and_more_logits_than_32_bits_can_number(tokens, hidden):
     check_at(tokens, hidden, 131101)
