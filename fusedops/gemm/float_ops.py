@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
+from fusedops.gemm.decode_configs import takes_floats
 from fusedops.gemm.float_configs import float_config_for, quantized_loop
 from fusedops.gemm.formats.base import FORMATS, FP4_MMA, WEIGHT_ONLY, PackedInput, PackedWeight
 from fusedops.gemm.sm90_configs import suits_persistent_gemm
@@ -27,6 +28,11 @@ weight_only_linear = register(
         "_weight_only_linear",
         reference.weight_only_linear,
         [
+            Implementation(
+                "fusedops.gemm.kernels.sm80_decode_trials:weight_only_linear",
+                takes_floats,
+                is_interpretable=False,
+            ),
             Implementation(
                 "fusedops.gemm.kernels.sm90_gemm:weight_only_linear",
                 _weight_only_suits_hopper,

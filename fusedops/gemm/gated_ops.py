@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fusedops.activation.reference import GATES
 from fusedops.gemm import reference
+from fusedops.gemm.decode_configs import takes_floats
 from fusedops.runtime.checks import FLOATS, check_choice, check_dtype, check_shape
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.registry import register
@@ -39,7 +40,14 @@ _gated_linear = register(
     Op(
         "_gated_linear",
         reference.gated_linear,
-        [Implementation("fusedops.gemm.kernels.float_gated_gemm:gated_linear")],
+        [
+            Implementation(
+                "fusedops.gemm.kernels.sm80_decode_trials:gated_linear",
+                takes_floats,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.gemm.kernels.float_gated_gemm:gated_linear"),
+        ],
         fake=lambda x, weight, bias, activation: x.new_empty(x.shape[0], weight.shape[0] // 2),
         check=_check,
         flops=lambda x, weight, bias, activation: 2 * x.shape[0] * weight.numel(),

@@ -6,6 +6,7 @@ from torch import Tensor
 from fusedops.gemm import reference
 from fusedops.gemm.backward_ops import STRAIGHT_THROUGH, check_bias
 from fusedops.gemm.configs import config_for, uses_s4
+from fusedops.gemm.decode_configs import takes_packed, takes_tokens
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import QuantParams, empty_input, quant_params
 from fusedops.gemm.sm90_configs import suits_persistent_gemm
@@ -86,6 +87,11 @@ _GEMM = Op(
     reference.int4_gemm,
     [
         Implementation(
+            "fusedops.gemm.kernels.sm80_decode_trials:int4_gemm",
+            takes_packed,
+            is_interpretable=False,
+        ),
+        Implementation(
             "fusedops.gemm.kernels.sm90_gemm:int4_gemm", _suits_hopper, is_interpretable=False
         ),
         Implementation(
@@ -116,7 +122,14 @@ int4_linear = register(
     Op(
         "_int4_linear",
         reference.int4_linear,
-        [Implementation("fusedops.gemm.int4_ops:quantize_then_gemm")],
+        [
+            Implementation(
+                "fusedops.gemm.kernels.sm80_decode_trials:int4_linear",
+                takes_tokens,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.gemm.int4_ops:quantize_then_gemm"),
+        ],
         fake=lambda x, w, bias, act_bits: x.new_empty(*x.shape[:-1], w.shape[0]),
         check=lambda x, w, bias, act_bits: check_bias(w, bias),
         flops=lambda x, w, bias, act_bits: 2 * x.shape[:-1].numel() * w.columns * w.shape[0],

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from fusedops.runtime.pdl import EARLY_TRIGGER
+
+_EARLY_TRIGGER = tl.constexpr(EARLY_TRIGGER)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -10,13 +13,13 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Under PDL, wait for the previous kernel and let the next one launch.
 
-    Call it before any load or store. Only `prefetch_rows` may come first.
+    Call it before any load or store. pdl.py says when a GEMM's weights may come first.
     """
     if USE_PDL:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32,
-            is_pure=False, pack=1,
-        )  # fmt: skip
+        WAIT: tl.constexpr = "griddepcontrol.wait;"
+        TRIGGER: tl.constexpr = "griddepcontrol.launch_dependents;"
+        TEXT: tl.constexpr = TRIGGER + WAIT if USE_PDL == _EARLY_TRIGGER else WAIT + TRIGGER
+        tl.inline_asm_elementwise(TEXT, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -61,6 +61,8 @@ class Trial(Generic[Shape]):
     noise: Callable[..., Sequence[Any]]
     # Of a row's largest value, by the dtype of the first result.
     tolerance: Callable[[torch.dtype], float] = TOLERANCES.__getitem__
+    # Whether to flush L2 before each timing, since in a model the weights come from memory.
+    is_timed_cold: bool = False
     _verdicts: dict[tuple[int, Shape], bool] = field(default_factory=dict)
     _retry_at: float = 0.0
 
@@ -124,7 +126,8 @@ class Trial(Generic[Shape]):
         try:
             if (fault := self._find_fault(noise, expected)) is None:
                 del expected
-                ours, theirs = _milliseconds([self.kernel, self.fallback], noise)
+                launchers = self.kernel, self.fallback
+                ours, theirs = _milliseconds(launchers, noise, self.is_timed_cold)
                 times = f"{1e3 * ours:,.0f} us against the fallback's {1e3 * theirs:,.0f} us"
                 verdict = Verdict(ours <= _TIE * theirs, f"it agrees, and takes {times}")
                 return store_verdict(subject, verdict), None
@@ -220,12 +223,18 @@ def _gpu_works() -> bool:
     return True
 
 
-def _milliseconds(launchers: Sequence[Callable[..., Any]], noise: Sequence[Any]) -> list[float]:
+def _milliseconds(
+    launchers: Sequence[Callable[..., Any]], noise: Sequence[Any], is_cold: bool
+) -> list[float]:
     """Each launcher's least time on the GPU, from rounds in which they take turns."""
     least, spent = [math.inf] * len(launchers), 0.0
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    filler = torch.zeros(l2_bytes // 2, dtype=torch.float32, device="cuda") if is_cold else None
     for _ in range(_MOST_ROUNDS):
         for index, launcher in enumerate(launchers):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            if filler is not None:
+                filler.sum()  # reading leaves no dirty lines for the timed work to write back
             compat.keep_gpu_busy(_HEAD_START_CYCLES)  # so that the host's time is not counted
             start.record()
             launcher(*noise)

@@ -4,6 +4,12 @@ import re
 
 import pytest
 
+import fusedops
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.offline import compile_for
+from fusedops.gemm.ops import gated_linear
+from fusedops.runtime.pdl import constant_weights
+from fusedops.runtime.trials import forced_verdict
 from tests.devtools.support import compiled, workload_named
 
 GLOBAL_ACCESS = re.compile(r"\b(LDG|STG|LDGSTS|ATOMG|REDG?|UTMALDG)\b")
@@ -25,3 +31,71 @@ def test_nothing_but_a_prefetch_of_weights_comes_before_the_wait(name, prefetchi
         assert binary.compiled.metadata.launch_pdl
         assert not GLOBAL_ACCESS.search(before), binary.name
         assert ("CCTL.E.PF2" in before) == (binary.name == prefetching)
+
+
+def early_work(binary):
+    """What a kernel does before its wait. None if it has none, and so starts after all is done."""
+    before, wait, _ = binary.assembly.partition("ACQBULK")
+    assert bool(wait) == binary.compiled.metadata.launch_pdl
+    if not wait:
+        return None
+    assert not re.search(r"\b(STG|ATOMG|REDG?)\b", before), binary.name
+    patterns = {"prefetches": r"CCTL\.E\.PF2", "loads": GLOBAL_ACCESS, "triggers": "PREEXIT"}
+    return {name for name, pattern in patterns.items() if re.search(pattern, before)}
+
+
+def chain_of(call, arch="sm_90"):
+    with compile_for(arch) as binaries, forced_verdict(True):
+        call()
+    return [(binary.name.removesuffix("_kernel"), early_work(binary)) for binary in binaries]
+
+
+def layer(**options):
+    make = Inputs("meta")
+    return make.normal(1, 1024), fusedops.quantize_weight(make.weight(64, 1024), **options)
+
+
+def test_a_gemm_that_may_follow_its_weights_writer_only_prefetches_it():
+    (x, uint4), (_, int4) = layer(format="uint4"), layer()
+    packed, dense = fusedops.quantize_activation(x, int4), x.new_empty(64, 1024)
+    for call in (
+        lambda: fusedops.quantized_linear(x, uint4),
+        lambda: fusedops.quantized_linear(packed, int4),
+        lambda: gated_linear(x, dense),
+    ):
+        assert chain_of(call) == [("decode_gemm", {"prefetches"})]
+
+
+def test_a_gemm_loads_early_behind_its_own_quantizer_which_waits_before_it_triggers():
+    chain = chain_of(lambda: fusedops.quantized_linear(*layer()))
+    assert chain == [("quantize_activation", set()), ("decode_gemm", {"loads"})]
+
+
+def test_kernels_trigger_early_only_behind_the_fence_and_until_the_block_ends():
+    x, weight = layer(format="uint4")
+
+    def step():
+        fusedops.quantized_linear(fusedops.rms_norm(x, x[0]), weight)
+
+    def steps():
+        with pytest.raises(KeyboardInterrupt), constant_weights(x):  # noqa: PT012
+            step()
+            raise KeyboardInterrupt
+        step()
+
+    assert chain_of(steps) == [
+        ("fence", None),
+        ("rms_norm", {"triggers"}),
+        ("decode_gemm", {"triggers", "loads"}),
+        ("rms_norm", set()),
+        ("decode_gemm", {"prefetches"}),
+    ]
+
+
+def test_a_card_without_pdl_needs_no_fence():
+    def step():
+        x, weight = layer(format="uint4")
+        with constant_weights(x):
+            fusedops.quantized_linear(x, weight)
+
+    assert chain_of(step, "sm_80") == [("decode_gemm", None)]

@@ -24,7 +24,8 @@ def linear_and_expected(tokens=3, scales="integer"):
     x = randn(tokens, 4096, dtype=torch.bfloat16)
     weight = fusedops.quantize_weight(randn(130, 4096), scales=scales)
     with fusedops.backend("reference" if scales == "integer" else "triton"):
-        expected = fusedops.w4a4_linear(fusedops.quantize_activation(x, weight), weight)
+        x = fusedops.quantize_activation(x, weight)
+        expected = fusedops.w4a4_linear(x, weight)
     return lambda: fusedops.w4a4_linear(x, weight), expected
 
 

@@ -51,7 +51,7 @@ def test_the_first_w4a4_token_is_the_references():
     llm = LLM(SMOLLM, dtype="float32", quantization="w4a4", enable_prefix_caching=False)
     with gpusim.count_launches() as launches:
         tokens = tokens_of(llm.generate(prompt, greedy(1)))
-    assert "w4a4_gemm_kernel" in {launch.kernel for launch in launches}
+    assert "decode_gemm_kernel" in {launch.kernel for launch in launches}
     assert tokens == reference_tokens(llm, prompt, 1)
 
 

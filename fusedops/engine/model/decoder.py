@@ -18,6 +18,7 @@ from fusedops.engine.model.linear_attention import LinearAttention
 from fusedops.engine.model.residual import ResidualStream
 from fusedops.engine.model.weights import WeightLoader
 from fusedops.loss.ops import linear_logits
+from fusedops.runtime.pdl import constant_weights
 from fusedops.runtime.registry import trusted_arguments
 
 KvCache = list[LayerCache]
@@ -133,6 +134,7 @@ class Decoder:
                 stack.enter_context(trusted_arguments())
             if self.tp_group and len(batches) > 1:
                 stack.enter_context(self.tp_group.overlapping())
+            stack.enter_context(constant_weights(self.embed_tokens.weight))
             streams = [self.embed_tokens(batch) for batch in batches]
             for layer, layer_cache in zip(self.layers, cache, strict=True):
                 layer(streams, layer_cache)

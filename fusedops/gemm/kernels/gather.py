@@ -1,4 +1,4 @@
-"""Copies activations into the order in which a GEMM's TMA loads need them."""
+"""Copies activations into the order in which a GEMM's wide loads need them."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,9 @@ from torch import Tensor
 
 from fusedops.runtime.arguments import as_matrix
 from fusedops.runtime.launch import launch
+from fusedops.runtime.pdl import pdl_options
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
+from fusedops.runtime.tiles import pdl_wait
 
 _BLOCK = 4096  # elements that a program copies
 
@@ -15,8 +17,9 @@ _BLOCK = 4096  # elements that a program copies
 def gather_kernel(
     out: tl.tensor, x: tl.tuple, assignments: tl.tensor | None, order: tl.tensor | None,
     num_rows: tl.tensor, TOP_K: tl.constexpr, FEATURES: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
+    pdl_wait(USE_PDL)
     pointer, row_stride = x
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
@@ -55,6 +58,6 @@ def _launch(
         (ceil_div(num_rows, block_rows), ceil_div(width, block_columns)),
         out, as_matrix(x), assignments, order, num_rows,
         TOP_K=top_k, FEATURES=x.shape[1], WIDTH=width, BLOCK_ROWS=block_rows,
-        BLOCK_COLUMNS=block_columns,
+        BLOCK_COLUMNS=block_columns, **pdl_options(x, num_rows),
     )
     return out

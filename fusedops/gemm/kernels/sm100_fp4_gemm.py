@@ -26,7 +26,7 @@ class ShapeClass(NamedTuple):
     k: int
     dtype: torch.dtype
     bias: torch.dtype | None
-    pdl: bool
+    pdl: int
     config: FloatConfig
 
 

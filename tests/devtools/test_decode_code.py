@@ -1,0 +1,86 @@
+"""What the decode GEMM compiles to, at the size of Llama-3-8B's down projection."""
+
+import resource
+
+import pytest
+
+import fusedops
+from fusedops.devtools.inputs import Inputs
+from fusedops.devtools.offline import compile_for
+from fusedops.gemm.ops import gated_linear
+from fusedops.runtime.pdl import constant_weights
+from fusedops.runtime.trials import forced_verdict
+from tests.devtools.support import checked
+from tests.support import slow_after
+
+N, K = 4096, 14336
+
+
+def decode_binary(tokens, act_bits, options, arch="sm_90"):
+    """Without `options`, the weight is dense."""
+    make = Inputs("meta")
+    x, w = make.normal(tokens, K), make.weight(N, K)
+    with compile_for(arch) as binaries, forced_verdict(True), constant_weights(x):
+        if options is None:
+            gated_linear(x, w)
+        else:
+            weight = fusedops.quantize_weight(w, **options)
+            fusedops.quantized_linear(x, weight, act_bits=act_bits)
+    binary = checked(binaries)[-1]
+    assert binary.name == "decode_gemm_kernel"
+    assert binary.spill_bytes == 0
+    assert binary.programs_per_sm >= 2  # or the next layer could not load beside this one
+    return binary
+
+
+@pytest.mark.parametrize(
+    ("tokens", "act_bits", "options", "budget"),
+    slow_after(
+        2,
+        (1, 4, {}, 226),
+        (16, 16, {"format": "uint4"}, 355),
+        (16, 4, {}, 243),
+        (1, 16, {"format": "uint4"}, 319),
+    ),
+    ids=str,
+)
+def test_a_warps_instructions_for_4096_weights(tokens, act_bits, options, budget):
+    loop = decode_binary(tokens, act_bits, options).main_loop
+    steps = loop["LDS.128"] / 4  # a lane reads 64 bytes of codes in each
+    assert 0 < loop.total() / steps <= budget
+    assert not [op for op in loop if op.startswith(("STS", "SHFL", "ATOM", "I2F", "MUFU"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "act_bits", "options", "arch"),
+    [
+        (16, 16, None, "sm_90"),
+        (16, 16, {}, "sm_90"),
+        (16, 4, {"scales": "float"}, "sm_90"),
+        (8, 4, {"scales": "float", "group_size": 32}, "sm_90"),
+        (16, 16, {"scales": "float", "group_size": 32}, "sm_90"),
+        (16, 16, {"format": "uint4", "group_size": 64}, "sm_90"),
+        (16, 16, {"format": "uint4", "group_size": 32}, "sm_90"),
+        (16, 4, {}, "sm_80"),
+        (16, 16, {"format": "uint4"}, "sm_86"),
+        (8, 16, None, "sm_89"),
+        (1, 16, {"format": "uint4"}, "sm_100"),
+        (1, 4, {}, "sm_120"),
+    ],
+    ids=str,
+)
+def test_other_formats_and_cards_do_not_spill(tokens, act_bits, options, arch):
+    assert decode_binary(tokens, act_bits, options, arch).count(("HMMA", "IMMA"))
+
+
+@pytest.mark.slow
+def test_the_longest_loop_compiles_in_15_seconds(monkeypatch, tmp_path):
+    def cpu_seconds():
+        own, ptxas = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return own.ru_utime + own.ru_stime + ptxas.ru_utime + ptxas.ru_stime
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    start = cpu_seconds()
+    decode_binary(1, 16, {"group_size": 32})
+    assert cpu_seconds() - start < 15
