@@ -19,7 +19,7 @@ _PAGE_SIZE = 64
 
 def mla_cases(settings: Settings, model: ModelShape) -> Iterator[Case]:
     (batch,), (keys,) = settings.sizes(128), settings.sizes(4096)
-    for heads in settings.sizes(16, 32, 128):
+    for heads in settings.sizes(16, 32, 64, 128):
         yield _decode(model.with_latent_heads(heads), batch, keys, is_fp8=False)
     yield _decode(model.with_latent_heads(16), batch, keys, is_fp8=True)
 

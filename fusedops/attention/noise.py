@@ -85,12 +85,18 @@ def noise_like(
 
 
 def mla_noise_like(
-    generator: torch.Generator, mla: MlaCall, plan: PlanTables | None
+    generator: torch.Generator,
+    mla: MlaCall,
+    plan: PlanTables | None,
+    max_bytes: int = MAX_BYTES // 4,
 ) -> tuple[MlaCall, PlanTables | None]:
-    """A decode step with the call's heads and pages, and as many tokens to a sequence."""
+    """A decode step with the call's heads and pages, and as many tokens to a sequence.
+
+    Its q and its cache together take about `max_bytes` at most.
+    """
     q, call = mla.q_latent, mla.without_rope()
     heads, dims = q.shape[1], [q.shape[2], mla.q_rope.shape[2]]
-    budget = MAX_BYTES // 6 // (sum(dims) * q.itemsize)  # in keys, or in Q's heads
+    budget = max_bytes * 2 // 3 // (sum(dims) * q.itemsize)  # in keys, or in Q's heads
     num_tokens = clamp(budget // 4 // heads, 1, min(q.shape[0], MAX_MLA_TOKENS))
     batch = clamp(call.batch * num_tokens // q.shape[0], 1, num_tokens)
     max_keys = clamp(max_keys_of(call), 1, min(MAX_HISTORY, budget // batch))

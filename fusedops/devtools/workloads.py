@@ -276,11 +276,12 @@ def _latent_attention(model: ModelShape) -> Iterator[Workload]:
     def decode(case: str, heads: int, make: Inputs) -> Call:
         lengths = [1] * count, [_scaled(model, 2048)] * count
         batch = make.paged_batch(model.with_latent_heads(heads), *lengths, 16)
-        plan = make.plan(batch) if case == "planned-decode" else None
+        plan = make.plan(batch) if case.startswith("planned") else None
         mla = MlaBatch.of(batch.with_fp8_cache() if "fp8" in case else batch, model.latent_dims)
         return partial(mla_attention, *mla, scale=192**-0.5, causal=True, plan=plan)
 
     cases = {"decode": 16, "planned-decode": 16, "decode-fp8": 16, "decode-32-heads": 32}
+    cases["planned-decode-128-heads"] = 128
     for case, heads in cases.items():
         yield Workload("mla_attention", model, case, partial(decode, case, heads), heads)
 

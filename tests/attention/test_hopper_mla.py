@@ -44,7 +44,7 @@ def inputs_of(lengths, heads=64, page_size=64, dtype=torch.bfloat16, padding=0):
 
 @pytest.mark.parametrize(
     ("heads", "page_size", "dtype"),
-    slow_after(1, (64, 64, torch.bfloat16), (128, 16, torch.float16), (64, 48, torch.bfloat16)),
+    slow_after(1, (64, 64, torch.bfloat16), (128, 48, torch.float16)),
 )
 def test_decode_and_short_chunks(grids, heads, page_size, dtype):
     inputs = inputs_of(LENGTHS, heads, page_size, dtype, padding=1)
@@ -105,7 +105,7 @@ def test_a_graph_replays_on_new_lengths(grids):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize(("heads", "page_size"), slow_after(1, (64, 64), (128, 16)))
+@pytest.mark.parametrize(("heads", "page_size"), slow_after(1, (64, 64), (128, 48)))
 def test_the_cache_is_read_once_for_64_heads(grids, heads, page_size):
     dtype = torch.bfloat16 if heads == 64 else torch.float16
     inputs = _, cache, _ = inputs_of([(1, 320), (1, 100)], heads, page_size, dtype)

@@ -3,22 +3,23 @@
 import pytest
 import torch
 
-from fusedops.attention.call import AttentionCall, PlanTables
+from fusedops.attention.call import AttentionCall, MlaCall, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
-from fusedops.attention.noise import noise_like
+from fusedops.attention.noise import mla_noise_like, noise_like
 from fusedops.attention.plan import check_plan_values
-from fusedops.attention.tiling import page_size_of
+from fusedops.attention.tiling import page_size_of, suits_hopper_mla
+from fusedops.runtime.devices import KNOWN_DEVICES
 
 MAX_BYTES = 2**23
 PLAN = PlanTables(*[None] * 5, 128)
 
 
+def shaped(*shape, dtype=torch.bfloat16):
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
 def call_of(tokens, batch, heads=(4, 2), page_size=None, max_pages=1, window=(-1, 0)):
     """Its tensors have shapes, and one value each."""
-
-    def shaped(*shape, dtype=torch.bfloat16):
-        return torch.zeros((), dtype=dtype).expand(shape)
-
     is_paged = page_size is not None
     k = shaped(*((9, page_size) if is_paged else (tokens,)), heads[1], 64)
     return AttentionCall(
@@ -67,3 +68,34 @@ def test_pages_too_large_for_the_limit_become_smaller(page_size, smaller):
 def test_a_batch_too_large_for_the_limit_keeps_its_mean_length():
     noise = noise_for(call_of(512 * 1000, 1000))
     assert noise.q.shape[0] == 512 * noise.batch
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch", "heads", "page_size", "max_pages", "tile_rows"),
+    [
+        (3, 0, 64, 16, 0, 128),
+        (8, 8, 64, 64, 3, 64),
+        (8, 8, 64, 64, 3, 128),
+        (10**5, 10**4, 128, 16, 4096, 128),
+        (2, 1, 128, 48, 2, 128),
+        (40, 40, 128, 10**6 + 16, 1, 128),
+    ],
+)
+def test_mlas_is_a_valid_call_of_the_same_kernel(
+    tokens, batch, heads, page_size, max_pages, tile_rows
+):
+    indices = (shaped(*s, dtype=torch.int32) for s in ((batch, max_pages), (batch + 1,), (batch,)))
+    mla = MlaCall(
+        shaped(tokens, heads, 512), shaped(tokens, heads, 64), shaped(9, page_size, 512),
+        shaped(9, page_size, 64), None, *indices, 0.3, True,
+    )  # fmt: skip
+    generator, plan = torch.Generator().manual_seed(0), PLAN._replace(tile_rows=tile_rows)
+    noise, noise_plan = mla_noise_like(generator, mla, plan, MAX_BYTES)
+    call = noise.without_rope()
+    check_call(call)
+    check_call_values(call)
+    check_plan_values(call, noise_plan)
+    assert noise_plan.tile_rows == tile_rows
+    assert page_size_of(call) == page_size_of(mla.without_rope())
+    assert suits_hopper_mla(KNOWN_DEVICES["sm_90"], noise)
+    assert sum(tensor.nbytes for tensor in noise[:4]) <= MAX_BYTES

@@ -1,6 +1,7 @@
 """What attention's kernels compile to, beyond the rules that test_machine_code.py holds all to."""
 
 import dataclasses
+import os
 import re
 import statistics
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.devtools.inputs import Inputs
+from fusedops.attention.call import MlaCall
+from fusedops.attention.tiling import suits_hopper_mla
+from fusedops.devtools.inputs import Inputs, MlaBatch
 from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B
 from fusedops.devtools.workloads import workloads
@@ -157,6 +160,66 @@ def test_mla_fits_and_does_not_spill(arch):
                 workload.prepare(Inputs("meta"))()
     assert len(binaries) >= 4
     assert [binary.name for binary in binaries if binary.spill_bytes] == []
+
+
+def mla_decode(heads, page_size, is_planned, dtype=torch.bfloat16):
+    make, model = Inputs("meta", dtype), LLAMA_3_8B.with_latent_heads(heads)
+    batch = make.paged_batch(model, [1] * 128, [4096] * 128, page_size)
+    plan = make.plan(batch) if is_planned else None
+    with compile_for("sm_90") as binaries, forced_verdict(True):
+        fusedops.mla_attention(*MlaBatch.of(batch, (512, 64)), scale=0.1, causal=True, plan=plan)
+    return binaries[0]
+
+
+@pytest.mark.parametrize(
+    ("heads", "page_size", "is_planned"), slow_after(1, (128, 64, False), (128, 16, True))
+)
+def test_hoppers_mla_hides_its_softmax_and_repeats_no_product(heads, page_size, is_planned):
+    binary = mla_decode(heads, page_size, is_planned)
+    assert (binary.name, binary.hazards, binary.spill_bytes) == ("mla_hopper_kernel", [], 0)
+    assert binary.registers == 168
+    assert max(map(int, re.findall(r"bar(?:rier)?\.sync\s+(\d+)", binary.compiled.asm["ptx"]))) < 6
+    assert len(binary.tensor_loops) == 2
+    for loop in binary.tensor_loops:
+        # One block's scores, and half the output for two blocks.
+        assert loop.mma_tiles * 128 * 16 == 64 * 576 + 2 * 64 * 256
+        assert loop["WARPGROUP.DEPBAR.LE"] == 3  # more would mean serialized wgmmas
+        assert loop["BAR.SYNC.DEFER_BLOCKING"] <= 3
+        assert loop.total() <= 795
+    assert exponentials_under_a_wgmma(binary.assembly) == [binary.main_loop["MUFU.EX2"]] * 2
+
+
+@SLOW
+def test_hoppers_mla_compiles_in_15_seconds(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    before = sum(os.times()[:4])  # with ptxas's
+    binary = mla_decode(64, 16, True, torch.float16)
+    assert sum(os.times()[:4]) - before < 15
+    assert list(tmp_path.rglob("mla_hopper_kernel.cubin"))
+    assert (binary.hazards, binary.spill_bytes) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: {"q_latent": m.q_latent[:, :96], "q_rope": m.q_rope[:, :96]},
+        lambda m: {"q_rope": m.q_rope[..., :32], "rope_cache": m.rope_cache[..., :32]},
+        lambda m: {"latent_cache": m.latent_cache[:, :8], "rope_cache": m.rope_cache[:, :8]},
+        lambda m: {"latent_cache": m.latent_cache.to(torch.float8_e4m3fn)},
+        lambda m: {"q_latent": m.q_latent.float(), "latent_cache": m.latent_cache.float()},
+        lambda m: {"q_rope": m.q_latent[..., 1:65]},
+        lambda m: {"q_rope": m.q_rope[:, :1].expand(-1, 128, -1)},
+        lambda m: {"scale": -0.1},
+    ],
+    ids=["96-heads", "R-32", "pages-of-8", "fp8", "fp32", "misaligned", "broadcast", "scale"],
+)
+def test_hoppers_mla_leaves_other_calls_to_the_portable_kernel(change):
+    batch = Inputs("cpu").paged_batch(LLAMA_3_8B.with_latent_heads(128), [1], [20], 16)
+    tensors = MlaBatch.of(batch, (512, 64))
+    mla = MlaCall(*tensors[:4], None, *tensors[4:], 0.1, True)
+    assert suits_hopper_mla(KNOWN_DEVICES["sm_90"], mla)
+    assert not suits_hopper_mla(KNOWN_DEVICES["sm_100"], mla)
+    assert not suits_hopper_mla(KNOWN_DEVICES["sm_90"], mla._replace(**change(mla)))
 
 
 @SLOW

@@ -36,6 +36,7 @@ MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 CLOSE_TO_ANOTHER = ("gpt-oss", "8192-tokens-w4a8", "256-tokens-forward", "512-tokens-forward")
 CLOSE_TO_ANOTHER += ("short-chunks", "decode-32-heads", "train-wide-rows", "train-gelu")
+CLOSE_TO_ANOTHER += ("decode-128-heads",)  # test_attention_code.py has its like
 CLOSE_TO_ANOTHER += (
     "-lora",
     "-mxfp4",

@@ -9,11 +9,13 @@ import torch.distributed as dist
 import fusedops
 import gpusim
 from fusedops import LLM
+from fusedops.runtime.devices import facts_of
 from tests.engine.test_non_finite import spoil_token
 from tests.engine.test_pretrained import PROMPTS, SMOLLM
 from tests.engine.tiny import greedy, random_prompts, save_tiny, tokens_of
 from tests.ranks import run_ranks
 from tests.simulated.support import on_card
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.simulator
 
@@ -71,6 +73,26 @@ def test_a_moe_model_decodes_in_graphs_with_the_references_tokens(
         assert len(replays) >= 4
         assert "gate_up_decode_kernel" in {launch.kernel for launch in launches}
         assert tokens == reference_tokens(llm, prompts, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not facts_of(torch.device(DEVICE)).has_wgmma, reason="needs Hopper")
+def test_latent_attention_with_64_heads_decodes_in_graphs_on_wgmma(tmp_path, replays):
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 64}
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
+    save_tiny(tmp_path, "deepseek_v3", **heads, **sizes)
+    prompts = random_prompts(2, 1)
+    with LLM(tmp_path, dtype="float16", enable_prefix_caching=False) as llm:
+        with warnings.catch_warnings(action="error"):
+            tokens = tokens_of(llm.generate(prompts, greedy(4)))
+            replays.clear()
+            with gpusim.count_launches() as launches:
+                assert tokens_of(llm.generate(prompts, greedy(4))) == tokens
+        assert replays
+        kernels = {launch.kernel for launch in launches}
+        assert "mla_hopper_kernel" in kernels
+        assert not kernels & {"attention_kernel", "attention_planned_kernel"}
+        assert tokens == reference_tokens(llm, prompts, 4)
 
 
 @pytest.mark.parametrize("capture_fails", [False, pytest.param(True, marks=pytest.mark.slow)])
