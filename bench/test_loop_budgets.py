@@ -4,7 +4,6 @@ schedules that keep them fast. It needs no GPU: run `pytest bench/test_loop_budg
 
 import json
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,6 @@ from fusedops.devtools.offline import compile_for
 from fusedops.devtools.workloads import select_workloads
 from fusedops.runtime.launch import launch
 from fusedops.runtime.trials import forced_verdict
-from fusedops.runtime.tuning import forced, lookups_of
 
 COUNTS = Path(__file__).parent / "peer_counts.json"  # from `python -m bench.peer_code`
 # Instructions a thread, about 3% above the most that Triton 3.6 to 3.8 give.
@@ -145,19 +143,6 @@ def test_the_experts_loads_run_ahead_of_the_epilogue_into_the_next_tile() -> Non
     for binary in gemms:
         _, loop = binary.compiled.asm["ttgir"].split("scf.for")
         assert loop.index("tma_copy_global_to_local") < loop.index("tma_copy_local_to_global")
-
-
-def test_the_second_warp_group_moves_only_its_loads_by_half_a_tile() -> None:
-    make = Inputs("meta")
-    operands = make.normal(512, 128), make.weight(2, 256, 128), make.indices([0, 0])
-    call = partial(fusedops.grouped_gemm, *operands)
-    with compile_for("sm_90") as binaries:
-        (lookup,) = lookups_of(call)
-        with forced(lookup, next(each for each in lookup.candidates() if each.warp_specialize)):
-            call()
-    second_group = binaries[-1].compiled.asm["ttgir"].rpartition("partition1")[2]
-    assert "start = 64" in second_group
-    assert not re.search(r"arith\.addi [^\n]*%c64_i32", second_group)
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120", "sm_100"])

@@ -11,6 +11,7 @@ from fusedops.runtime.tuning import Tunable
 MAX_EXPERTS = 1024
 # Rows are numbered in int32, and a tile may reach past the last.
 MAX_ROWS = 2**30
+MAX_BLOCK_M = 128
 # The decode kernels hold every assignment's id in registers.
 MAX_DECODE_TOKENS, _MAX_DECODE_TOP_K = 16, 32
 
@@ -25,7 +26,6 @@ class GroupedConfig:
     group_m: int = 8  # the L2 swizzle: tiles of M that run together, and so share the weights
     tma: bool = False
     persistent: bool = False  # programs stay on their SM, and loop over tiles
-    warp_specialize: bool = False  # where both operands come by TMA
     programs_per_sm: int = 1  # if persistent. With two, one multiplies during the other's epilogue.
 
 
@@ -50,7 +50,7 @@ def choose_block_m(num_rows: int, num_experts: int, num_tokens: int) -> int:
     A busier expert takes more tiles. They run together, and so share its weights through L2.
     """
     share = ceil_div(num_rows, max(num_experts, 1))
-    return clamp(next_power_of_2(min(2 * share, num_tokens)), 16, 128)
+    return clamp(next_power_of_2(min(2 * share, num_tokens)), 16, MAX_BLOCK_M)
 
 
 def _fitted(
@@ -112,9 +112,6 @@ def _alternatives(
         return
     yield from (replace(plain, group_m=group_m) for group_m in (2, 32))
     yield replace(plain, persistent=True)
-    if facts.has_wgmma:
-        # Triton adds the warps: one group loads, and two multiply.
-        yield replace(plain, tma=True, warp_specialize=True, num_warps=4, num_stages=3)
 
 
 grouped_config = Tunable("grouped_gemm", _rule, _alternatives)

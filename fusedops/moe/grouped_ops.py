@@ -67,7 +67,7 @@ _grouped_gemm = register(
     Op(
         "grouped_gemm",
         reference.grouped_gemm,
-        [Implementation("fusedops.moe.kernels.grouped_gemm:grouped_gemm")],
+        [Implementation("fusedops.moe.kernels.float_gemms:grouped_gemm")],
         fake=lambda x, w, offsets: x.new_empty(x.shape[0], w.shape[1]),
         check=_check,
         check_values=_check_offsets,
@@ -81,7 +81,7 @@ _grouped_weight_grad = register(
     Op(
         "_grouped_weight_grad",
         reference.grouped_weight_grad,
-        [Implementation("fusedops.moe.kernels.weight_grad:grouped_weight_grad")],
+        [Implementation("fusedops.moe.kernels.float_gemms:grouped_weight_grad")],
         fake=lambda grad_y, x, offsets: x.new_empty(offsets.shape[0], grad_y.shape[1], x.shape[1]),
         flops=lambda grad_y, x, offsets: 2 * x.numel() * grad_y.shape[1],
         is_backward=True,

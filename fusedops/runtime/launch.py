@@ -71,8 +71,5 @@ def launch(kernel: Any, grid: Grid, *args: Any, **options: Any) -> None:
 
 def gemm_options(config: Any) -> dict[str, int]:
     """Launch options for a pipelined GEMM loop of up to 8 warps, from its config."""
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    if not getattr(config, "warp_specialize", False):  # which shares out the registers itself
-        # Left to itself, ptxas may spill in order to fit one more program on an SM.
-        options["maxnreg"] = 255
-    return options
+    # Left to itself, ptxas may spill in order to fit one more program on an SM.
+    return {"num_warps": config.num_warps, "num_stages": config.num_stages, "maxnreg": 255}

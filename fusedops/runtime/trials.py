@@ -63,6 +63,8 @@ class Trial(Generic[Shape]):
     tolerance: Callable[[torch.dtype], float] = TOLERANCES.__getitem__
     # Whether to flush L2 before each timing, since in a model the weights come from memory.
     is_timed_cold: bool = False
+    # What to compare of a result, where the two launchers' own forms can't be.
+    comparable: Callable[[Any], Any] = lambda result: result
     _verdicts: dict[tuple[int, Shape], bool] = field(default_factory=dict)
     _retry_at: float = 0.0
 
@@ -120,7 +122,7 @@ class Trial(Generic[Shape]):
     def _hold(self, subject: Subject, gpu: int, args: Sequence[Any]) -> tuple[Verdict, str | None]:
         """The stored verdict, and what was wrong with the kernel if it was worse than slow."""
         noise = self.noise(torch.Generator(torch.device("cuda", gpu)).manual_seed(0), *args)
-        expected = self.fallback(*noise)
+        expected = self.comparable(self.fallback(*noise))
         torch.cuda.current_stream().synchronize()  # so that no earlier fault is taken for its own
         is_lost = False
         try:
@@ -150,8 +152,8 @@ class Trial(Generic[Shape]):
     def _find_fault(self, noise: Sequence[Any], expected: Any) -> str | None:
         result = self.kernel(*noise)
         _finish(torch.cuda.Event())
-        dtype = compat.pytree.tree_leaves(expected)[0].dtype
-        difference = disagreement(result, expected, self.tolerance(dtype))
+        dtype = next(x.dtype for x in compat.pytree.tree_leaves(expected) if x is not None)
+        difference = disagreement(self.comparable(result), expected, self.tolerance(dtype))
         spoil(result)
         return difference and f"disagrees with its fallback ({difference})"
 

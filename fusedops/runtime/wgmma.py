@@ -89,11 +89,15 @@ def pack_pairs(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def unpack_pairs(pairs: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    return halves.reshape([pairs.shape[0], 2 * pairs.shape[1]]).to(dtype, bitcast=True)
+
+
+@gluon.jit
 def pairs_as_operand(pairs: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
     """`pack_pairs`'s result as the left operand of a [64, COLUMNS] product."""
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
-    tile = halves.reshape([pairs.shape[0], 2 * pairs.shape[1]]).to(dtype, bitcast=True)
-    return as_operand(tile, COLUMNS)
+    return as_operand(unpack_pairs(pairs, dtype), COLUMNS)
 
 
 @gluon.jit

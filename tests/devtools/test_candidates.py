@@ -17,9 +17,8 @@ from fusedops.runtime.tuning import forced, lookups_of
 from tests.devtools.support import checked, workload_named
 from tests.support import DEVICE, slow_except
 
-SCHEDULE = ("tma", "head_major", "group_m", "persistent", "warp_specialize", "widen", "use_pdl")
-SCHEDULE += ("programs_per_sm",)
-GROUPED = {"tma", "group_m", "persistent", "programs_per_sm", "warp_specialize"}
+SCHEDULE = ("tma", "head_major", "group_m", "persistent", "widen", "use_pdl", "programs_per_sm")
+GROUPED = {"tma", "group_m", "persistent", "programs_per_sm"}
 
 
 def schedules(call):
@@ -148,9 +147,7 @@ def test_each_schedule_compiles_to_the_instructions_that_it_is_for(name):
         with compile_for("sm_90") as binaries, forced(lookup, config):
             call()
         checked(binaries)
-        if "warp_specialize" in changed and lookup.key[2] == workload.model.hidden:
-            continue  # it gathers its rows, and so runs the rule
-        wanted = {"tma": "UTMALDG", "warp_specialize": "USETMAXREG"}
+        wanted = {"tma": "UTMALDG"}
         opcodes = [wanted[name] for name in changed if name in wanted and vars(config)[name]]
         if changed == ["use_pdl"]:
             assert not any(binary.count(("ACQBULK",)) for binary in binaries)

@@ -14,6 +14,7 @@ from fusedops.devtools.offline import compile_for
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, MIXTRAL_8X7B, QWEN3_30B_A3B
 from fusedops.devtools.workloads import select_workloads, with_backward, workloads
 from fusedops.runtime.devices import KNOWN_DEVICES
+from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.devtools.support import bulk_load_share, checked, compiled, workload_named
 
@@ -84,6 +85,9 @@ def check_for_hopper(workload):
         if binary.name in ("attention_hopper_kernel", "attention_backward_hopper_kernel"):
             # Their producer warps give most of their registers to the consumers.
             check_spills_stay_out_of(binary.tensor_loops, binary)
+        elif binary.name in ("gate_up_hopper_kernel", "activation_grad_hopper_kernel"):
+            # Their producer has 32 registers, and their epilogues as few beside the accumulator.
+            check_spills_stay_out_of(binary.tensor_loops, binary, most_bytes=48)
         else:
             assert binary.spill_bytes == 0, binary.name
         # Attention's tiles for decode are 16 rows tall, and bound by memory.
@@ -169,7 +173,8 @@ def test_every_candidate_compiles_for_sm_90_with_no_hazard(workload):
 
 def test_large_batches_of_experts_run_persistent_gemms_that_load_and_store_by_tma():
     workload = workload_named("fused_moe/qwen3-30b-a3b/8192-tokens-forward")
-    gemms = [binary for binary in compiled(workload) if binary.uses_wgmma]
+    with forced_verdict(False):
+        gemms = [binary for binary in compiled(workload) if binary.uses_wgmma]
     assert [binary.programs for binary in gemms] == [KNOWN_DEVICES["sm_90"].num_sms] * 2
     for binary in gemms:
         assert [bool(binary.count((op,))) for op in ("UTMALDG", "UTMASTG", "STG")] == [1, 1, 0]

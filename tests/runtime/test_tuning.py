@@ -16,7 +16,7 @@ from tests.caps import refused_within_caps
 H100 = KNOWN_DEVICES["sm_90"]
 RULE = NormConfig(1, 8)
 RELEASED = json.loads(Path(__file__).with_name("released_candidates.json").read_bytes())
-DELETED = {"w4a4_gemm": {"sm_90", "sm_100"}, "grouped_gemm": {"sm_100"}}
+DELETED = {"w4a4_gemm": {"sm_90", "sm_100"}, "grouped_gemm": {"sm_90", "sm_100"}}
 # Users keep files like this one. Every later release must open it whole.
 VERSION_1 = {
     "format": "fusedops tuned table",

@@ -15,10 +15,7 @@ from tests.simulated.support import ROOT, assert_passes_on
 pytestmark = pytest.mark.simulator
 
 # Only the tuner picks these. tests/devtools/test_candidates.py runs them.
-OPT_IN = {
-    *("widen_kernel", "w4a4_widened_kernel"),
-    *("list_tiles_kernel", "grouped_gemm_specialized_kernel"),
-}
+OPT_IN = {"widen_kernel", "w4a4_widened_kernel"}
 # Only on sm_80, 86 and 89. tests/gemm/test_native.py runs them.
 INT4_MMA = {"pack_nibbles_kernel", "w4a4_s4_kernel"}
 # Only for act-order, unaligned rows and experts. tests/gemm/test_sm90.py runs it.

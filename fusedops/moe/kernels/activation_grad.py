@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedops.activation.kernels.gating import gated
 from fusedops.moe.call import MoeCall, SortedAssignments
-from fusedops.moe.configs import activation_grad_config
+from fusedops.moe.configs import MAX_BLOCK_M, activation_grad_config
 from fusedops.moe.kernels.lora import Expansion, add_expansion
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile
 from fusedops.moe.kernels.operands import Spec, float_operands
@@ -89,9 +89,9 @@ def activation_grad_kernel(
 
 
 def activation_grad(
-    w_down: Tensor, call: MoeCall, assignments: SortedAssignments, pre_activation: Tensor,
-    grad_y: Tensor, max_rows: int, needs_grad_pre: bool, needs_hidden: bool,
-    lora: Expansion | None,
+    grad_y: Tensor, w_down: Tensor, call: MoeCall, assignments: SortedAssignments,
+    pre_activation: Tensor, needs_grad_pre: bool, needs_hidden: bool, max_rows: int = MAX_BLOCK_M,
+    lora: Expansion | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """Launch the kernel, and return its three results.
 

@@ -112,11 +112,15 @@ def gate_up_kernel(
 
 def gate_up(
     operands: Operands, x: Tensor, call: MoeCall, assignments: SortedAssignments,
-    pre_activation: Tensor | None, lora: Expansion | None,
-) -> Tensor:
-    """The activations [T k, I], sorted by expert. Skipped assignments' rows are left unset."""
-    num_rows = call.ids.numel()
-    hidden = x.new_empty(num_rows, operands.spec.N.value // 2)
+    for_backward: bool, lora: Expansion | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The activations [T k, I] and, for backward, the pre-activations [T k, 2I], sorted by expert.
+
+    Skipped assignments' rows are left unset.
+    """
+    num_rows, n = call.ids.numel(), operands.spec.N.value
+    hidden = x.new_empty(num_rows, n // 2)
+    pre_activation = x.new_empty(num_rows, n) if for_backward else None
     launch(
         gate_up_kernel,
         operands.grid(num_rows),
@@ -124,4 +128,4 @@ def gate_up(
         strided(assignments.offsets), assignments.assignment_of_row, hidden, pre_activation,
         num_rows, operands.spec, gating_of(call), **gemm_options(operands.config),
     )
-    return hidden
+    return hidden, pre_activation

@@ -4,13 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.moe.configs import choose_block_m
 from fusedops.moe.kernels.lora import Expansion, add_expansion
 from fusedops.moe.kernels.mainloop import Tile, gemm_tile, input_descriptor, weight_descriptor
-from fusedops.moe.kernels.operands import Operands, Spec, float_operands
+from fusedops.moe.kernels.operands import Operands, Spec
 from fusedops.moe.kernels.outputs import output_target, store_tile, zero_tail
 from fusedops.moe.kernels.schedule import Place, find_tile, load_schedule
-from fusedops.moe.kernels.specialized import launch_specialized
 from fusedops.runtime.arguments import strided, strided_or_none
 from fusedops.runtime.launch import gemm_options, launch
 
@@ -49,20 +47,12 @@ def grouped_gemm_kernel(
         grouped_gemm_tile(find_tile(schedule, pid, spec), inputs, weights, bias, target, spec, lora)
 
 
-def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
-    operands = float_operands(x, w, choose_block_m(len(x), len(w), len(x)))
-    return launch_grouped_gemm(operands, None, offsets, x, zeroes_tail=True)
-
-
 def launch_grouped_gemm(
     operands: Operands, bias: Tensor | None, offsets: Tensor, x: Tensor, zeroes_tail: bool = False,
     lora: Expansion | None = None,
 ) -> Tensor:
     """Run the GEMM. Without `zeroes_tail`, the rows past the last offset are left unset."""
     y = x.new_empty(len(x), operands.spec.N.value)
-    if operands.config.warp_specialize:
-        launch_specialized(operands, offsets, y)
-        return y
     launch(
         grouped_gemm_kernel,
         operands.grid(len(x)),

@@ -1,6 +1,7 @@
 """The MoE layer as launches: the sort, the gate/up GEMM, the down GEMM and the combine."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -16,9 +17,8 @@ from fusedops.moe.call import (
     MoeResult,
     SortedAssignments,
 )
-from fusedops.moe.configs import choose_block_m, is_decode, lora_grad_config, weight_grad_config
-from fusedops.moe.kernels import decode
-from fusedops.moe.kernels.activation_grad import activation_grad
+from fusedops.moe.configs import choose_block_m, is_decode, lora_grad_config
+from fusedops.moe.kernels import decode, float_gemms
 from fusedops.moe.kernels.bias_grad import bias_grad
 from fusedops.moe.kernels.combine import combine
 from fusedops.moe.kernels.gate_up import gate_up
@@ -41,17 +41,20 @@ def fused_moe_lora(
     for_backward: bool,
 ) -> MoeResult:
     max_rows = choose_block_m(call.ids.numel(), len(w_down), len(x))
+    if _takes_decode_kernels(call, len(w_down), lora):
+        operands = float_operands(
+            x, w_gate_up, max_rows, is_gathered=True, has_halves=not call.interleaved
+        )
+        down_operands = partial(float_operands, w=w_down, max_rows=max_rows)
+        return _decode(x, operands, down_operands, call, for_backward)
     return _forward(
-        x,
-        lambda x: float_operands(
-            x, w_gate_up, max_rows, is_gathered=True, has_halves=not call.interleaved,
-            has_lora=lora.gate_up_a is not None,
+        x, w_gate_up.shape, call, lora,
+        lambda assignments, expansion: float_gemms.gate_up(
+            x, w_gate_up, call, assignments, for_backward, max_rows, expansion
         ),
-        lambda hidden: float_operands(
-            hidden, w_down, max_rows, has_bias=call.down_bias is not None,
-            has_lora=lora.down_a is not None,
+        lambda hidden, offsets, expansion: float_gemms.sorted_gemm(
+            hidden, w_down, call.down_bias, offsets, max_rows, expansion
         ),
-        call, lora, for_backward,
     )
 
 
@@ -67,10 +70,20 @@ def fused_moe_quantized_lora(
     bits: ActBits, for_backward: bool,
 ) -> MoeResult:
     max_rows = choose_block_m(call.ids.numel(), w_down.shape[0], len(x))
+    operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows)
+    down_operands = partial(
+        quantized_operands, w=w_down, act_bits=bits.down_bits, max_rows=max_rows
+    )
+    if _takes_decode_kernels(call, w_down.shape[0], lora):
+        return _decode(x, operands, down_operands, call, for_backward)
     return _forward(
-        x, lambda x: quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows),
-        lambda hidden: quantized_operands(hidden, w_down, bits.down_bits, max_rows),
-        call, lora, for_backward,
+        x, w_gate_up.shape, call, lora,
+        lambda assignments, expansion: gate_up(
+            operands, x, call, assignments, for_backward, expansion
+        ),
+        lambda hidden, offsets, expansion: launch_grouped_gemm(
+            down_operands(hidden), call.down_bias, offsets, hidden, lora=expansion
+        ),
     )
 
 
@@ -80,27 +93,31 @@ def _takes_decode_kernels(call: MoeCall, num_experts: int, lora: ExpertLora) -> 
     return lora.gate_up_a is lora.down_a is None and is_decode(num_tokens, top_k, num_experts)
 
 
-def _forward(
-    x: Tensor, gate_up_operands: Callable[[Tensor], Operands],
-    down_operands: Callable[[Tensor], Operands], call: MoeCall, lora: ExpertLora,
+def _decode(
+    x: Tensor, operands: Operands, down_operands: Callable[[Tensor], Operands], call: MoeCall,
     for_backward: bool,
 ) -> MoeResult:
-    operands = gate_up_operands(x)
-    num_experts, gate_up_size = operands.spec.EXPERTS.value, operands.spec.N.value
-    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, gate_up_size)
+    pre_activation = x.new_empty(call.ids.numel() if for_backward else 0, operands.spec.N.value)
     saved = pre_activation if for_backward else None
-    if _takes_decode_kernels(call, num_experts, lora):
-        hidden, assignments = decode.sort_and_gate_up(operands, x, call, saved)
-        y = decode.down_and_combine(down_operands(hidden), hidden, call, assignments)
-    else:
-        assignments = sort_assignments(call.ids, num_experts)
-        expansion = _expansion(x, lora.gate_up_a, lora.gate_up_b, call, assignments, by_token=True)
-        hidden = gate_up(operands, x, call, assignments, saved, expansion)
-        expansion = _expansion(hidden, lora.down_a, lora.down_b, call, assignments)
-        expert_out = launch_grouped_gemm(
-            down_operands(hidden), call.down_bias, assignments.offsets, hidden, lora=expansion
-        )
-        y = combine(expert_out, assignments.row_of_assignment.view(call.ids.shape), call.weights)
+    hidden, assignments = decode.sort_and_gate_up(operands, x, call, saved)
+    y = decode.down_and_combine(down_operands(hidden), hidden, call, assignments)
+    return MoeResult(y, pre_activation, *assignments)
+
+
+def _forward(
+    x: Tensor, gate_up_shape: Sequence[int], call: MoeCall, lora: ExpertLora,
+    gate_up_gemm: Callable[[SortedAssignments, Expansion | None], tuple[Tensor, Tensor | None]],
+    down_gemm: Callable[[Tensor, Tensor, Expansion | None], Tensor],
+) -> MoeResult:
+    num_experts, gate_up_size, _ = gate_up_shape
+    assignments = sort_assignments(call.ids, num_experts)
+    expansion = _expansion(x, lora.gate_up_a, lora.gate_up_b, call, assignments, by_token=True)
+    hidden, pre_activation = gate_up_gemm(assignments, expansion)
+    expansion = _expansion(hidden, lora.down_a, lora.down_b, call, assignments)
+    expert_out = down_gemm(hidden, assignments.offsets, expansion)
+    y = combine(expert_out, assignments.row_of_assignment.view(call.ids.shape), call.weights)
+    if pre_activation is None:
+        pre_activation = x.new_empty(0, gate_up_size)
     return MoeResult(y, pre_activation, *assignments)
 
 
@@ -161,8 +178,10 @@ def fused_moe_lora_backward(
         left, right = (by_token, by_row) if tokens_first else (by_row, by_token)
         side = "left" if tokens_first else "right"
         offsets, assignment_of_row, _ = assignments
-        tunable = lora_grad_config if is_factor else weight_grad_config
-        return weight_grad(left, right, offsets, side, assignment_of_row, max(top_k, 1), tunable)
+        gather = side, assignment_of_row, max(top_k, 1)
+        if is_factor:
+            return weight_grad(left, right, offsets, *gather, lora_grad_config)
+        return float_gemms.weight_grad(left, right, offsets, max_rows, *gather)
 
     def factor_grad(left: Tensor, right: Tensor) -> Tensor:
         return weight_grad(left, right, assignments.offsets, tunable=lora_grad_config)
@@ -172,8 +191,8 @@ def fused_moe_lora_backward(
         shrunk_grad = shrink(grad_y, lora.down_b.mT, call, assignments, by_token=True)
         expansion = expansion_of(shrunk_grad, lora.down_a.mT)
     gate_up_needs = needs.w_gate_up, needs.gate_up_bias, needs.gate_up_a, needs.gate_up_b
-    grad_pre, hidden, terms = activation_grad(
-        w_down, call, assignments, pre_activation, grad_y, max_rows, lora=expansion,
+    grad_pre, hidden, terms = float_gemms.activation_grad(
+        grad_y, w_down, call, assignments, pre_activation, max_rows=max_rows, lora=expansion,
         needs_grad_pre=needs.x or any(gate_up_needs),
         needs_hidden=needs.w_down or needs.down_a or needs.down_b,
     )
@@ -198,8 +217,9 @@ def fused_moe_lora_backward(
             shrunk = shrink(x, lora.gate_up_a, call, assignments, by_token=True)
             grads["gate_up_b"] = factor_grad(grad_pre, shrunk)
     if grad_pre is not None and needs.x:
-        operands = float_operands(grad_pre, w_gate_up.mT, max_rows, has_lora=expansion is not None)
-        by_row = launch_grouped_gemm(operands, None, assignments.offsets, grad_pre, lora=expansion)
+        by_row = float_gemms.sorted_gemm(
+            grad_pre, w_gate_up.mT, None, assignments.offsets, max_rows, expansion
+        )
         grads["x"] = combine(by_row, assignments.row_of_assignment.view(call.ids.shape), None)
         del by_row
     if grad_pre is not None and needs.w_gate_up:

@@ -71,8 +71,7 @@ class Operands(NamedTuple):
 
 def float_operands(
     x: Tensor, w: Tensor, max_rows: int, tunable: Tunable[GroupedConfig] = grouped_config,
-    is_gathered: bool = False, has_halves: bool = False, has_bias: bool = False,
-    has_lora: bool = False,
+    is_gathered: bool = False, has_halves: bool = False, has_lora: bool = False,
 ) -> Operands:
     """Operands for unquantized weights, with pointers in place of TMA where that can't take them.
 
@@ -81,8 +80,6 @@ def float_operands(
     num_experts, n, k = w.shape
     key = max_rows, n, k, w.element_size(), device_facts(w)
     config, (x_rows, x_stride) = tunable(*key), as_matrix(x)
-    if config.warp_specialize and (is_gathered or has_bias or has_lora or not w.is_contiguous()):
-        config = tunable.fall_back(*key)
     fits_tma = suits_tma(w) or (suits_tma(w.mT) and not has_halves)
     # In a short tile these weights reach wgmma through registers, which ptxas reuses too early.
     fits_tma &= not (has_halves and config.block_m < 64 and key[-1].has_wgmma)

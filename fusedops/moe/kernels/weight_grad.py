@@ -91,10 +91,6 @@ def with_fixed_stride(matrix: Tensor) -> tuple[Tensor, Any]:
     return pointer, tl.constexpr(row_stride) if row_stride == matrix.shape[1] else row_stride
 
 
-def grouped_weight_grad(grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    return weight_grad(grad_y, x, offsets)
-
-
 def weight_grad(
     left: Tensor,
     right: Tensor,

@@ -1,0 +1,1 @@
+"""The float experts' GEMMs for Hopper, in Gluon."""
