@@ -101,5 +101,7 @@ def _read(path: Path) -> tuple[Subject, Verdict] | None:
 @functools.cache
 def _source_digest(package: str) -> str:
     root = Path(__file__).parents[1]
-    files = (path for name in (package, "runtime") for path in sorted((root / name).rglob("*.py")))
+    # The experts' kernels are built from the dense GEMMs' main loops.
+    names = (package, "runtime", *["gemm"] * (package == "moe"))
+    files = (path for name in names for path in sorted((root / name).rglob("*.py")))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
