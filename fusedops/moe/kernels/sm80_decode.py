@@ -37,7 +37,7 @@ from fusedops.runtime.sizes import ceil_div
 from fusedops.runtime.tiles import arrives_last, pdl_wait
 
 _MAX_TOKENS = gl.constexpr(MAX_DECODE_TOKENS)
-_COMBINED = gl.constexpr(gl.BlockedLayout([1, 2], [2, 16], [NUM_WARPS, 1], [1, 0]))
+_COMBINED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [NUM_WARPS, 1], [1, 0]))
 
 
 @gluon.jit
