@@ -15,7 +15,7 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import LLAMA_3_8B, LLAMA_3_70B, ModelShape
 from fusedops.devtools.timing import Call
 from fusedops.engine.quantizing.recipes import RECIPES
-from fusedops.gemm.ops import gated_linear
+from fusedops.gemm.ops import fp8_weight, gated_linear
 
 # Peers round differently, so they agree with 4-bit codes only to within those codes' error.
 QUANTIZATION_NOISE = 0.5
@@ -61,9 +61,10 @@ def _format_cases(settings: Settings) -> Iterator[Case]:
     rows: list[
         tuple[str, dict[str, Any], int, float, tuple[int, ...], dict[str, Implementation]]
     ] = [
-        ("w4a16", {"format": "uint4"}, 16, 4.25, (1, 16, 256), w4a16),
+        ("w4a16", {"format": "uint4"}, 16, 4.25, (1, 16, 256, 4096), w4a16),
         ("fp8-channel", {"format": "fp8", "group_size": None}, 8, 8, (4096, 16), fp8),
-        ("fp8-block", {"format": "fp8"}, 8, 8.25, (4096,), fp8),
+        ("fp8-block", {"block": (128, 128)}, 8, 8.25, (4096, 256), fp8),
+        ("grouped-fp8", {"format": "fp8"}, 8, 8.25, (4096,), fp8),
         ("nvfp4", {"format": "nvfp4"}, 4, 4.5, (4096,), {}),
         ("apex4", {"scales": "float", "group_size": 128}, 4, 4.25, (4096,), {}),
     ]
@@ -84,8 +85,16 @@ def _format_cases(settings: Settings) -> Iterator[Case]:
 
 def _in_format(options: dict[str, Any], act_bits: int, inputs: tuple[Tensor, Tensor]) -> Call:
     x, w = inputs
-    weight = fusedops.quantize_weight(w, **options)
-    return partial(fusedops.quantized_linear, x, weight, act_bits=act_bits)
+    quantize = _in_fp8_blocks if "block" in options else fusedops.quantize_weight
+    return partial(fusedops.quantized_linear, x, quantize(w, **options), act_bits=act_bits)
+
+
+def _in_fp8_blocks(w: Tensor, block: tuple[int, int]) -> fusedops.QuantizedWeight:
+    """As DeepSeek's and Qwen's checkpoints have it. `quantize_weight` scales each row apart."""
+    scales = F.max_pool2d(w.abs().float()[None], block, ceil_mode=True)[0] / 448
+    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    values = (w / spread[: len(w), : w.shape[1]]).to(torch.float8_e4m3fn)
+    return fp8_weight(values, scales, block=block)
 
 
 def _quantized_cases(settings: Settings) -> Iterator[Case]:
