@@ -91,6 +91,11 @@ def persistent_config_for(
     return persistent_config(*key, facts)
 
 
+def experts_config(w: PackedWeight) -> PersistentConfig:
+    """Experts have tiles enough. A small swizzle keeps those that run together on few weights."""
+    return PersistentConfig(_widest_tile(w), group_m=8)
+
+
 def _widest_tile(w: PackedWeight) -> int:
     """FP8 in small groups has too few registers for a wide tile."""
     return 128 if w.format == FP8 and w.group_size in (32, 64) else 256

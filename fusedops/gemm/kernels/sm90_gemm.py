@@ -14,7 +14,7 @@ from fusedops.gemm.kernels.quantize_integers import quantize_activation
 from fusedops.gemm.kernels.sm90_launcher import (
     launch_persistent_gemm,
     quantized_rows,
-    weight_only_rows,
+    rows_for,
 )
 from fusedops.gemm.noise import noise_weight, normal_like
 from fusedops.gemm.sm90_configs import PersistentConfig, persistent_config_for, round_tokens
@@ -69,7 +69,7 @@ def _launch(
     x: Tensor | PackedInput, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype,
     config: PersistentConfig,
 ) -> Tensor:
-    rows = weight_only_rows(x, w) if isinstance(x, Tensor) else quantized_rows(x)
+    rows = rows_for(x, w, 16) if isinstance(x, Tensor) else quantized_rows(x)
     y = rows.values.new_empty(*_leading_shape(x), w.shape[0], dtype=dtype)
     launch_persistent_gemm(y.view(-1, w.shape[0]), rows, w, bias, config)
     return y

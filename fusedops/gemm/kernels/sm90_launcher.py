@@ -12,6 +12,7 @@ from fusedops.gemm.formats.base import FP8_MMA, INT8_MMA, PackedInput, PackedWei
 from fusedops.gemm.formats.int4 import quant_params
 from fusedops.gemm.formats.packing import K_BLOCK
 from fusedops.gemm.kernels.gather import gather_columns
+from fusedops.gemm.kernels.quantize_floats import quantize_floats
 from fusedops.gemm.kernels.quantize_integers import quantize_activation
 from fusedops.gemm.kernels.sm90_kernel import Pointers, persistent_gemm_kernel
 from fusedops.gemm.kernels.sm90_stages import SCALES_LAYOUT, Spec
@@ -45,10 +46,12 @@ def quantized_rows(x: PackedInput) -> Rows:
     return Rows(values, x.row_scales, x.group_scales if x.group_scales.shape[-1] else None)
 
 
-def weight_only_rows(x: Tensor, w: PackedWeight) -> Rows:
-    """Where TMA can read x itself, it pads the last K block with zeros."""
+def rows_for(x: Tensor, w: PackedWeight, act_bits: int) -> Rows:
+    """Floats [..., K] as the kernel takes them. If TMA can read x itself, it pads K with zeros."""
     if w.mainloop == INT8_MMA:
-        return quantized_rows(quantize_activation(x, quant_params(w, 16)))
+        return quantized_rows(quantize_activation(x, quant_params(w, act_bits)))
+    if act_bits != 16:
+        return quantized_rows(quantize_floats(x, w.format, w.group_size, w.input_scale))
     matrix, _ = as_matrix(x)
     if w.order is not None or not suits_tma(matrix):
         matrix = gather_columns(matrix, w.order, w.columns)

@@ -18,11 +18,9 @@ from fusedops.moe.call import (
     SortedAssignments,
 )
 from fusedops.moe.configs import choose_block_m, is_decode, lora_grad_config
-from fusedops.moe.kernels import decode, float_gemms
+from fusedops.moe.kernels import decode, float_gemms, quantized_gemms
 from fusedops.moe.kernels.bias_grad import bias_grad
 from fusedops.moe.kernels.combine import combine
-from fusedops.moe.kernels.gate_up import gate_up
-from fusedops.moe.kernels.grouped_gemm import launch_grouped_gemm
 from fusedops.moe.kernels.lora import Expansion, expansion_of, shrink
 from fusedops.moe.kernels.operands import Operands, float_operands, quantized_operands
 from fusedops.moe.kernels.routing_weight_grad import routing_weight_grad
@@ -70,19 +68,19 @@ def fused_moe_quantized_lora(
     bits: ActBits, for_backward: bool,
 ) -> MoeResult:
     max_rows = choose_block_m(call.ids.numel(), w_down.shape[0], len(x))
-    operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows)
-    down_operands = partial(
-        quantized_operands, w=w_down, act_bits=bits.down_bits, max_rows=max_rows
-    )
     if _takes_decode_kernels(call, w_down.shape[0], lora):
+        operands = quantized_operands(x, w_gate_up, bits.gate_up_bits, max_rows)
+        down_operands = partial(
+            quantized_operands, w=w_down, act_bits=bits.down_bits, max_rows=max_rows
+        )
         return _decode(x, operands, down_operands, call, for_backward)
     return _forward(
         x, w_gate_up.shape, call, lora,
-        lambda assignments, expansion: gate_up(
-            operands, x, call, assignments, for_backward, expansion
+        lambda assignments, expansion: quantized_gemms.gate_up(
+            x, w_gate_up, bits.gate_up_bits, call, assignments, for_backward, max_rows, expansion
         ),
-        lambda hidden, offsets, expansion: launch_grouped_gemm(
-            down_operands(hidden), call.down_bias, offsets, hidden, lora=expansion
+        lambda hidden, offsets, expansion: quantized_gemms.down(
+            hidden, w_down, bits.down_bits, call.down_bias, offsets, max_rows, expansion
         ),
     )
 
