@@ -104,6 +104,7 @@ TARGETS = [
     Target("expert_parallel_moe/*", (128,), Speedup(1.5, "all_to_all")),
     Target("w4a4_linear/llama-3-8b/*", (4096,), Speedup(1.75, "cublas-bf16")),
     Target("w4a4_linear/llama-3-8b/*", (1, 16), Speedup(3.3, "cublas-bf16")),
+    Target("four_linears/*/llama-3-8b", (1, 16), Speedup(3.3, "cublas-bf16")),
     Target("quantized_linear/w4a16/*", (1, 16), Speedup(3.3, "cublas-bf16")),
     Target("quantized_linear/w4a16/*", (1, 16), Speedup(1.0, "torch._weight_int4pack_mm")),
     Target("quantized_linear/fp8-*", (4096,), Speedup(1.0, "torch._scaled_mm")),

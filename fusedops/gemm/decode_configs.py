@@ -56,6 +56,10 @@ def is_aligned(tensor: Tensor) -> bool:
     return last == 1 and tensor.data_ptr() % 16 == 0 and not any(each % 16 for each in strides)
 
 
+def bytes_of(w: AnyWeight) -> int:
+    return w.nbytes if isinstance(w, Tensor) else w.codes.nbytes + w.group_scales.nbytes
+
+
 def count_scale_words(w: AnyWeight) -> int:
     """How many words of scales a row needs for a K block."""
     if isinstance(w, Tensor):

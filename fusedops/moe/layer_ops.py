@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.gemm.decode_configs import AnyWeight, bytes_of, takes_floats
 from fusedops.gemm.formats.base import PackedWeight
 from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits, unwrap_weight
 from fusedops.moe import reference, sharding
@@ -19,6 +20,7 @@ from fusedops.moe.call import (
     empty_result,
     is_transposed,
 )
+from fusedops.moe.configs import is_decode
 from fusedops.moe.layer_checks import (
     backward_flops,
     check_float_layer,
@@ -29,11 +31,13 @@ from fusedops.moe.lora_ops import expert_lora, fused_moe_lora, fused_moe_quantiz
 from fusedops.runtime.checks import (
     check_choice,
 )
+from fusedops.runtime.devices import DeviceFacts
 from fusedops.runtime.gradients import Gradient, Grads
 from fusedops.runtime.op import Implementation, Op
 from fusedops.runtime.precision import autocast
 from fusedops.runtime.registry import register
 from fusedops.runtime.sharding import always_whole
+from fusedops.runtime.trials import MAX_BYTES
 
 
 def fused_moe(
@@ -147,11 +151,37 @@ def _fake_backward(
     return empty_grads(x, gate_up, down, call, needed)
 
 
+def _suits_decode_gemm(
+    facts: DeviceFacts,
+    x: Tensor,
+    w_gate_up: AnyWeight,
+    w_down: AnyWeight,
+    call: MoeCall,
+    *rest: Any,
+) -> bool:
+    """It keeps no pre-activation, can't follow each expert's act-order, and needs a trial."""
+    (num_tokens, top_k), num_experts, weights = call.ids.shape, w_down.shape[0], (w_gate_up, w_down)
+    for_backward = rest[-1]
+    return (
+        is_decode(num_tokens, top_k, num_experts)
+        and not for_backward
+        and all(takes_floats(facts, x, w) and getattr(w, "order", None) is None for w in weights)
+        and sum(map(bytes_of, weights)) <= num_experts * MAX_BYTES // 2
+    )
+
+
 _fused_moe = register(
     Op(
         "_fused_moe",
         reference.fused_moe,
-        [Implementation("fusedops.moe.kernels.layer:fused_moe")],
+        [
+            Implementation(
+                "fusedops.moe.kernels.sm80_decode_trials:fused_moe",
+                _suits_decode_gemm,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.moe.kernels.layer:fused_moe"),
+        ],
         fake=lambda x, w_gate_up, w_down, call, for_backward: empty_result(
             x, w_gate_up, call, for_backward
         ),
@@ -209,7 +239,14 @@ _fused_moe_quantized = register(
     Op(
         "_fused_moe_quantized",
         reference.fused_moe_quantized,
-        [Implementation("fusedops.moe.kernels.layer:fused_moe_quantized")],
+        [
+            Implementation(
+                "fusedops.moe.kernels.sm80_decode_trials:fused_moe_quantized",
+                _suits_decode_gemm,
+                is_interpretable=False,
+            ),
+            Implementation("fusedops.moe.kernels.layer:fused_moe_quantized"),
+        ],
         fake=lambda x, w_gate_up, w_down, call, bits, for_backward: empty_result(
             x, w_gate_up, call, for_backward
         ),

@@ -13,7 +13,6 @@ from fusedops.runtime.devices import query_gpu
 from fusedops.runtime.files import cache_folder, write_json
 
 _MAX_BYTES = 2**16
-_BORROWS_KERNELS_FROM = {"moe": ("gemm",)}
 
 
 @dataclass(frozen=True)
@@ -102,6 +101,7 @@ def _read(path: Path) -> tuple[Subject, Verdict] | None:
 @functools.cache
 def _source_digest(package: str) -> str:
     root = Path(__file__).parents[1]
-    names = package, *_BORROWS_KERNELS_FROM.get(package, ()), "runtime"
+    # The experts' kernels are built from the dense GEMMs' main loops.
+    names = (package, "runtime", *["gemm"] * (package == "moe"))
     files = (path for name in names for path in sorted((root / name).rglob("*.py")))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]

@@ -10,7 +10,7 @@ from fusedops.devtools.offline import compile_for
 from fusedops.gemm.ops import gated_linear
 from fusedops.runtime.pdl import constant_weights
 from fusedops.runtime.trials import forced_verdict
-from tests.devtools.support import checked
+from tests.devtools.support import checked, workload_named
 from tests.support import slow_after
 
 N, K = 4096, 14336
@@ -72,6 +72,15 @@ def test_a_warps_instructions_for_4096_weights(tokens, act_bits, options, budget
 )
 def test_other_formats_and_cards_do_not_spill(tokens, act_bits, options, arch):
     assert decode_binary(tokens, act_bits, options, arch).count(("HMMA", "IMMA"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["1-tokens-forward", "16-tokens-w4a8"])
+def test_two_of_the_experts_programs_fit_on_an_sm(case):
+    with compile_for("sm_90") as binaries, forced_verdict(True):
+        workload_named(f"fused_moe/qwen3-30b-a3b/{case}").prepare(Inputs("meta"))()
+    gemms = [each for each in checked(binaries) if each.name.startswith("experts_")]
+    assert [(each.spill_bytes, each.programs_per_sm >= 2) for each in gemms] == [(0, True)] * 2
 
 
 @pytest.mark.slow

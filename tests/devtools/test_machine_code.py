@@ -35,6 +35,7 @@ MOSTLY_INDICES += ("list_key_blocks", "finish_row_tiles")  # which search cu_seq
 MOSTLY_INDICES += ("assign_rows", "merge_vocab_splits", "coefficients")  # a few values per token
 MOSTLY_INDICES += ("dequantize_scaled",)  # one load of codes, beside their rows' scales
 MOSTLY_INDICES += ("list_row_tiles", "gather")  # which also gathers a scale for each row
+MOSTLY_INDICES += ("decode_schedule",)
 MOSTLY_SETTINGS = ("sample_kernel",)  # a thread has 32 bytes of logits, and a row's ten scalars
 CLOSE_TO_ANOTHER = ("gpt-oss", "8192-tokens-w4a8", "256-tokens-forward", "512-tokens-forward")
 CLOSE_TO_ANOTHER += ("short-chunks", "decode-32-heads", "train-wide-rows", "train-gelu")

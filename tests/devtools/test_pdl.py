@@ -92,6 +92,22 @@ def test_kernels_trigger_early_only_behind_the_fence_and_until_the_block_ends():
     ]
 
 
+def test_experts_load_early_only_behind_a_gate_up_gemm_that_waits_before_it_triggers():
+    make = Inputs("meta")
+    x, ids = make.normal(1, 64), make.indices([0, 1])[None]
+    inputs = x, make.weight(2, 128, 64), make.weight(2, 64, 64), make.normal(1, 2), ids
+
+    def step():
+        with constant_weights(x):
+            fusedops.fused_moe(*inputs)
+
+    assert chain_of(step)[1:] == [
+        ("decode_schedule", {"triggers"}),
+        ("experts_gate_up", set()),
+        ("experts_down", {"triggers", "loads"}),
+    ]
+
+
 def test_a_card_without_pdl_needs_no_fence():
     def step():
         x, weight = layer(format="uint4")

@@ -9,6 +9,7 @@ import gpusim
 from fusedops import quantize_activation, quantize_weight, quantized_linear
 from fusedops.gemm.formats.tensors import unwrap_weight
 from fusedops.gemm.ops import gated_linear
+from fusedops.runtime.pdl import constant_weights
 from fusedops.runtime.trials import forced_verdict
 from fusedops.runtime.tuning import forced, lookups_of
 from tests.gemm.test_gated import plain as plain_gated
@@ -106,6 +107,34 @@ def test_a_nan_stays_in_its_own_token():
         y = quantized_linear(x, weight, randn(38, dtype=BF16))
     assert y[-1].isnan().all()
     assert y[:-1].isfinite().all()
+
+
+@pytest.mark.parametrize("in_graph", slow_except([True, False], True))
+@pytest.mark.parametrize(
+    ("form", "is_fenced"), [("int4", False), ("uint4", False), ("uint4", True)]
+)
+def test_a_weight_that_was_just_overwritten_is_read_whole(form, is_fenced, in_graph):
+    """On a card the copy takes far longer than a launch, so an early load would meet old codes."""
+    (n, k), rounds = ((38, LONG), 1) if gpusim.simulated_card() else ((8192, 8192), 20)
+    weight, *sources = (quantize_weight(randn(n, k), format=form) for _ in range(3))
+    x, bias = randn(16, k, dtype=BF16), randn(2 * n, dtype=BF16)[::2]
+
+    def overwrite_and_multiply(source):
+        own, new = unwrap_weight(weight), unwrap_weight(source)
+        for name in ("row_scales", "group_scales", "codes"):
+            getattr(own, name).copy_(getattr(new, name))
+        with constant_weights(x) if is_fenced else contextlib.nullcontext():
+            return quantized_linear(x, weight, bias)
+
+    with decode_kernel():
+        expected = [quantized_linear(x, source, bias) for source in sources]
+        results = [overwrite_and_multiply(source) for source in sources * rounds]
+        if in_graph:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                results = [overwrite_and_multiply(source) for source in sources * rounds]
+            graph.replay()
+    assert all(map(torch.equal, results, expected * rounds))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The two launches that serve up to 16 tokens."""
+"""The two portable launches that serve up to 16 tokens."""
 
 import contextlib
 
@@ -11,10 +11,17 @@ from fusedops.checkpoints.sharding import whole
 from fusedops.engine.model.linear import DenseLinear, QuantizedLinear
 from fusedops.engine.model.moe import Moe, MoeSpec
 from fusedops.engine.model.router import Router
+from fusedops.runtime.trials import forced_verdict
 from tests.moe.test_experts import moe_inputs, plain_moe, random_ids
 from tests.support import DEVICE, check_against_plain, counted, ints, randn
 
 KERNELS = ["route_kernel", "gate_up_decode_kernel", "down_decode_kernel"]
+
+
+@pytest.fixture(autouse=True)
+def _portable_kernels():
+    with forced_verdict(False):
+        yield
 
 
 def kernels_of(call):

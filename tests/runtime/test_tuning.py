@@ -130,6 +130,17 @@ def test_an_entry_that_names_a_deleted_candidate_or_field_falls_to_the_rule(path
     assert norm_config(4096, H100) == expected
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("was_separate", "stages"), [(False, 6), (True, 4)])
+def test_an_entry_from_when_the_gemm_could_quantize_still_opens(path, was_separate, stages):
+    """The candidate with a separate quantizer was the rule's config in all else."""
+    shape_class = "m=16 n=4096 k=4096 float_scales=0"
+    fields = {"block_m": 16, "block_n": 64, "num_warps": 4, "num_stages": stages, "split_k": 4}
+    entries = {"w4a4_gemm": {shape_class: fields | {"separate_quantizer": was_separate}}}
+    path.write_text(json.dumps(VERSION_1 | {"version": 2, "entries": entries}))
+    assert vars(chosen_for("w4a4_gemm", shape_class)).items() >= fields.items()
+
+
 def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "SHIPPED", tmp_path)
     assert norm_config(4096, H100) == RULE

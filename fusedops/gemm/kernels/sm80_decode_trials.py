@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.gemm.decode_configs import AnyWeight, DecodeConfig, choose_block_m, decode_config_for
+from fusedops.gemm.decode_configs import (
+    AnyWeight,
+    DecodeConfig,
+    bytes_of,
+    choose_block_m,
+    decode_config_for,
+)
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import quant_params
 from fusedops.gemm.kernels import float_gated_gemm, float_gemm, int8_gemm, sm80_decode_gemm
@@ -72,10 +78,6 @@ def describe_format(w: AnyWeight) -> str:
     if isinstance(w, Tensor):
         return "dense"
     return f"{w.format}/{w.group_size}" + ("" if w.order is None else "/act-order")
-
-
-def bytes_of(w: AnyWeight) -> int:
-    return w.nbytes if isinstance(w, Tensor) else w.codes.nbytes + w.group_scales.nbytes
 
 
 def weight_noise(generator: torch.Generator, w: AnyWeight, *rows: int) -> AnyWeight:
