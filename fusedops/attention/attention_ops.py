@@ -1,6 +1,6 @@
 """Attention over packed keys and over a paged KV cache: one op, with or without a page table.
 
-The op is defined in flash_ops.py, and its forward kernel is in kernels/forward.py.
+The op is defined in flash_ops.py, and its kernels are in kernels/forward and kernels/backward.
 """
 
 from typing import Literal, overload

@@ -25,9 +25,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fusedops.attention.kernels.backward.sm90_tiles import NUM_BLOCK_FIELDS, KeyBlock
 from fusedops.attention.kernels.common.operands import Spec
 from fusedops.attention.kernels.common.scores import LOG2_E, NEG_INF
-from fusedops.runtime.gluon_names import reinterpret, sync_warps, tma_load
+from fusedops.attention.kernels.forward.sm90_loads import MMA_LAYOUT
+from fusedops.attention.kernels.forward.sm90_tiles import PLAIN_LAYOUT
+from fusedops.runtime.gluon_names import reinterpret, sync_warps, tma_load, tma_store
 from fusedops.runtime.ragged_tma import RAGGED_LAYOUT, ragged_corner
 from fusedops.runtime.rings import make_barriers, pinned, stage_and_phase, stage_of
+from fusedops.runtime.tile_queue import draw_tile
 from fusedops.runtime.wgmma import (
     add_in_register_order,
     as_operand,
@@ -38,8 +41,6 @@ from fusedops.runtime.wgmma import (
 )
 
 STATS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32))
-_MMA_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-_PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Descriptors(NamedTuple):
@@ -147,7 +148,7 @@ def wait_for_rows(shared: Shared, step: gl.tensor, spec: Spec) -> gl.tuple:
     """Q, dO, the lse and -delta."""
     stage, phase = stage_and_phase(step, shared.q.shape[0])
     mbarrier.wait(shared.rows_full.index(stage), phase)
-    stats = reinterpret(shared.stats.index(stage), [2 * spec.BLOCK_M], _PLAIN_LAYOUT)
+    stats = reinterpret(shared.stats.index(stage), [2 * spec.BLOCK_M], PLAIN_LAYOUT)
     q = shared.q.index(stage).reshape([spec.BLOCK_M, spec.HEAD_DIM])
     do = shared.do.index(stage).reshape([spec.BLOCK_M, spec.HEAD_DIM])
     return q, do, stats.slice(0, spec.BLOCK_M), stats.slice(spec.BLOCK_M, spec.BLOCK_M)
@@ -209,7 +210,7 @@ def store_by_tma(
     buffer.reshape([64, grad.shape[1]]).store(rounded)
     fence_async_shared()
     sync_warps()
-    tma.async_copy_shared_to_global(desc, corner, buffer)
+    tma_store(desc, corner, buffer)
 
 
 @gluon.jit
@@ -389,7 +390,7 @@ def query_group(
             if spec.HEAD_DIM < 256:
                 load_rows(shared, descs, work, done, step + shared.q.shape[0] - 1, spec)
             add_to_dq(shared, dq_sums, work, done, step, spec)
-        work_id = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
+        work_id = draw_tile(work_counter)
         upcoming = find_work(work_list, work_id, spec)
         stage, phase = stage_and_phase(done + work.steps - 1, 2)
         mbarrier.wait(shared.ds_full.index(stage), phase)  # after which V is free too
@@ -417,8 +418,8 @@ def attention_backward_hopper_kernel(
         gl.allocate_shared_memory(dtype, ROWS, RAGGED_LAYOUT),
         gl.allocate_shared_memory(dtype, ROWS, RAGGED_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, 1, 2 * spec.BLOCK_M], STATS_LAYOUT),
-        gl.allocate_shared_memory(dtype, [2, spec.BLOCK_N, spec.BLOCK_M], _MMA_LAYOUT),
-        gl.allocate_shared_memory(gl.int32, [32], _PLAIN_LAYOUT),
+        gl.allocate_shared_memory(dtype, [2, spec.BLOCK_N, spec.BLOCK_M], MMA_LAYOUT),
+        gl.allocate_shared_memory(gl.int32, [32], PLAIN_LAYOUT),
         make_barriers(1, 1), make_barriers(1, 1), make_barriers(STAGES, 1),
         make_barriers(2, spec.BLOCK_N // 64), make_barriers(2, 1),
     )
@@ -426,7 +427,7 @@ def attention_backward_hopper_kernel(
     work_list = WorkList(blocks, order, last_block, alternates)
     REGISTERS: gl.constexpr = 208 if spec.HEAD_DIM == 256 else 216
     if spec.HEAD_DIM == 256:
-        p_buffer = gl.allocate_shared_memory(dtype, [64, spec.BLOCK_M], _MMA_LAYOUT)
+        p_buffer = gl.allocate_shared_memory(dtype, [64, spec.BLOCK_M], MMA_LAYOUT)
         handover = p_buffer, make_barriers(1, 1), make_barriers(1, 1), make_barriers(2, 1)
         gl.warp_specialize(
             [
