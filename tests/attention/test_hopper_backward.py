@@ -61,10 +61,31 @@ def test_one_sequence_on_one_kv_head_shares_out_its_query_heads(runs):
     assert runs == [3]
 
 
+@pytest.mark.slow
+def test_autocast_leaves_the_sum_over_head_splits_in_the_inputs_dtype(runs, monkeypatch):
+    """Autograd would cast it back, but a compiled graph trusts the op's declared dtypes."""
+    results, kernel = [], sm90.TRIAL.kernel
+    monkeypatch.setattr(sm90.TRIAL, "kernel", lambda *x: (results.append(kernel(*x)), *results)[1])
+    *leaves, starts, _ = packed_inputs([(300, 300)], (6, 1), (128, 128), torch.bfloat16)
+    with torch.autocast("cuda", torch.bfloat16):
+        out = fusedops.packed_attention(*(x.requires_grad_() for x in leaves), starts, causal=True)
+        out.backward(out.detach())
+    assert runs == [3]
+    assert {grad.dtype for grad in results[0]} == {torch.bfloat16}
+
+
 def test_keys_that_pad_a_block_stay_out_of_dq_when_every_score_is_very_low(runs):
     q, k, v, *starts = packed_inputs([(400, 5)] * 3, (6, 2), (128, 128), torch.bfloat16)
     check((q / 8 + 4, k / 8 - 4, v, *starts), causal=False)
     assert runs
+
+
+@pytest.mark.slow
+def test_tensors_may_lie_by_head_or_be_views_of_one(runs):
+    q, k, v, *starts = packed_inputs([(150, 150)] * 3, (6, 2), (128, 128), torch.bfloat16)
+    by_head = q.transpose(0, 1).contiguous().transpose(0, 1)
+    check((by_head, *torch.cat([k, v], 2).chunk(2, 2), *starts))
+    assert runs == [1]
 
 
 def test_a_nan_stays_in_its_own_sequence(runs):

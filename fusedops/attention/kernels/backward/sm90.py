@@ -101,7 +101,8 @@ def _launch(
         finish_row_tiles_kernel, (num_tiles,), grad_q, dq_sums, operands, spec, *sizes, num_warps=8
     )
     if splits > 1:
-        grads = [grad.view(num_keys, kv_heads, splits, head_dim).sum(2) for grad in grads]
+        # Without a dtype, autocast would make these fp32.
+        grads = [grad.unflatten(1, (kv_heads, splits)).sum(2, dtype=q.dtype) for grad in grads]
     return AttentionGrads(grad_q, grads[0], grads[1], launcher.sink_grad(call, sink_terms))
 
 
