@@ -23,10 +23,12 @@ def noise_like(
     call: AttentionCall,
     plan: PlanTables | None,
     max_bytes: int = MAX_BYTES // 2,
+    min_keys: int = 0,
 ) -> tuple[AttentionCall, PlanTables | None]:
     """It keeps the call's heads, pages and options. The lengths are on the GPU, so it guesses.
 
-    Its q takes at most an eighth of `max_bytes`, and its k and v less than a third each.
+    Its q takes at most an eighth of `max_bytes`, and its k and v less than a third each. Within
+    that and the window, earlier keys bring its keys up to `min_keys`.
     """
     q, k = call.q, call.k
     _, q_heads, head_dim = q.shape
@@ -44,7 +46,10 @@ def noise_like(
         history = (k.shape[0] - q.shape[0]) // max(call.batch, 1)
     else:
         history = max_keys_of(call) - ceil_div(q.shape[0], max(call.batch, 1))
-    history = clamp(history, 0, min(MAX_HISTORY, max_keys // (2 * batch)))
+    wanted = ceil_div(min_keys - num_tokens, batch)
+    if call.window_left >= 0:
+        wanted = min(wanted, call.window_left)
+    history = clamp(max(min(history, MAX_HISTORY), wanted), 0, max_keys // (2 * batch))
     # Uneven lengths, which end inside tiles and pages.
     starts = (np.linspace(0, 1, batch + 1) ** 1.5 * num_tokens).astype(np.int64)
     seqlens_k = np.diff(starts) + history

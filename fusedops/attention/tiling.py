@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.attention.backward_configs import HOPPER_TILES, TWO_PASS_TILES
+from fusedops.attention.backward_configs import HOPPER_TILES, TWO_PASS_TILES, choose_head_splits
 from fusedops.attention.call import AttentionCall, MlaCall, PlanTables
 from fusedops.attention.checks import FP8
 from fusedops.attention.configs import (
@@ -129,7 +129,26 @@ def suits_hopper_backward(facts: DeviceFacts, call: AttentionCall, *rest: Any) -
         # It keeps a whole tile of dQ's sums for each sequence, however short.
         and 64 * call.batch <= q.shape[0] < MAX_KEYS // 4 > k.shape[0]
         and all(map(has_aligned_heads, (q, k, v)))
+        and not _needs_row_splits(call, facts)
     )
+
+
+def _needs_row_splits(call: AttentionCall, facts: DeviceFacts) -> bool:
+    """Many rows on few keys, as in cross-attention. Only the portable kernel shares out rows."""
+    num_tokens, q_heads, head_dim = call.q.shape
+    most_programs = _count_key_blocks(call, HOPPER_TILES[head_dim].block_n) * q_heads
+    return num_tokens >= 2 * call.k.shape[0] and most_programs < 2 * facts.num_sms
+
+
+def _count_key_blocks(call: AttentionCall, block_n: int) -> int:
+    """About how many one head of packed keys has."""
+    return max(call.k.shape[0] // block_n, call.batch)
+
+
+def head_splits_for(call: AttentionCall, block_n: int, facts: DeviceFacts) -> int:
+    kv_heads = call.k.shape[1]
+    num_blocks = _count_key_blocks(call, block_n) * kv_heads
+    return choose_head_splits(num_blocks, call.q.shape[1] // kv_heads, facts)
 
 
 def is_deterministic(call: AttentionCall) -> bool:

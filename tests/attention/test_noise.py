@@ -5,9 +5,15 @@ import torch
 
 from fusedops.attention.call import AttentionCall, MlaCall, PlanTables
 from fusedops.attention.call_checks import check_call, check_call_values
+from fusedops.attention.kernels.backward import sm90
 from fusedops.attention.noise import mla_noise_like, noise_like
 from fusedops.attention.plan import check_plan_values
-from fusedops.attention.tiling import page_size_of, suits_hopper_mla
+from fusedops.attention.tiling import (
+    head_splits_for,
+    page_size_of,
+    suits_hopper_backward,
+    suits_hopper_mla,
+)
 from fusedops.runtime.devices import KNOWN_DEVICES
 
 MAX_BYTES = 2**23
@@ -68,6 +74,28 @@ def test_pages_too_large_for_the_limit_become_smaller(page_size, smaller):
 def test_a_batch_too_large_for_the_limit_keeps_its_mean_length():
     noise = noise_for(call_of(512 * 1000, 1000))
     assert noise.q.shape[0] == 512 * noise.batch
+
+
+@pytest.mark.parametrize("heads", [(32, 4), (64, 1), (2, 2)])
+def test_backwards_fills_the_gpu_as_the_call_does_with_the_calls_head_splits(monkeypatch, heads):
+    facts, call = KNOWN_DEVICES["sm_90"]._replace(num_sms=8), call_of(2**15, 1, heads)
+    monkeypatch.setattr(sm90, "MAX_BYTES", 4 * MAX_BYTES)
+    monkeypatch.setattr(sm90, "device_facts", lambda tensor: facts)
+    monkeypatch.setattr(sm90.portable, "attention", lambda noise: ())
+    splits = head_splits_for(call, 128, facts)
+    noise, noise_splits = sm90.TRIAL.noise(torch.Generator().manual_seed(0), call, splits)
+    check_call_values(noise)
+    assert noise_splits == splits == head_splits_for(noise, 128, facts)
+    assert 3 * noise.k.nbytes <= MAX_BYTES
+
+
+@pytest.mark.parametrize(
+    ("keys", "batch", "suits"), [(4096, 1, True), (77, 1, False), (77, 32, True)]
+)
+def test_a_verdict_on_square_noise_is_not_used_where_few_keys_leave_sms_idle(keys, batch, suits):
+    q, k = (torch.empty(batch * n, 10, 64, dtype=torch.half, device="meta") for n in (4096, keys))
+    call = call_of(len(q), batch)._replace(q=q, k=k, v=k)
+    assert suits_hopper_backward(KNOWN_DEVICES["sm_90"], call, True) == suits
 
 
 @pytest.mark.parametrize(

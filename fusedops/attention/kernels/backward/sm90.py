@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.attention.backward_configs import HOPPER_TILES, choose_head_splits
+from fusedops.attention.backward_configs import HOPPER_TILES
 from fusedops.attention.call import AttentionCall, AttentionGrads
 from fusedops.attention.kernels.backward import launcher
 from fusedops.attention.kernels.backward.sm90_kernel import (
@@ -23,7 +23,7 @@ from fusedops.attention.kernels.common.operands import operands_of, spec_for
 from fusedops.attention.kernels.common.varlen import count_tiles
 from fusedops.attention.kernels.forward import portable
 from fusedops.attention.noise import noise_like
-from fusedops.attention.tiling import size_class, with_aligned_heads
+from fusedops.attention.tiling import head_splits_for, size_class, with_aligned_heads
 from fusedops.runtime.arguments import constant
 from fusedops.runtime.gluon_names import unchecked_descriptor
 from fusedops.runtime.launch import device_facts, launch
@@ -47,10 +47,9 @@ def attention_backward(
     call: AttentionCall, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor,
     needs_kv: bool,
 ) -> AttentionGrads:
-    q, (num_keys, kv_heads, head_dim) = call.q, call.k.shape
+    q, (_, kv_heads, head_dim) = call.q, call.k.shape
     num_tokens, q_heads, _ = q.shape
-    num_blocks = max(num_keys // HOPPER_TILES[head_dim].block_n, call.batch) * kv_heads
-    splits = choose_head_splits(num_blocks, q_heads // kv_heads, device_facts(q))
+    splits = head_splits_for(call, HOPPER_TILES[head_dim].block_n, device_facts(q))
     shape = ShapeClass(
         q.dtype, q_heads, kv_heads, head_dim, size_class(num_tokens), call.window_right == 0,
         call.window_left >= 0, splits,
@@ -113,10 +112,14 @@ def _launch_fallback(
 
 
 def _noise(generator: torch.Generator, call: AttentionCall, *rest: Any) -> tuple[Any, ...]:
-    noise, _ = noise_like(generator, call, None, MAX_BYTES // 4)
+    # It keeps the call's head splits, so with too few keys it would time a half-idle GPU.
+    (num_keys, kv_heads, head_dim), splits = call.k.shape, rest[-1]
+    two_waves = 2 * device_facts(call.q).num_sms * HOPPER_TILES[head_dim].block_n
+    min_keys = min(num_keys, two_waves // (kv_heads * splits))
+    noise, _ = noise_like(generator, call, None, MAX_BYTES // 4, min_keys)
     results = portable.attention(noise)
     grads = (torch.empty_like(result).normal_(generator=generator) for result in results)
-    return noise, *results, *grads, rest[-1]
+    return noise, *results, *grads, splits
 
 
 TRIAL = Trial[ShapeClass](

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.attention.backward_configs import TWO_PASS_TILES, choose_head_splits
+from fusedops.attention.backward_configs import TWO_PASS_TILES
 from fusedops.attention.call import AttentionCall, AttentionGrads
 from fusedops.attention.configs import AttentionConfig
 from fusedops.attention.kernels.backward.key_grad import rows_that_see
@@ -42,7 +42,7 @@ from fusedops.attention.kernels.common.varlen import (
     keys_of_tile,
     load_sequence,
 )
-from fusedops.attention.tiling import with_aligned_heads
+from fusedops.attention.tiling import head_splits_for, with_aligned_heads
 from fusedops.runtime.arguments import constant
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.ragged_tma import load_ragged, triton_ragged_descriptor
@@ -199,8 +199,7 @@ def _key_grads(inputs: _Inputs, config: AttentionConfig) -> list[Tensor]:
     num_keys, kv_heads, head_dim = call.k.shape
     group, splits = call.q.shape[1] // kv_heads, 1
     if not call.batch_invariant:  # which keeps the order of the sums the same in every batch
-        num_blocks = max(num_keys // config.block_n, call.batch) * kv_heads
-        splits = choose_head_splits(num_blocks, group, device_facts(call.q))
+        splits = head_splits_for(call, config.block_n, device_facts(call.q))
     dtype = call.k.dtype if splits == 1 else torch.float32
     grads = [call.k.new_empty(num_keys, kv_heads * splits, head_dim, dtype=dtype) for _ in range(2)]
     # Both results of a wide head don't fit in registers, so each has a launch.
