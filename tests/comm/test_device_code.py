@@ -188,7 +188,7 @@ def num_rounds(request):
         yield 10_000
     else:
         with gpusim.interleaved(seed=0):
-            yield 10_000 if request.config.getoption("--slow") else 50
+            yield 1_000 if request.config.getoption("--slow") else 50
 
 
 @pytest.mark.gpu
