@@ -49,6 +49,7 @@ CLOSE_TO_ANOTHER += (
     "decode-fp8",
 )
 CLOSE_TO_ANOTHER += ("paged_attention/llama-3-8b/prefill", "paged_attention/llama-3-8b/train")
+CLOSE_TO_ANOTHER += ("grouped_gemm/qwen3-30b-a3b/train",)
 NARROW_LOADS = ("LDG.E.U16", "LDG.E.S16", "LDG.E.U8", "LDG.E.S8")
 
 

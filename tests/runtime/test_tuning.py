@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fusedops.devtools.workloads import FAMILIES
+from fusedops.moe.configs import GroupedConfig
 from fusedops.norm.configs import NormConfig, norm_config
 from fusedops.runtime import tables
 from fusedops.runtime.devices import KNOWN_DEVICES
@@ -139,6 +140,19 @@ def test_an_entry_from_when_the_gemm_could_quantize_still_opens(path, was_separa
     entries = {"w4a4_gemm": {shape_class: fields | {"separate_quantizer": was_separate}}}
     path.write_text(json.dumps(VERSION_1 | {"version": 2, "entries": entries}))
     assert vars(chosen_for("w4a4_gemm", shape_class)).items() >= fields.items()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_that_chose_the_deleted_warp_specialised_grouped_gemm_keeps_the_rest(path):
+    sizes = {"block_m": 128, "block_n": 256, "block_k": 64, "num_warps": 4, "num_stages": 3}
+    entries = {
+        "m=128 n=2048 k=768 itemsize=2": sizes | {"tma": True, "warp_specialize": True},
+        "m=128 n=1536 k=2048 itemsize=2": sizes | {"block_n": 128, "warp_specialize": False},
+    }
+    path.write_text(json.dumps(VERSION_1 | {"version": 2, "entries": {"grouped_gemm": entries}}))
+    tunable = TUNABLES["grouped_gemm"]
+    assert tunable(128, 2048, 768, 2, H100) == tunable.rule(128, 2048, 768, 2, H100)
+    assert tunable(128, 1536, 2048, 2, H100) == GroupedConfig(128, 128, 64, 4, 3)
 
 
 def test_the_users_table_then_the_shipped_one_then_the_rule(path, tmp_path, monkeypatch):

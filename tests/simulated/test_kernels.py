@@ -10,6 +10,7 @@ import gpusim
 from fusedops.devtools.self_check import OK, check_workload
 from fusedops.devtools.shapes import SMALL
 from fusedops.devtools.workloads import FAMILIES, workloads
+from tests.attention.test_hopper import FACTS
 from tests.simulated.support import ROOT, assert_passes_on
 
 pytestmark = pytest.mark.simulator
@@ -28,8 +29,12 @@ def kernels_in(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_default_kernel_runs_and_agrees(request, family):
-    model = SMALL
+def test_each_default_kernel_runs_and_agrees(request, monkeypatch, family):
+    model, expected = SMALL, kernels_in(family) - OPT_IN - INT4_MMA - GATHER
+    if family == "moe" and not (request.config.getoption("--slow") and FACTS.has_wgmma):
+        # They take long to compile, and tests/moe/test_hopper.py runs them.
+        monkeypatch.setattr("fusedops.moe.kernels.float_gemms.suits_hopper", lambda *_: False)
+        expected = {name for name in expected if "hopper" not in name}
     if family == "attention" and not request.config.getoption("--slow"):
         model = dataclasses.replace(SMALL, max_length=530, max_sequences=2)  # its cost is quadratic
     with gpusim.interleaved(seed=0), gpusim.count_launches() as launches:
@@ -40,7 +45,7 @@ def test_each_default_kernel_runs_and_agrees(request, family):
         ]
     assert [finding for finding in findings if finding.status != OK] == []
     ran = {launch.kernel for launch in launches}
-    assert kernels_in(family) - OPT_IN - INT4_MMA - GATHER - ran == set()
+    assert expected - ran == set()
 
 
 @pytest.mark.slow

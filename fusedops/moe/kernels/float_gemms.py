@@ -17,6 +17,7 @@ from fusedops.moe.kernels.lora import Expansion
 from fusedops.moe.kernels.operands import float_operands
 from fusedops.moe.kernels.sm90 import rows_gemm as hopper
 from fusedops.moe.kernels.sm90 import weight_grad as hopper_weight_grad
+from fusedops.moe.kernels.sm90.epilogues import STRIP
 from fusedops.moe.kernels.sm90.trials import Noise, ShapeClass, shape_class, suits_hopper
 from fusedops.runtime.trials import Trial
 
@@ -42,7 +43,7 @@ def gate_up(
 ) -> tuple[Tensor, Tensor | None]:
     """The activations by sorted row and, for backward, the pre-activations."""
     args = x, w, call, assignments, for_backward
-    if not _takes(max_rows, w, lora, x) or w.shape[1] // 2 % hopper.STRIP.value:
+    if not _takes(max_rows, w, lora, x) or w.shape[1] // 2 % STRIP.value:
         return _portable_gate_up(*args, max_rows, lora)
     options = *_options(w, call), _dtype(call.gate_up_bias), for_backward
     return GATE_UP.run(x, shape_class(x, w.shape, call.ids.numel(), *options), *args)

@@ -219,7 +219,7 @@ def through_activation(
     pairs, factors = round_strips(acc, tile, dtype, spec)
     weight = gl.load(weights + assignments).to(gl.float32)[:, None]
     terms = gl.zeros_like(factors)
-    # Unrolled, three groups' copies of this loop would overflow the instruction cache.
+    # Unrolled for each of three groups, it would double the kernel's code and its compile time.
     for step in range(loads.EPILOGUE_STEPS):
         stage = wait_for_step(pipeline, first_step + step)
         blocks = (

@@ -2,7 +2,8 @@
 
 A producer fills the ring, and three warp groups each multiply 64 rows of the left operand by the
 same 256 columns of the right. A group that has no rows leaves the tensor cores to the others, so an
-expert's rows are padded to a multiple of 64, and the tile still loads as little as one of 192.
+expert's rows are padded only to a multiple of 64, while up to 192 share each load of the weights.
+Tiles therefore differ in cost, and programs draw them from a counter.
 """
 
 from typing import Any, NamedTuple
@@ -252,6 +253,7 @@ def run_partitions(
     dtype: gl.constexpr, produce: gl.constexpr, inputs: gl.tuple, epilogue: gl.constexpr,
     outputs: gl.tuple, spec: gl.tuple, loads: Loads,
 ) -> None:
+    """A kernel's body. `produce` announces each tile and loads it, and `epilogue` stores it."""
     pipeline = make_pipeline(dtype, loads)
     fence_async_shared()
     gl.warp_specialize(
@@ -261,7 +263,7 @@ def run_partitions(
             (consume, (pipeline, epilogue, outputs, spec, loads, 2)),
             (run_producer, (pipeline, produce, inputs, spec, loads)),
         ],
-        [4, 4, 4 if loads.GATHERS else 1], [160, 160, 32],
+        [4, 4, 4 if loads.GATHERS else 1], [160, 160, 32],  # the workers' warps and registers
     )
 
 

@@ -19,10 +19,10 @@ from fusedops.runtime.launch import device_facts
 from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.trials import MAX_BYTES
 
-# Of the noise and both results, in 16-bit values. Comparing them takes the rest.
+# Of the noise and both results, in 16-bit values. Comparing them takes the rest of MAX_BYTES.
 _MOST_VALUES = 3 * MAX_BYTES // 8
-_MOST_MATRIX_VALUES = 5 * MAX_BYTES // 16
-_MOST_ROWS = 4096  # of an expert, beyond which no more of them change a verdict
+_MOST_MATRIX_VALUES = 5 * MAX_BYTES // 16  # of those, for one expert's weights or gradients
+_MOST_ROWS = 4096  # of an expert. Calls with more share one verdict.
 
 
 class ShapeClass(NamedTuple):
@@ -47,6 +47,7 @@ def suits_hopper(max_rows: int, sizes: tuple[int, ...], copies: int, *matrices: 
         max_rows == MAX_BLOCK_M and facts.has_wgmma and facts.runs_ptx and experts > 0
         and n > BLOCK_N.value // 2 and n % STRIP.value == k % STRIP.value == 0
         and copies * n * k <= _MOST_MATRIX_VALUES
+        # `token_pointers` reaches a row by an int32 count of 16 bytes.
         and all(x.itemsize == 2 and suits_tma(x) and len(x) * x.stride(0) < 2**34 for x in matrices)
     )
 

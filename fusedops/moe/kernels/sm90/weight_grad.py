@@ -46,7 +46,7 @@ _GROUP_M = gl.constexpr(8)
 class Spec(NamedTuple):
     M: gl.constexpr
     N: gl.constexpr
-    GATHER: gl.constexpr  # "left" or "right" if that operand has a row for each token, or None
+    GATHER: gl.constexpr  # "left" or "right" if that operand has a row for each token, or ""
     TOP_K: gl.constexpr
     IS_PERMUTED: gl.constexpr  # never: TMA can't reorder the values within a row
 
