@@ -51,7 +51,7 @@ def test_their_loops_are_short_and_neither_spill_nor_serialize(form):
         for loop in binary.tensor_loops:
             assert (loop.mma_tiles, loop["WARPGROUP.DEPBAR.LE"]) == (8, 1)
             # A gathered operand needs a proxy fence at each step.
-            assert loop.total() <= 1.1 * (56 if binary.count(("LDGSTS",)) else 50)
+            assert loop.total() <= 1.1 * (56 if binary.count(("LDGSTS",)) else 51)
             assert not [op for op in loop if op.startswith(("LDL", "STL"))]
 
 

@@ -139,7 +139,8 @@ def load_box(
     blocks: gl.shared_memory_descriptor, index: gl.tensor, pred: gl.tensor = True,
 ) -> None:
     """Load by TMA into `blocks`, seen as an array of the descriptor's boxes."""
-    boxes = reinterpret(blocks, _array_of(source.block_type, blocks.shape[0]), source.layout)
+    LAYOUT: gl.constexpr = source.layout
+    boxes = reinterpret(blocks, _array_of(source.block_type, blocks.shape[0]), LAYOUT)
     tma_load(source, corner, is_full, boxes.index(index), pred=pred)
 
 
