@@ -15,6 +15,7 @@ from bench.cases.peers import compiled, on_tensors
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import MIXTRAL_8X7B, QWEN3_30B_A3B, ModelShape
 from fusedops.devtools.timing import Call
+from fusedops.runtime.trials import forced_verdict
 
 _MOST_GATHERED_BYTES = 16 * 2**30
 
@@ -23,13 +24,13 @@ def cases(settings: Settings) -> Iterator[Case]:
     models = settings.models(QWEN3_30B_A3B, MIXTRAL_8X7B)
     # First the rows that have targets, in case time runs out.
     for model in models:
-        yield _layer(model, settings.sizes(8192)[0], train=False)
+        for train in (False, True):
+            yield _layer(model, settings.sizes(8192)[0], train)
         for tokens in settings.sizes(1, 16):
             yield _routed_layer(model, tokens)
     for model in models:
         for tokens in () if settings.smoke else (1, 16, 64, 128, 1024):
             yield _layer(model, tokens, train=False)
-        yield _layer(model, settings.sizes(8192)[0], train=True)
         for tokens in settings.sizes(16, 8192):
             yield _quantized_layer(model, tokens)
     (model,) = settings.models(QWEN3_30B_A3B)
@@ -59,10 +60,16 @@ def _layer(model: ModelShape, tokens: int, train: bool) -> Case:
             "transformers-grouped_mm": partial(_transformers, "grouped_mm", train),
             "transformers-batched_mm": partial(_transformers, "batched_mm", train),
             "liger": on_tensors(_liger, train),
+            f"{OURS}, portable kernels": partial(_portable, train),
         },
         flops=passes * 2 * tokens * model.top_k * expert_values,
         nbytes=passes * 2 * (active * expert_values + 2 * tokens * model.hidden),
     )
+
+
+def _portable(train: bool, inputs: Sequence[Tensor]) -> Call:
+    """What runs where every trial is lost."""
+    return forced_verdict(False)(on_tensors(fusedops.fused_moe, train)(inputs))
 
 
 def _routed_layer(model: ModelShape, tokens: int) -> Case:
