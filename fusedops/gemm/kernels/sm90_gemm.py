@@ -19,7 +19,6 @@ from fusedops.gemm.kernels.sm90_launcher import (
 from fusedops.gemm.noise import noise_weight, normal_like
 from fusedops.gemm.sm90_configs import PersistentConfig, persistent_config_for, round_tokens
 from fusedops.runtime.launch import device_facts
-from fusedops.runtime.sizes import clamp
 from fusedops.runtime.trials import MAX_BYTES, Trial
 
 
@@ -99,7 +98,7 @@ def _noise(
 ) -> tuple[Any, ...]:
     """Past the memory limit it has fewer channels, and then fewer tokens."""
     k, budget = max(w.columns, 2048), MAX_BYTES // 8
-    n = clamp(8 * budget // (k * w.bits) // 256 * 256, 8, w.shape[0])
+    n = min(budget // k // 256 * 256, w.shape[0])  # the fallback may dequantize it
     # From 1,024 tokens the fallback is another kernel.
     m = min(max(budget // (2 * max(n, k)), 1024), _leading_shape(x).numel(), 4096)
     weight = noise_weight(generator, w, n)
