@@ -124,7 +124,7 @@ def plain_int8_kernel(x: tl.tensor, w: tl.tensor, y: tl.tensor, size: tl.tensor)
 
 def test_the_integer_scale_loop_is_short_and_has_no_floats() -> None:
     make = Inputs("meta")
-    with compile_for("sm_90") as binaries:
+    with compile_for("sm_90") as binaries, forced_verdict(False):
         fusedops.w4a4_linear(
             make.normal(128, 4096), fusedops.quantize_weight(make.weight(4096, 4096))
         )

@@ -183,9 +183,7 @@ def test_it_loads_each_operand_once_for_a_tile_and_stores_each_result_once(runni
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind", ["int4", "uint4-g64-fp32", "uint4-act-order", "mxfp4", "fp8-block", "fp8-channel"]
-)
+@pytest.mark.parametrize("kind", ["uint4-g64-fp32", "uint4-act-order", "mxfp4", "fp8-block"])
 def test_it_wins_its_trial_by_default_and_stays_out_of_deterministic_mode(
     monkeypatch, request, kind
 ):

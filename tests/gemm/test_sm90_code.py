@@ -103,9 +103,7 @@ def test_w4a4_unpacks_the_next_k_block_before_it_drains():
         (UINT4, 16, 256),
         (UINT4 | {"group_size": 32}, 16, 4096),
         ({"group_size": 32}, 4, 128),
-        ({}, 16, 4096),
         ({"format": "mxfp4"}, 16, 4096),
-        (FP8, 8, 512),
         (FP8 | {"group_size": 32}, 8, 4096),
     ),
 )

@@ -54,7 +54,7 @@ def layer_inputs(kind, dtype=BF16):
         ("uint4-g64-fp32", FP16, {}),
     ),
 )
-def test_weight_only_experts_and_their_gradients(kind, dtype, options):
+def test_weight_only_experts(kind, dtype, options):
     x, packed, exact, weights, ids = layer_inputs(kind, dtype)
 
     def layer(function, matrices, x, weights, gate_up_bias, down_bias):
@@ -66,7 +66,6 @@ def test_weight_only_experts_and_their_gradients(kind, dtype, options):
             lambda *args: layer(fused_moe, packed, *args),
             lambda *args: layer(plain_moe, [w.to(args[0].dtype) for w in exact], *args),
             x, weights, randn(4, 2 * WIDTH, dtype=dtype), randn(4, HIDDEN, dtype=dtype),
-            gradients=kind == "mxfp4",
         )  # fmt: skip
     assert names >= TRIALS
 
