@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusedops.gemm.formats.base import PackedInput, PackedWeight
 from fusedops.gemm.formats.int4 import FLOAT_SCALES, INTEGER_SCALES
+from fusedops.gemm.formats.mxfp4 import MXFP4
 from fusedops.gemm.formats.packing import K_BLOCK
 from fusedops.gemm.formats.uint4 import UINT4, UINT4_FP32_SCALES
 from fusedops.runtime.devices import KIB, DeviceFacts
@@ -17,7 +18,7 @@ MAX_TOKENS = 16
 NUM_WARPS = 8  # in a step, each takes a K block of its own
 DENSE = "dense"  # the format of a 16-bit weight
 DENSE_K_BLOCK = 64  # features, which take twice the bytes of a packed K block
-_FORMATS = (INTEGER_SCALES, FLOAT_SCALES, UINT4, UINT4_FP32_SCALES)
+_FORMATS = (INTEGER_SCALES, FLOAT_SCALES, UINT4, UINT4_FP32_SCALES, MXFP4)
 
 AnyWeight = PackedWeight | Tensor
 
@@ -64,7 +65,7 @@ def count_scale_words(w: AnyWeight) -> int:
     """How many words of scales a row needs for a K block."""
     if isinstance(w, Tensor):
         return 0
-    if w.format == INTEGER_SCALES:
+    if w.format in (INTEGER_SCALES, MXFP4):
         return 1
     return K_BLOCK // (w.group_size or K_BLOCK) * (2 if w.format == UINT4_FP32_SCALES else 1)
 

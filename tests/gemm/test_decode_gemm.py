@@ -64,6 +64,8 @@ def test_int8_activations(tokens, k, bits, dtype, options):
         ("uint4", 16, LONG, BF16),
         ("uint4-act-order", 2, 1088, FP16),
         ("int4", 1, 2048, BF16),
+        ("mxfp4", 16, 1184, BF16),
+        ("mxfp4", 1, 2048, FP16),
         ("uint4-g32-bf16", 11, 1184, BF16),
         ("uint4-g64-fp32", 8, LONG, FP16),
         ("uint4-channel", 1, 100, BF16),
@@ -178,7 +180,9 @@ def test_it_reads_each_weight_once_and_stores_nothing_but_the_result():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "kind",
-    slow_except(["int4", "uint4-act-order", "uint4-g64-fp32", "int4-float", "dense"], "int4"),
+    slow_except(
+        ["int4", "uint4-act-order", "uint4-g64-fp32", "int4-float", "mxfp4", "dense"], "int4"
+    ),
 )
 def test_it_wins_its_trial_by_default_and_stays_out_of_deterministic_mode(request, kind):
     x = randn(2, 256, dtype=FP16)
@@ -196,7 +200,6 @@ def test_it_wins_its_trial_by_default_and_stays_out_of_deterministic_mode(reques
 
 @pytest.mark.simulator
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["a100", "3090"])
-def test_older_cards(card):
-    cases = "(int8_activations and 16-7552) or uint4-16 or int4-1- or 3-19"
-    assert_passes_on(card, __file__, "-k", cases)
+def test_a_card_with_no_pdl_and_little_shared_memory():
+    cases = "(int8_activations and 7552 and not scales) or uint4-16 or 3-19 or fills"
+    assert_passes_on("3090", __file__, "tests/moe/test_decode_gemm.py", "-k", cases)

@@ -41,7 +41,7 @@ def test_float_experts(routing):
     slow_after(
         0,
         ("uint4", BF16, {}),
-        ("uint4-g64-fp32", FP16, {"interleaved": True, "activation": "gpt_oss"}),
+        ("mxfp4", FP16, {"interleaved": True, "activation": "gpt_oss"}),
         ("int4", BF16, {"activation": "gelu_tanh"}),
     ),
     ids=str,

@@ -1,6 +1,6 @@
 """The decode GEMM, y [M, N] = x [M, K] @ w [N, K].T for up to 16 tokens, on every card from sm_80.
 
-It takes int4, uint4 and 16-bit weights. sm80_decode_trials.py decides whether it runs.
+It takes int4, uint4, MXFP4 and 16-bit weights. sm80_decode_trials.py decides whether it runs.
 """
 
 from typing import Any

@@ -12,11 +12,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fusedops.gemm import decode_configs
-from fusedops.gemm.formats import int4, uint4
+from fusedops.gemm.formats import int4, mxfp4, uint4
+from fusedops.gemm.kernels.half_pairs import move_bits
 
 DENSE = gl.constexpr(decode_configs.DENSE)
 INTEGER_SCALES, FLOAT_SCALES = gl.constexpr(int4.INTEGER_SCALES), gl.constexpr(int4.FLOAT_SCALES)
 _UINT4, _UINT4_FP32_SCALES = gl.constexpr(uint4.UINT4), gl.constexpr(uint4.UINT4_FP32_SCALES)
+_MXFP4 = gl.constexpr(mxfp4.MXFP4)
 _ZERO_MASK = gl.constexpr(uint4.ZERO_MASK)
 _BOTH_HALVES = gl.constexpr(0x00010001)
 _BYTE_SIGNS = gl.constexpr(0x80808080 - 2**32)
@@ -93,6 +95,19 @@ def widen(
 
 
 @gluon.jit
+def widen_e2m1(
+    words: gl.tensor, halvings: gl.tensor, BIT: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.tensor:
+    """Pairs of floats: the e2m1 values at `BIT` of each half, over 2 ** halvings."""
+    MANTISSA: gl.constexpr = DTYPE.fp_mantissa_width
+    signs = move_bits(words, BIT + 3, 15) & _HALF_SIGNS
+    magnitudes = move_bits(words, BIT, MANTISSA - 1) & (7 << MANTISSA - 1) * _BOTH_HALVES
+    # The factor also makes up for the two exponents' biases.
+    factors = gl.maximum(2 * DTYPE.exponent_bias - 1 - halvings, 0) * (_BOTH_HALVES << MANTISSA)
+    return fma_pairs(magnitudes | signs, factors, _HALF_SIGNS, DTYPE)
+
+
+@gluon.jit
 def axis(SIZE: gl.constexpr, DIM: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """The indices along one of three dimensions."""
     if DIM == 0:
@@ -118,7 +133,7 @@ def integer_scales(words: gl.tensor, SPAN: gl.constexpr, spec: Spec) -> gl.tenso
 def weight_tile(
     words: gl.tensor, scales: gl.tuple, TILE: gl.constexpr, DTYPE: gl.constexpr, spec: Spec
 ) -> gl.tensor:
-    """A K block's tile. Integer scales are multiplied in, and float scales are left out."""
+    """A K block's tile. Float scales are left out, since they could round it."""
     if spec.FORMAT == DENSE:
         tile = words
     elif spec.FORMAT == INTEGER_SCALES and gl.int8 == DTYPE:
@@ -135,6 +150,8 @@ def weight_tile(
         if spec.FORMAT == INTEGER_SCALES:
             factors = integer_scales(scales[0], TILE // 2, spec)
         tile = widen(words >> TILE // 2 * 4 + TILE % 2 * 8, 8, factors, DTYPE)
+    elif spec.FORMAT == _MXFP4:
+        tile = widen_e2m1(words, (scales[0] >> 8 * TILE) & 255, 4 * TILE, DTYPE)
     else:
         GROUP: gl.constexpr = 32 * TILE // spec.GROUP_SIZE
         zeros = scales[GROUP if spec.FORMAT == _UINT4 else 2 * GROUP + 1] & _ZERO_MASK
@@ -171,7 +188,9 @@ def multiply_step(
     """Add each warp's K block to its own accumulator [BLOCK_N, BLOCK_M]. DTYPE is x's."""
     MMA: gl.constexpr = acc.type.layout
     FRAGMENT: gl.constexpr = words.type.layout
-    SCALES_AFTER: gl.constexpr = spec.FORMAT != DENSE and spec.FORMAT != INTEGER_SCALES
+    SCALES_AFTER: gl.constexpr = (
+        spec.FORMAT != DENSE and spec.FORMAT != INTEGER_SCALES and spec.FORMAT != _MXFP4
+    )
     GROUPS: gl.constexpr = 128 // spec.GROUP_SIZE if SCALES_AFTER else 1
     # An int4 tile spans 64 features. It meets x once for each group in it, with the other zeroed.
     PASSES: gl.constexpr = 2 if spec.FORMAT == FLOAT_SCALES and spec.GROUP_SIZE == 32 else 1
