@@ -73,7 +73,6 @@ def test_weight_only_experts(kind, dtype, options):
 @pytest.mark.parametrize(("kind", "act_bits"), slow_after(1, ("int4", 4), ("fp8-block", 8)))
 def test_each_gemm_with_narrow_activations_equals_a_linear_layer_for_each_expert(kind, act_bits):
     """One GEMM at a time, since a last bit of the first can tip a code of the second's input."""
-
     x, packed, exact, weights, ids = layer_inputs(kind)
     gate_up, down = map(unwrap_weight, packed)
     call, assignments = MoeCall(weights, None, None, ids, "silu", False), sort_assignments(ids, 4)
@@ -106,7 +105,6 @@ def test_each_gemm_with_narrow_activations_equals_a_linear_layer_for_each_expert
 
 @pytest.mark.simulator
 def test_an_experts_weights_are_read_once_for_each_of_its_row_tiles():
-
     x, packed, _, weights, ids = layer_inputs("int4")
     with forced_verdict(True), gpusim.count_launches() as launches:
         fused_moe(x, *packed, weights, ids)
@@ -115,6 +113,18 @@ def test_an_experts_weights_are_read_once_for_each_of_its_row_tiles():
         codes = unwrap_weight(weight).codes
         # Of four row tiles, three read on to 512 channels, and the last stops at the tensor's end.
         assert gemm.loaded_from(codes) == (3 * 512 + codes.shape[1]) * codes[0, 0].nbytes
+
+
+@pytest.mark.simulator
+def test_skipped_assignments_are_neither_copied_nor_activated():
+    x, packed, _, weights, ids = layer_inputs("mxfp4")
+    call, assignments = MoeCall(weights, None, None, ids, "silu", False), sort_assignments(ids, 4)
+    with forced_verdict(True), gpusim.count_launches() as launches:
+        hidden, _ = quantized_gemms.gate_up(
+            x, unwrap_weight(packed[0]), 16, call, assignments, False, 128, None
+        )
+    assert launches[0].loaded_from(x) == sum(COUNTS) * x[0].nbytes
+    assert launches[-1].stored_to(hidden) == hidden[: sum(COUNTS)].nbytes
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ _BLOCK = 4096  # elements that a program copies
 
 @triton.jit(do_not_specialize=["num_rows"])
 def gather_kernel(
-    out: tl.tensor, x: tl.tuple, assignments: tl.tensor | None, order: tl.tensor | None,
+    out: tl.tensor, x: tl.tuple, assignments: tl.tuple | None, order: tl.tensor | None,
     num_rows: tl.tensor, TOP_K: tl.constexpr, FEATURES: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
@@ -25,9 +25,10 @@ def gather_kernel(
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     tokens, features, mask = rows, columns, (rows < num_rows) & (columns < WIDTH)
     if assignments is not None:
-        # The rows of skipped assignments are unset, and may hold any number.
-        chosen = tl.load(assignments + rows, rows < num_rows, other=0)
-        tokens = (tl.minimum(tl.maximum(chosen, 0), num_rows - 1) // TOP_K).to(tl.int64)
+        assignment_of_row, num_used = assignments
+        is_used = rows < tl.load(num_used)
+        tokens = (tl.load(assignment_of_row + rows, is_used, other=0) // TOP_K).to(tl.int64)
+        mask &= is_used
     exists = columns < FEATURES
     if order is not None:
         features = tl.load(order + columns, columns < WIDTH, other=-1)
@@ -36,10 +37,10 @@ def gather_kernel(
     tl.store(out + rows * WIDTH + columns, values, mask)
 
 
-def gather_rows(x: Tensor, assignment_of_row: Tensor, top_k: int) -> Tensor:
-    """Each row's token of x [T, K]."""
+def gather_rows(x: Tensor, assignment_of_row: Tensor, num_used: Tensor, top_k: int) -> Tensor:
+    """Each row's token of x [T, K]. The rows from `num_used` [1] on are left unset."""
     out = x.new_empty(len(assignment_of_row), x.shape[1])
-    return _launch(out, x, assignment_of_row, None, top_k)
+    return _launch(out, x, (assignment_of_row, num_used), None, top_k)
 
 
 def gather_columns(x: Tensor, order: Tensor | None, width: int) -> Tensor:
@@ -48,7 +49,8 @@ def gather_columns(x: Tensor, order: Tensor | None, width: int) -> Tensor:
 
 
 def _launch(
-    out: Tensor, x: Tensor, assignments: Tensor | None, order: Tensor | None, top_k: int
+    out: Tensor, x: Tensor, assignments: tuple[Tensor, Tensor] | None, order: Tensor | None,
+    top_k: int,
 ) -> Tensor:
     num_rows, width = out.shape
     block_columns = clamp(next_power_of_2(width), 1, 1024)

@@ -74,12 +74,13 @@ def gate_up(
     return GATE_UP.run(x, shape_class(x, w.shape, call.ids.numel(), *options), *args)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit
 def activate_pairs_kernel(
-    hidden: tl.tensor, pre_activation: tl.tensor, num_rows: tl.tensor, ACTIVATION: tl.constexpr,
+    hidden: tl.tensor, pre_activation: tl.tensor, num_used: tl.tensor, ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    num_rows = tl.load(num_used)
     rows, columns, mask = elementwise_tile(num_rows, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS)
     first = tl.program_id(0) % triton.cdiv(WIDTH, BLOCK_COLUMNS) * BLOCK_COLUMNS
     gate, up = load_pairs(
@@ -93,9 +94,11 @@ def _hopper_gate_up(
     x: Tensor, w: PackedWeight, bits: int, call: MoeCall, assignments: SortedAssignments,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    num_used = assignments.offsets[-1:]  # skipped assignments must cost no memory traffic
+
     def in_sorted_order(by_token: Tensor) -> Tensor:
         matrix = by_token if by_token.ndim == 2 else by_token[:, None]
-        return gather_rows(matrix, assignments.assignment_of_row, call.ids.shape[1])
+        return gather_rows(matrix, assignments.assignment_of_row, num_used, call.ids.shape[1])
 
     values, *scales = rows_for(x, w, bits)
     rows = Rows(in_sorted_order(values), *(s if s is None else in_sorted_order(s) for s in scales))
@@ -106,7 +109,7 @@ def _hopper_gate_up(
     launch(
         activate_pairs_kernel,
         (ceil_div(num_rows, 8) * ceil_div(width, block),),
-        hidden, pre_activation, num_rows, ACTIVATION=call.activation, INTERLEAVED=call.interleaved,
+        hidden, pre_activation, num_used, ACTIVATION=call.activation, INTERLEAVED=call.interleaved,
         WIDTH=width, BLOCK_ROWS=8, BLOCK_COLUMNS=block,
     )
     return hidden, pre_activation if for_backward else None
