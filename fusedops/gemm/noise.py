@@ -41,8 +41,9 @@ def noise_weight(generator: torch.Generator, w: PackedWeight, *rows: int) -> Pac
         scales[..., 1::2, :].random_(0, 17, generator=generator)
     if w.format == FP8:
         codes.bitwise_and_(_SMALL_E4M3)
-        # Whole blocks take a shorter path, so the first 128 channels alone are left uneven.
-        scales[..., 128:] = scales[..., :1].clone()
+        # A weight in whole blocks shares its verdict with one in rows, whose path is the longer.
+        # So that one is timed, and a single block checks the other.
+        scales[..., 128:256] = scales[..., :1].clone()
     largest = {FP8: 2, INTEGER_SCALES: 64}.get(w.format, 8)
     order = None
     if w.order is not None:

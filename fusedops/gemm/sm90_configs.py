@@ -16,6 +16,8 @@ from fusedops.runtime.sizes import ceil_div, clamp, next_power_of_2
 from fusedops.runtime.tuning import Tunable
 
 BLOCK_M = 128
+# Longer calls share this class. One column of its tiles fills an H100, so it never splits K.
+MOST_TOKENS = 16384
 _WEIGHT_ONLY_FORMATS = (UINT4, UINT4_FP32_SCALES, INTEGER_SCALES, FLOAT_SCALES, MXFP4)
 _NARROW_FORMATS = (INTEGER_SCALES, FP8)
 
@@ -80,7 +82,7 @@ persistent_config = Tunable("persistent_gemm", _rule, _alternatives)
 
 def round_tokens(m: int) -> int:
     """The class of M that configs and trials are keyed by."""
-    return clamp(next_power_of_2(m), BLOCK_M, 4096)
+    return clamp(next_power_of_2(m), BLOCK_M, MOST_TOKENS)
 
 
 def persistent_config_for(

@@ -10,7 +10,9 @@ import torch
 import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.gemm.configs import gemm_config
-from fusedops.gemm.sm90_configs import PersistentConfig, persistent_config
+from fusedops.gemm.formats.tensors import unwrap_weight
+from fusedops.gemm.noise import noise_weight
+from fusedops.gemm.sm90_configs import PersistentConfig, persistent_config, round_tokens
 from fusedops.runtime import tables
 from fusedops.runtime.devices import KNOWN_DEVICES
 from fusedops.runtime.trials import forced_verdict
@@ -122,6 +124,57 @@ def test_the_rule_keeps_most_sms_busy_and_splits_k_only_for_that(m, shape):
     assert tiles * config.split_k >= 0.8 * H100.num_sms
     assert config.split_k == 1 or tiles * config.split_k <= H100.num_sms
     assert m < 4096 or config == PersistentConfig(256, 1)
+
+
+@pytest.mark.parametrize("n", [128, 256, 512])
+def test_a_long_call_with_few_channels_does_not_split_k(n):
+    config = persistent_config(round_tokens(100_000), n, 8192, 16, 4, 256, H100)
+    assert config == PersistentConfig(min(n, 256), 1)
+
+
+def meta_weight(n, k, **options):
+    return fusedops.quantize_weight(Inputs("meta", torch.bfloat16).weight(n, k), **options)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("m", "shape", "dequantizes", "expected"),
+    [
+        (128, (57344, 8192), False, (128, 57344)),  # Llama-3-70B's, whole
+        (128, (8192, 28672), False, (128, 8192)),
+        (1024, (8192, 28672), True, (1024, 4096)),
+        (8192, UP, False, (2048, 28672)),
+        (8192, UP, True, (8192, 4096)),
+        (10**6, (128256, 4096), False, (1024, 65536)),
+    ],
+)
+def test_a_trial_cuts_only_what_does_not_fit_and_favours_neither_kernel(
+    m, shape, dequantizes, expected
+):
+    from fusedops.gemm.kernels.sm90_gemm import noise_sizes
+
+    assert noise_sizes(m, unwrap_weight(meta_weight(*shape, **UINT4)), dequantizes) == expected
+
+
+@needs_triton
+def test_a_verdict_against_the_portable_kernel_does_not_stand_for_one_against_cublas(monkeypatch):
+    from fusedops.devtools.offline import compile_for
+    from fusedops.gemm.kernels import sm90_gemm
+
+    shapes, weight = [], meta_weight(*DOWN, **UINT4)
+    monkeypatch.setattr(
+        sm90_gemm.TRIAL, "run", lambda like, shape, x, *_: shapes.append(shape) or x
+    )
+    with compile_for("sm_90"):
+        for m in (600, 1023, 1024):
+            fusedops.quantized_linear(Inputs("meta", torch.bfloat16).normal(m, DOWN[1]), weight)
+    assert shapes[0] == shapes[1] != shapes[2]
+
+
+def test_fp8_noise_takes_the_longer_path_in_all_blocks_but_one():
+    w = unwrap_weight(fusedops.quantize_weight(torch.randn(8, 128), **FP8))
+    blocks = noise_weight(torch.Generator(), w, 512).group_scales.view(4, 128)
+    assert (blocks == blocks[:, :1]).all(1).tolist() == [False, True, False, False]
 
 
 @pytest.mark.filterwarnings("error")

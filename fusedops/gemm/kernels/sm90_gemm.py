@@ -17,9 +17,17 @@ from fusedops.gemm.kernels.sm90_launcher import (
     rows_for,
 )
 from fusedops.gemm.noise import noise_weight, normal_like
-from fusedops.gemm.sm90_configs import PersistentConfig, persistent_config_for, round_tokens
+from fusedops.gemm.sm90_configs import (
+    MOST_TOKENS,
+    PersistentConfig,
+    persistent_config_for,
+    round_tokens,
+)
 from fusedops.runtime.launch import device_facts
+from fusedops.runtime.sizes import clamp
 from fusedops.runtime.trials import MAX_BYTES, Trial
+
+_LONG = 1024  # from so many tokens, the fallback has other tiles or is another kernel
 
 
 class ShapeClass(NamedTuple):
@@ -28,6 +36,7 @@ class ShapeClass(NamedTuple):
     act_order: bool
     x_bits: int
     tokens_up_to: int
+    is_long: bool
     n: int
     k: int
     dtype: torch.dtype
@@ -58,8 +67,8 @@ def _run(
 ) -> Tensor:
     config = persistent_config_for(m, w, x_bits, device_facts(w.codes))
     shape = ShapeClass(
-        w.format, w.group_size, w.order is not None, x_bits, round_tokens(m), w.shape[0],
-        w.in_features, dtype, None if bias is None else bias.dtype, config,
+        w.format, w.group_size, w.order is not None, x_bits, round_tokens(m), m >= _LONG,
+        w.shape[0], w.in_features, dtype, None if bias is None else bias.dtype, config,
     )
     return TRIAL.run(w.codes, shape, x, w, bias, dtype, config)
 
@@ -80,7 +89,7 @@ def _launch_fallback(
 ) -> Tensor:
     """What the call runs on a card without the persistent GEMM."""
     if isinstance(x, Tensor):
-        if float_config_for(x.shape[:-1].numel(), w, WEIGHT_ONLY, 16, device_facts(x)).dequantize:
+        if _dequantizes(x, w):
             return float_gemm.dequantize_then_linear(x, w, bias)
         return float_gemm.weight_only_linear(x, w, bias)
     if w.mainloop == INT8_MMA:
@@ -88,19 +97,41 @@ def _launch_fallback(
     return float_gemm.float_gemm(x, w, bias, dtype, None)
 
 
+def _dequantizes(x: Tensor | PackedInput, w: PackedWeight) -> bool:
+    """Whether the fallback writes the weight out in 16 bits, for cuBLAS."""
+    if not isinstance(x, Tensor):
+        return False
+    return float_config_for(x.shape[:-1].numel(), w, WEIGHT_ONLY, 16, device_facts(x)).dequantize
+
+
 def _leading_shape(x: Tensor | PackedInput) -> torch.Size:
     return x.shape[:-1] if isinstance(x, Tensor) else x.row_scales.shape
+
+
+def noise_sizes(m: int, w: PackedWeight, dequantizes: bool) -> tuple[int, int]:
+    """A trial's tokens and channels: the call's own, as far as they fit its memory.
+
+    A size that is cut becomes a power of two, so that the last wave of tiles is nearly full.
+    """
+
+    def cut(size: int, limit: int) -> int:
+        return size if size <= limit else 1 << (limit.bit_length() - 1)
+
+    n, k, values = w.shape[0], w.columns, MAX_BYTES // 16  # of the tokens, and of a result
+    row_bytes = 2 * k if dequantizes else (w.codes.nbytes + w.group_scales.nbytes) // n
+    n = cut(n, clamp(MAX_BYTES // 4 // row_bytes, 8, values // _LONG))
+    m = cut(m, clamp(values // k, _LONG, MOST_TOKENS))
+    if dequantizes and m * n > values:
+        # With fewer tokens, dequantizing would take too large a share of the fallback's time.
+        return m, values // MOST_TOKENS
+    return cut(m, values // n), n
 
 
 def _noise(
     generator: torch.Generator, x: Tensor | PackedInput, w: PackedWeight, bias: Tensor | None,
     dtype: torch.dtype, config: PersistentConfig,
 ) -> tuple[Any, ...]:
-    """Past the memory limit it has fewer channels, and then fewer tokens."""
-    k, budget = max(w.columns, 2048), MAX_BYTES // 8
-    n = min(budget // k // 256 * 256, w.shape[0])  # the fallback may dequantize it
-    # From 1,024 tokens the fallback is another kernel.
-    m = min(max(budget // (2 * max(n, k)), 1024), _leading_shape(x).numel(), 4096)
+    m, n = noise_sizes(_leading_shape(x).numel(), w, _dequantizes(x, w))
     weight = noise_weight(generator, w, n)
     tokens: Tensor | PackedInput
     tokens = floats = normal_like(generator, w.row_scales, m, w.in_features, dtype=dtype)
