@@ -98,11 +98,13 @@ def test_weight_only(running, kind, k, dtype, config):
 
 
 @pytest.mark.slow
-def test_a_scale_that_is_subnormal_in_fp16_keeps_its_bits(running):
+@pytest.mark.parametrize(("largest", "std"), [(2e-6, 1e4), (4094, 1e-3)])
+def test_scales_at_the_ends_of_fp16s_range_keep_their_bits(running, largest, std):
     codes = torch.randint(0, 16, (N, 256), dtype=torch.uint8)
-    scales = (torch.rand(N, 2) + 1) * 1e-6
+    scales = (torch.rand(N, 2) + 1) * (largest / 2)
+    scales[0] = largest
     exact = (codes.double() - 8) * scales.double().repeat_interleave(128, -1)
-    weight, x = uint4_weight(codes, scales, group_size=128), randn(M, 256, dtype=FP16, std=1e4)
+    weight, x = uint4_weight(codes, scales, group_size=128), randn(M, 256, dtype=FP16, std=std)
     with running(NARROW):
         check_weight_only(weight.to(DEVICE), exact.to(DEVICE), x)
 
