@@ -95,11 +95,12 @@ def test_transposed_weights_biases_and_other_activations(runs, activation, is_in
 
 
 @pytest.mark.slow
-def test_grouped_gemm_zeroes_the_rows_past_the_last_offset(runs):
-    x, w = randn(sum(COUNTS) + 70, 160, dtype=BF16), randn(6, 288, 160, dtype=BF16)
-    x[sum(COUNTS) :] = torch.nan
+@pytest.mark.parametrize("counts", [COUNTS, [0, 3300, 0, 0]], ids=str)
+def test_grouped_gemm_zeroes_the_rows_past_the_last_offset(runs, counts):
+    x, w = randn(sum(counts) + 70, 160, dtype=BF16), randn(len(counts), 288, 160, dtype=BF16)
+    x[sum(counts) :] = torch.nan
     with interleaved(2):
-        check_grouped(x, w, COUNTS)
+        check_grouped(x, w, counts)
     assert runs == ["grouped_gemm", "grouped_gemm", "weight_grad"]
 
 
@@ -119,7 +120,7 @@ def test_a_nan_stays_with_its_own_token_and_experts(runs):
 
 
 @pytest.mark.slow
-def test_views_of_wider_tensors_and_frozen_experts(runs):
+def test_frozen_interleaved_experts_that_are_views_of_wider_tensors(runs):
     ids = routed()
     x, *matrices, weights = layer_inputs(ids)
 
@@ -127,10 +128,14 @@ def test_views_of_wider_tensors_and_frozen_experts(runs):
         wider = tensor.new_full([size + 32 for size in tensor.shape], torch.nan)
         return wider[tuple(map(slice, tensor.shape))].copy_(tensor)
 
-    views = [amid_nans(w) for w in matrices]
+    views = [amid_nans(tensor) for tensor in (*matrices, randn(6, 320, dtype=BF16))]
 
     def with_experts(layer):
-        return lambda x, weights: layer(x, *(w.to(x.dtype) for w in views), weights, ids)
+        def run(x, weights):
+            *experts, bias = (view.to(x.dtype) for view in views)
+            return layer(x, *experts, weights, ids, interleaved=True, gate_up_bias=bias)
+
+        return run
 
     with interleaved(3):
         layers = with_experts(fused_moe), with_experts(plain_moe)
@@ -249,6 +254,16 @@ def test_they_win_their_trials_untuned_and_stay_out_of_deterministic_mode(
     request.getfixturevalue("deterministic")
     step()
     assert launched == FORWARD + BACKWARD
+
+
+@pytest.mark.slow
+def test_torch_compile_runs_them_and_gives_the_same_bits(runs):
+    ids = routed()
+    inputs, layer = layer_inputs(ids), partial(fused_moe, ids=ids)
+    traced = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    results = [with_backward(each, *inputs)() for each in (layer, traced)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert runs == 2 * (FORWARD + BACKWARD)
 
 
 @pytest.mark.skipif(bool(gpusim.simulated_card()), reason="takes hours to simulate")

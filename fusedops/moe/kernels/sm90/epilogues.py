@@ -77,19 +77,19 @@ def finish_strip(
     strip: gl.tensor, bias: gl.tuple | None, tile: Tile, first: gl.tensor, dtype: gl.constexpr,
     spec: Spec,
 ) -> gl.tensor:
-    """A strip with its bias, in `_STRIP_LAYOUT`. If that takes shuffles, they move `dtype`."""
+    """A strip in `_STRIP_LAYOUT`, with its bias. It may be rounded to `dtype`."""
     if spec.IS_PERMUTED:
         strip = strip.reshape([BLOCK, 4, 4, 2]).permute(0, 2, 1, 3).reshape([BLOCK, STRIP])
         strip = gl.convert_layout(strip, _STRIP_LAYOUT, assert_trivial=True)
+    else:
+        if bias is None:
+            strip = strip.to(dtype)  # which halves the shuffles
+        # In one step, Triton would go through shared memory.
+        strip = gl.convert_layout(gl.convert_layout(strip, _HALFWAY_LAYOUT), _STRIP_LAYOUT)
     if bias is not None:
         pointer, expert_stride, stride = bias
         pointer += tile.expert.to(gl.int64) * expert_stride + first.to(gl.int64) * stride
-        offsets = columns_of(strip).to(gl.int64) * stride
-        strip += gl.load(pointer + offsets).to(gl.float32)
-    if not spec.IS_PERMUTED:
-        # In one step, Triton would go through shared memory.
-        strip = gl.convert_layout(strip.to(dtype), _HALFWAY_LAYOUT)
-        strip = gl.convert_layout(strip, _STRIP_LAYOUT)
+        strip += gl.load(pointer + columns_of(strip).to(gl.int64) * stride).to(gl.float32)
     return strip
 
 
