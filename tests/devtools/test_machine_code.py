@@ -258,6 +258,7 @@ def test_200_batches_need_a_small_fixed_set_of_binaries():
     most = {"attention": 6, "w4a4_gemm": 5, "gate_up": 4, "grouped_gemm": 4, "sort_assignments": 2}
     most["persistent_gemm"] = 4  # two widths, with and without split-K
     most["route"] = 2  # with PDL and without
+    most["decode_gemm"] = 2  # up to 8 tokens, and up to 16
     assert {key: len(v) for key, v in variants.items() if len(v) > most.get(key[0], 1)} == {}
 
 
