@@ -98,7 +98,7 @@ def test_weight_only(running, kind, k, dtype, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("largest", "std"), [(2e-6, 1e4), (4094, 1e-3)])
+@pytest.mark.parametrize(("largest", "std"), [(2e-6, 1e4), (8000, 1e-3)])
 def test_scales_at_the_ends_of_fp16s_range_keep_their_bits(running, largest, std):
     codes = torch.randint(0, 16, (N, 256), dtype=torch.uint8)
     scales = (torch.rand(N, 2) + 1) * (largest / 2)

@@ -27,6 +27,8 @@ from fusedops.runtime.checks import FLOATS, INDICES, check_dtype, check_range
 
 UINT4, UINT4_FP32_SCALES = "uint4", "uint4 with fp32 scales"
 ZERO_MASK = 31
+# Some kernels form a weight, or 16 times its scale, in fp16.
+_LARGEST_SCALE = 2048
 
 
 def uint4_weight(
@@ -57,10 +59,11 @@ def uint4_weight(
     check_per_group("zeros", zeros, codes, group_size)
     check_between("zeros", zeros, 0, 16)
 
-    k, rows = codes.shape[-1], scales.new_ones(codes.shape[:-1], dtype=torch.float32)
+    k, rows = codes.shape[-1], _row_scales(scales)
     form = _FP32_SCALES if scales.dtype == torch.float32 else _16_BIT_SCALES
+    scales = scales / rows[..., None]
     group_size = None if scales.shape[-1] == 1 else group_size
-    parts = Unpacked(codes, scales.float(), zeros.to(torch.uint8), rows, k, group_size)
+    parts = Unpacked(codes, scales, zeros.to(torch.uint8), rows, k, group_size)
     features = torch.arange(k, device="cpu")
     groups = in_order = features // (group_size or k)
     if g_idx is not None:
@@ -77,12 +80,18 @@ def uint4_weight(
         packed = form.pack(form.regroup(parts, features, groups))
     else:
         experts = (
-            Unpacked(codes[e], scales[e].float(), zeros[e].byte(), rows[e], k, group_size)
+            Unpacked(codes[e], scales[e], zeros[e].byte(), rows[e], k, group_size)
             for e in range(len(codes))
         )
         pairs = zip(experts, groups, strict=True)
         packed = form.stack([form.pack(form.regroup(each, features, own)) for each, own in pairs])
     return wrap_weight(QuantizedWeight, packed)
+
+
+def _row_scales(scales: Tensor) -> Tensor:
+    """1, or the power of two that brings a row's scales within `_LARGEST_SCALE`."""
+    largest = pad_to(scales.abs(), max(scales.shape[-1], 1)).amax(-1).float()
+    return (largest / _LARGEST_SCALE).clamp(min=1).log2().ceil().exp2()
 
 
 class Uint4Format(ScaledFormat):
