@@ -49,6 +49,12 @@ def test_the_widest_heads_fit_with_states_too(by_channel, arch):
     checked(binaries)
 
 
+@pytest.mark.slow
+def test_fp16_fits_a_b200s_tensor_memory():
+    binaries = compiled(delta_rule_at(256), "sm_100", torch.float16)
+    assert max(binary.compiled.metadata.tmem_size for binary in binaries) <= 512
+
+
 def test_lengths_and_batches_compile_nothing_new():
     make = Inputs("meta")
     with compile_for("sm_90") as binaries:

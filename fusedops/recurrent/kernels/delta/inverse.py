@@ -49,9 +49,14 @@ def _invert(lower: tl.tensor, spec: Spec) -> tl.tensor:
     lower = tl.where(is_diagonal, inverses[:, :, None, :], blocks).reshape(spec.CHUNK, spec.CHUNK)
     i, j = tl.arange(0, spec.CHUNK)[:, None], tl.arange(0, spec.CHUNK)[None, :]
     inverse = tl.where(i // _SMALL == j // _SMALL, lower, 0.0)
-    for level in tl.static_range(4, 6):
-        if 1 << level < spec.CHUNK:
+    if spec.WIDE_PRECISION == "tf32x3":
+        # Unrolled, these products would need more tensor memory than a B200 has.
+        for level in tl.range(4, 6, loop_unroll_factor=1):
             inverse = _double_blocks(inverse, lower, i, j, 1 << level, spec)
+    else:
+        for level in tl.static_range(4, 6):
+            if 1 << level < spec.CHUNK:
+                inverse = _double_blocks(inverse, lower, i, j, 1 << level, spec)
     return inverse
 
 
