@@ -233,6 +233,10 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
         indices: dict[str, Any] = dict(zip(batch._fields[3:], batch[3:], strict=True))
         return with_backward(partial(paged_attention, **indices, causal=True), *batch[:3])
 
+    def frozen_cache_training(make: Inputs) -> Call:
+        q, *rest = batch_of(4, 256, 1024, 16, make)
+        return with_backward(lambda q: paged_attention(q, *rest, causal=True), q)
+
     def packed_training(is_deterministic: bool, make: Inputs) -> Call:
         attend = partial(
             packed_attention,
@@ -267,6 +271,7 @@ def _attention(model: ModelShape) -> Iterator[Workload]:
     yield Workload("paged_attention", model, "decode-fp8", fp8_decode, group)
     yield Workload("packed_attention", model, "train-deterministic", partial(packed_training, True))
     yield Workload("paged_attention", model, "train", paged_training)
+    yield Workload("paged_attention", model, "train-frozen-cache", frozen_cache_training)
     yield Workload("merge_attention", model, "train", merge)
 
 

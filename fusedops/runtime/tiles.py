@@ -124,3 +124,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
     series = -17.0 / 315.0 + square * (62.0 / 2835.0 - square * (1382.0 / 155925.0))
     series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
     return tl.where(square < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * _LOG2_E)) + 1.0))
+
+
+@triton.jit
+def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """acc + a @ b, as one step of a GEMM's loop over K."""
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        # One chain of additions over all of K rounds worse than BLAS does. Triton would fold a
+        # plain sum back into that chain.
+        acc = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, acc)
+    else:
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+    return acc

@@ -24,18 +24,24 @@ GATHER = {"gather_kernel"}
 
 
 def kernels_in(family):
-    sources = (path.read_text() for path in (ROOT / "fusedops" / family).glob("kernels/**/*.py"))
+    """Those that this card can run."""
+    paths = (ROOT / "fusedops" / family).glob("kernels/**/*.py")
+    sources = (
+        path.read_text()
+        for path in paths
+        if FACTS.has_wgmma or not re.search("sm90|quantized_gemms", str(path.relative_to(ROOT)))
+    )
     return {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_default_kernel_runs_and_agrees(request, monkeypatch, family):
     model, expected = SMALL, kernels_in(family) - OPT_IN - INT4_MMA - GATHER
-    if family == "moe" and not (request.config.getoption("--slow") and FACTS.has_wgmma):
+    if family == "moe" and not request.config.getoption("--slow"):
         # They take long to compile, and tests/moe/test_hopper.py runs them.
         monkeypatch.setattr("fusedops.moe.kernels.float_gemms.suits_hopper", lambda *_: False)
         expected = {name for name in expected if "hopper" not in name}
-    if family == "attention" and not request.config.getoption("--slow"):
+    if family == "attention" and not (request.config.getoption("--slow") and FACTS.has_wgmma):
         model = dataclasses.replace(SMALL, max_length=530, max_sequences=2)  # its cost is quadratic
     with gpusim.interleaved(seed=0), gpusim.count_launches() as launches:
         findings = [

@@ -11,7 +11,7 @@ from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.pdl import lines_to_prefetch, pdl_options
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_vector, pdl_wait, prefetch_rows
+from fusedops.runtime.tiles import add_product, load_vector, pdl_wait, prefetch_rows
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -39,7 +39,7 @@ def gated_linear_kernel(
         mask = (offs_k < K) | (K % BLOCK_K == 0)
         w_tile = tl.load(w_ptrs[:, None] + offs_k, mask, other=0.0)  # [BLOCK_N, BLOCK_K]
         x_tile = tl.load(x_ptrs[:, None] + offs_k, mask, other=0.0)  # [BLOCK_M, BLOCK_K]
-        acc = tl.dot(w_tile, tl.trans(x_tile), acc, input_precision=PRECISION)
+        acc = add_product(acc, w_tile, tl.trans(x_tile), PRECISION)
     if bias is not None:
         acc += load_vector(bias, w_rows, True)[:, None]
 

@@ -10,6 +10,7 @@ from fusedops.loss.configs import HeadConfig, pointer_config
 from fusedops.runtime.arguments import constants, suits_tma
 from fusedops.runtime.launch import device_facts
 from fusedops.runtime.precision import dot_precision
+from fusedops.runtime.tiles import add_product
 from fusedops.runtime.tuning import Tunable
 
 
@@ -138,5 +139,5 @@ def mainloop(
     for k in range(k_start, k_end, spec.BLOCK_K):
         a_tile = load_tile(a, m, k, spec.BLOCK_M, spec.BLOCK_K, spec, TRANS_A)
         b_tile = load_tile(b, k, n, spec.BLOCK_K, spec.BLOCK_N, spec, TRANS_B)
-        acc = tl.dot(a_tile, b_tile, acc, input_precision=spec.PRECISION)
+        acc = add_product(acc, a_tile, b_tile, spec.PRECISION)
     return acc

@@ -9,7 +9,7 @@ from fusedops.gemm.formats.base import INT8_MMA
 from fusedops.gemm.kernels.float_mainloop import float_mainloop
 from fusedops.gemm.kernels.int8_mainloop import quantized_mainloop
 from fusedops.moe.kernels.operands import UNQUANTIZED, Spec
-from fusedops.runtime.tiles import load_vector
+from fusedops.runtime.tiles import add_product, load_vector
 
 _INT8_MMA = tl.constexpr(INT8_MMA)
 
@@ -90,17 +90,6 @@ def load_w(w: tl.tuple, tile: Tile, k: tl.tensor, spec: Spec) -> tl.tensor:
         offsets = offs_n * spec.STRIDE_N + offs_k * spec.STRIDE_K
         w_tile = tl.load(pointer + offsets, mask, other=0.0)
     return w_tile
-
-
-@triton.jit
-def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if a.dtype == tl.float32 and PRECISION == "ieee":
-        # One chain of additions over all of K rounds worse than BLAS does. Triton would fold a
-        # plain sum back into that chain.
-        acc = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, acc)
-    else:
-        acc = tl.dot(a, b, acc, input_precision=PRECISION)
-    return acc
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from fusedops.runtime.arguments import as_matrix, strided
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.precision import dot_precision
 from fusedops.runtime.sizes import ceil_div
-from fusedops.runtime.tiles import load_clamped, swizzle_tile
+from fusedops.runtime.tiles import add_product, load_clamped, swizzle_tile
 from fusedops.runtime.tuning import Tunable
 
 _GROUP_M = tl.constexpr(8)
@@ -71,12 +71,12 @@ def weight_grad_kernel(
         if GATHER is not None:
             later = first + BLOCK_K
             assignments = tl.load(assignment_of_row + later + offs_k, offs_k < end - later, other=0)
-        acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
+        acc = add_product(acc, tl.trans(a), b, PRECISION)
     if whole_end < end:
         tokens, row_mask = assignments.to(tl.uint32) // TOP_K, (offs_k < end - whole_end)[:, None]
         a = load_k_block(left, whole_end, tokens, row_mask, offs_m, M, GATHER == "left")
         b = load_k_block(right, whole_end, tokens, row_mask, offs_n, N, GATHER == "right")
-        acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
+        acc = add_product(acc, tl.trans(a), b, PRECISION)
 
     targets = grad + (expert.to(tl.int64) * M + offs_m[:, None]) * N + offs_n[None, :]
     tl.store(targets, acc, (offs_m < M)[:, None] & (offs_n < N)[None, :])
