@@ -257,6 +257,16 @@ def test_they_win_their_trials_untuned_and_stay_out_of_deterministic_mode(
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:fusedops' Hopper")
+def test_training_only_the_router_reports_no_disagreement(launched, monkeypatch):
+    monkeypatch.setattr(trials, "_milliseconds", lambda *_: [1.0, 1.0])
+    ids = routed()
+    *frozen, weights = layer_inputs(ids)
+    with_backward(lambda weights: fused_moe(*frozen, weights, ids), weights)()
+    assert {verdict.wins for _, verdict in stored_verdicts(0)} == {True}
+
+
+@pytest.mark.slow
 def test_torch_compile_runs_them_and_gives_the_same_bits(runs):
     ids = routed()
     inputs, layer = layer_inputs(ids), partial(fused_moe, ids=ids)

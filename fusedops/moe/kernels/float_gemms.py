@@ -127,7 +127,9 @@ def activation_grad(
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     args = grad_y, w_down, call, assignments, pre_activation, needs_grad_pre, needs_hidden
     w = w_down.mT
-    if not _takes(max_rows, w, lora, grad_y, pre_activation):
+    # A trial would hold the fp32 terms alone to fp32's tolerance, and Hopper's come from 16 bits.
+    only_terms = not needs_grad_pre and not needs_hidden
+    if only_terms or not _takes(max_rows, w, lora, grad_y, pre_activation):
         return portable_activation_grad.activation_grad(*args, max_rows, lora)
     options = *_options(w, call), call.weights.dtype, needs_grad_pre, needs_hidden
     shape = shape_class(grad_y, w.shape, call.ids.numel(), *options)
