@@ -10,6 +10,7 @@ from fusedops import fused_moe, grouped_gemm
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import MIXTRAL_8X7B, QWEN3_30B_A3B
 from fusedops.devtools.workloads import with_backward, workloads
+from fusedops.moe.kernels import float_gemms
 from fusedops.moe.kernels.sm90 import pipeline
 from fusedops.runtime import launch, trials
 from fusedops.runtime.agreement import disagreement
@@ -102,6 +103,25 @@ def test_grouped_gemm_zeroes_the_rows_past_the_last_offset(runs, counts):
     with interleaved(2):
         check_grouped(x, w, counts)
     assert runs == ["grouped_gemm", "grouped_gemm", "weight_grad"]
+
+
+def test_a_batch_whose_assignments_are_all_skipped_gives_zeros(runs):
+    ids = torch.full_like(routed(), -1)
+    x, *others = layer_inputs(ids)
+    with interleaved(5):
+        outputs, grads = with_backward(partial(fused_moe, ids=ids), x * torch.nan, *others)()
+    assert not any(tensor.any() for tensor in (*outputs, *grads))
+    assert runs == FORWARD + BACKWARD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("losers", [("GATE_UP", "WEIGHT_GRAD"), ("SORTED_GEMM", "ACTIVATION_GRAD")])
+def test_a_portable_kernel_may_run_between_them(runs, monkeypatch, losers):
+    for trial in (getattr(float_gemms, name) for name in losers):
+        monkeypatch.setattr(trial, "kernel", trial.fallback)
+    ids = routed()
+    check_moe(layer_inputs(ids), ids)
+    assert len(runs) == 3
 
 
 def test_a_nan_stays_with_its_own_token_and_experts(runs):
