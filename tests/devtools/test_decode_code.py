@@ -3,11 +3,14 @@
 import resource
 
 import pytest
+import torch
 
 import fusedops
 from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.offline import compile_for
 from fusedops.gemm.ops import gated_linear
+from fusedops.moe.call import ActBits, MoeCall
+from fusedops.moe.kernels import sm80_decode_trials
 from fusedops.runtime.pdl import constant_weights
 from fusedops.runtime.trials import forced_verdict
 from tests.devtools.support import checked, workload_named
@@ -84,6 +87,25 @@ def test_two_of_the_experts_programs_fit_on_an_sm(case):
         workload_named(f"fused_moe/qwen3-30b-a3b/{case}").prepare(Inputs("meta"))()
     gemms = [each for each in checked(binaries) if each.name.startswith("experts_")]
     assert [(each.spill_bytes, each.programs_per_sm >= 2) for each in gemms] == [(0, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "room", "tokens"),
+    [(8, 2, 1, 2), (256, 8, 3, 1), (256, 8, 11, 5), (128, 8, 110, 16), (128, 8, 128, 16)],
+)
+def test_a_trial_with_fewer_experts_still_reads_each_once(
+    monkeypatch, experts, top_k, room, tokens
+):
+    """Mixtral in bf16 has room for one expert, which all 32 assignments would read four times."""
+    x, ids = torch.zeros(16, 8), torch.zeros(16, top_k, dtype=torch.int32)
+    weights, block_m = (torch.zeros(experts, 16, 8), torch.zeros(experts, 8, 8)), 8
+    monkeypatch.setattr(sm80_decode_trials, "NOISE_BYTES", room * sum(w[0].nbytes for w in weights))
+    call = MoeCall(ids.float(), None, None, ids, "silu", False)
+    x, _, w_down, call, *_ = sm80_decode_trials._FLOAT_TRIAL.noise(
+        torch.Generator().manual_seed(0), x, *weights, call, ActBits(16, 16), block_m
+    )
+    assert call.ids.flatten().bincount().max() <= block_m
+    assert (len(w_down), len(x), call.ids.shape) == (room, tokens, (tokens, top_k))
 
 
 @pytest.mark.slow

@@ -70,11 +70,16 @@ def _run(
 
 def _noise(
     generator: torch.Generator, x: Tensor, w_gate_up: AnyWeight, w_down: AnyWeight, call: MoeCall,
-    *rest: Any,
+    bits: ActBits, block_m: int,
 ) -> tuple[Any, ...]:
-    """Past the memory limit it has fewer experts."""
+    """Past the memory limit it has fewer experts, and only the tokens that half fill their tiles.
+
+    With more, each expert would take several tiles, and be read several times as no real one is.
+    """
     (num_tokens, top_k), total = call.ids.shape, bytes_of(w_gate_up) + bytes_of(w_down)
     count = clamp(NOISE_BYTES * w_down.shape[0] // total, 1, w_down.shape[0])
+    if count < w_down.shape[0]:
+        num_tokens = clamp(count * block_m // (2 * top_k), 1, num_tokens)
     scores = normal_like(generator, x, num_tokens, max(count, top_k), dtype=torch.float32)
     biases = (
         None if bias is None else normal_like(generator, bias, count, bias.shape[1])
@@ -85,7 +90,7 @@ def _noise(
         (scores.argsort()[:, :top_k] % count).to(call.ids.dtype), call.activation, call.interleaved,
     )
     weights = (weight_noise(generator, w, count, w.shape[1]) for w in (w_gate_up, w_down))
-    return normal_like(generator, x, *x.shape), *weights, call, *rest
+    return normal_like(generator, x, num_tokens, x.shape[1]), *weights, call, bits, block_m
 
 
 def _portable(
