@@ -1,4 +1,4 @@
-"""Random weights like a call's, for the first-use trials of Hopper's persistent GEMM."""
+"""Random weights like a call's, for the first-use trials of the quantized GEMMs."""
 
 import torch
 from torch import Tensor
