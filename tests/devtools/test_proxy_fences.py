@@ -95,7 +95,7 @@ def test_an_op_under_torch_compile_has_the_fence_too(monkeypatch):
     monkeypatch.setattr(launch_cache, "_load", lambda each: loaded.append(each) or load(each))
     x, weight = make.normal(128, 1024), fusedops.quantize_weight(make.weight(128, 1024))
     y = torch.compile(fusedops.w4a4_linear, fullgraph=True, backend="aot_eager")(x, weight)
-    (ptx,) = (each.asm["ptx"] for each in loaded if "wgmma" in each.asm["ptx"])
+    (ptx,) = (each.asm["ptx"] for each in loaded if each.name == "w4a4_gemm_kernel")
     assert "cp.async.wait_group" in ptx
     assert not proxy_fences.unfenced_wgmmas(ptx.split("\n"))
     assert torch.equal(y, fusedops.w4a4_linear(x, weight))

@@ -15,6 +15,8 @@ from fusedops.devtools.inputs import Inputs
 from fusedops.devtools.shapes import SMALL
 from fusedops.devtools.workloads import workloads
 
+# torch can abort if Python exits while autograd's own thread is still releasing tensors.
+torch.autograd.set_multithreading_enabled(False)
 with warnings.catch_warnings(record=True, action="always") as caught:
     with gpusim.count_launches() as launches:
         for workload in workloads(SMALL):
