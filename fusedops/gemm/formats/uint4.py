@@ -109,6 +109,17 @@ class Uint4Format(ScaledFormat):
         return self.packed(parts, codes, words.flatten(scales.ndim - 1).mT)
 
     def unpack(self, w: PackedWeight) -> Unpacked:
+        return unpacked(w, unpack_k_blocks(w.codes), *self._scales_and_zeros(w))
+
+    def with_scales_in_range(self, w: PackedWeight) -> PackedWeight:
+        rows = _row_scales(self._scales_and_zeros(w)[0])
+        if (rows == 1).all():
+            return w
+        parts = self.unpack(w)
+        scales = parts.group_scales / rows[..., None]
+        return self.pack(parts._replace(group_scales=scales, row_scales=parts.row_scales * rows))
+
+    def _scales_and_zeros(self, w: PackedWeight) -> tuple[Tensor, Tensor]:
         words = w.group_scales.mT
         if self.name == UINT4:
             scales, zeros = words & ~ZERO_MASK, words & ZERO_MASK
@@ -116,7 +127,7 @@ class Uint4Format(ScaledFormat):
             scales, zeros = words[..., ::2], words[..., 1::2]
         if w.group_size is None:
             scales, zeros = scales[..., :1], zeros[..., :1]
-        return unpacked(w, unpack_k_blocks(w.codes), scales.view(torch.float32), zeros.byte())
+        return scales.view(torch.float32), zeros.byte()
 
 
 _16_BIT_SCALES, _FP32_SCALES = (
