@@ -7,6 +7,8 @@ import torch
 
 import fusedops
 import gpusim
+from fusedops.gemm.formats.int4 import pack_int4
+from fusedops.gemm.formats.int4_stored import Parts
 from fusedops.gemm.formats.joining import concatenate_weights, select_rows
 from fusedops.gemm.formats.tensors import unwrap_input, unwrap_weight
 from fusedops.gemm.kernels import sm90_gemm
@@ -98,13 +100,18 @@ def test_weight_only(running, kind, k, dtype, config):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["uint4", "int4"])
 @pytest.mark.parametrize(("largest", "std"), [(2e-6, 1e4), (8000, 1e-3)])
-def test_scales_at_the_ends_of_fp16s_range_keep_their_bits(running, largest, std):
+def test_scales_at_the_ends_of_fp16s_range_keep_their_bits(running, family, largest, std):
     codes = torch.randint(0, 16, (N, 256), dtype=torch.uint8)
-    scales = (torch.rand(N, 2) + 1) * (largest / 2)
+    scales = (7 * torch.rand(N, 2) + 1) * (largest / 8)
     scales[0] = largest
     exact = (codes.double() - 8) * scales.double().repeat_interleave(128, -1)
-    weight, x = uint4_weight(codes, scales, group_size=128), randn(M, 256, dtype=FP16, std=std)
+    if family == "uint4":
+        weight = uint4_weight(codes, scales, group_size=128)
+    else:  # as a symmetric checkpoint loads
+        weight = pack_int4(Parts(codes.view(torch.int8) - 8, scales, torch.ones(N), None, 128, 1))
+    x = randn(M, 256, dtype=FP16, std=std)
     with running(NARROW):
         check_weight_only(weight.to(DEVICE), exact.to(DEVICE), x)
 

@@ -104,6 +104,7 @@ def test_w4a4_unpacks_the_next_k_block_before_it_drains():
         0,
         (UINT4, 16, 256),
         (UINT4 | {"group_size": 32}, 16, 4096),
+        ({"group_size": 32, "scales": "float"}, 16, 4096),
         ({"group_size": 32}, 4, 128),
         ({"format": "mxfp4"}, 16, 4096),
         (FP8 | {"group_size": 32}, 8, 4096),

@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from fusedops import Int4Weight, quantize_weight, quantized_linear, w4a4_linear
-from fusedops.gemm.formats import uint4
-from fusedops.gemm.ops import uint4_weight, weight_from_state
 from fusedops.nn import QuantizedLinear, W4A4Linear
 from tests.support import DEVICE, randn
 
@@ -133,31 +131,6 @@ def test_version_2_of_a_modules_state_means_what_it_did():
         {name: layers[name].weight.dequantize() for name in layers}, meanings
     )
     assert {layer.weight.format for layer in layers.values()} == {*FORMAT_NAMES}
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("groups", ["none", "in order", "act-order"])
-def test_stored_scales_that_would_overflow_in_fp16_move_into_the_row_scale(
-    monkeypatch, dtype, groups
-):
-    codes = torch.randint(0, 16, (4, 320), dtype=torch.uint8)
-    scales = torch.rand(4, 1 if groups == "none" else 5).add(1).to(dtype)
-    scales[1, 0] = 9000
-    options = {
-        "group_size": None if groups == "none" else 64,
-        "g_idx": torch.randperm(320) // 64 if groups == "act-order" else None,
-    }
-    expected = QuantizedLinear(uint4_weight(codes, scales, **options))
-    with monkeypatch.context() as patch:
-        patch.setattr(uint4, "_LARGEST_SCALE", torch.inf)
-        stored = QuantizedLinear(uint4_weight(codes, scales, **options))
-    state, layer = stored.state_dict(), W4A4Linear(320, 4, bias=False)
-    layer.load_state_dict(state)
-    assert torch.equal(layer.packed_weight.codes, expected.packed_weight.codes)
-    assert not torch.equal(state["packed_weight.codes"], expected.packed_weight.codes)
-    assert torch.equal(layer.weight.dequantize(), stored.weight.dequantize())
-    swapped_in = weight_from_state(state["packed_weight.codes"], state["packed_weight.layout"])
-    assert torch.equal(QuantizedLinear(swapped_in).packed_weight.codes, layer.packed_weight.codes)
 
 
 def test_a_faulty_module_state_is_named_and_changes_nothing():

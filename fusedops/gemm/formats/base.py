@@ -83,10 +83,6 @@ class WeightFormat(ABC):
     def dequantize(self, w: PackedWeight) -> Tensor:
         """The fp32 weight that the codes stand for."""
 
-    def with_scales_in_range(self, w: PackedWeight) -> PackedWeight:
-        """A stored weight's values, with scales that every kernel holds. Usually that is `w`."""
-        return w
-
     def shard(self, w: PackedWeight, dim: int, rank: int, world_size: int) -> PackedWeight:
         """One of `world_size` equal slices along `dim`, which is not negative."""
         size, rest = divmod(w.shape[dim], world_size)

@@ -23,13 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.gemm.formats.int4 import Int4Weight
-from fusedops.gemm.formats.tensors import (
-    QuantizedWeight,
-    format_of,
-    supported_act_bits,
-    unwrap_weight,
-    wrap_weight,
-)
+from fusedops.gemm.formats.tensors import QuantizedWeight, supported_act_bits
 from fusedops.runtime import compat
 from fusedops.runtime.checks import check_choice
 
@@ -74,22 +68,6 @@ class _Layout(NamedTuple):
             start += _padded(size)
         return self.weight_class(**fields)
 
-    def join(self, weight: QuantizedWeight) -> Tensor:
-        """The inverse of `view`."""
-        pieces = (getattr(weight, name).flatten().view(torch.int32) for name, _, _ in self.tensors)
-        return torch.cat([F.pad(piece, (0, -len(piece) % _ALIGNMENT)) for piece in pieces])
-
-    def with_scales_in_range(self, words: Tensor, act_bits: int) -> Tensor:
-        """Stored words, or a rescaled copy: this version allows scales that overflow in fp16."""
-        if type(words) not in _PLAIN_TENSORS or words.is_meta:
-            return words
-        weight = self.view(words.contiguous(), act_bits)
-        stored = unwrap_weight(weight)
-        rescaled = format_of(weight).with_scales_in_range(stored)
-        if rescaled is stored:
-            return words
-        return self.join(wrap_weight(self.weight_class, rescaled, like=weight))
-
 
 # The `meaning` of every module's codes, to notice those that come to another without their layout.
 _MEANINGS: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
@@ -119,7 +97,8 @@ class FrozenWeight(torch.nn.Module):
                 for name, t in tensors.items()
             ],
         )
-        words = self._layout.join(weight)
+        pieces = (tensor.flatten().view(torch.int32) for tensor in tensors.values())
+        words = torch.cat([F.pad(piece, (0, -len(piece) % _ALIGNMENT)) for piece in pieces])
         self.codes = _FrozenParameter(words, requires_grad=False)
         self.register_buffer("layout", words.new_empty(0))
         self.act_bits = act_bits
@@ -214,7 +193,6 @@ class FrozenWeight(torch.nn.Module):
             except ValueError as error:
                 errors.append(f"{prefix}{error}")
                 return
-            state[f"{prefix}codes"] = self._layout.with_scales_in_range(codes, self.act_bits)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         if type(self.codes) is torch.nn.Parameter:  # a loader has assigned it
             self.codes = _FrozenParameter(self.codes.data, requires_grad=False)
@@ -238,7 +216,7 @@ def weight_from_state(codes: Tensor, layout: Tensor) -> QuantizedWeight:
     if codes.dtype != torch.int32:
         raise ValueError(f"codes has dtype {codes.dtype}, expected torch.int32")
     decoded, act_bits = _decode(layout)
-    weight = decoded.view(decoded.with_scales_in_range(codes, act_bits), act_bits)
+    weight = decoded.view(codes, act_bits)
     check_choice("layout's act_bits", act_bits, supported_act_bits(weight))
     return weight
 

@@ -27,8 +27,6 @@ from fusedops.runtime.checks import FLOATS, INDICES, check_dtype, check_range
 
 UINT4, UINT4_FP32_SCALES = "uint4", "uint4 with fp32 scales"
 ZERO_MASK = 31
-# Some kernels form a weight, or 16 times its scale, in fp16.
-_LARGEST_SCALE = 2048
 
 
 def uint4_weight(
@@ -59,11 +57,10 @@ def uint4_weight(
     check_per_group("zeros", zeros, codes, group_size)
     check_between("zeros", zeros, 0, 16)
 
-    k, rows = codes.shape[-1], _row_scales(scales)
+    k, rows = codes.shape[-1], scales.new_ones(codes.shape[:-1], dtype=torch.float32)
     form = _FP32_SCALES if scales.dtype == torch.float32 else _16_BIT_SCALES
-    scales = scales / rows[..., None]
     group_size = None if scales.shape[-1] == 1 else group_size
-    parts = Unpacked(codes, scales, zeros.to(torch.uint8), rows, k, group_size)
+    parts = Unpacked(codes, scales.float(), zeros.to(torch.uint8), rows, k, group_size)
     features = torch.arange(k, device="cpu")
     groups = in_order = features // (group_size or k)
     if g_idx is not None:
@@ -80,18 +77,12 @@ def uint4_weight(
         packed = form.pack(form.regroup(parts, features, groups))
     else:
         experts = (
-            Unpacked(codes[e], scales[e], zeros[e].byte(), rows[e], k, group_size)
+            Unpacked(codes[e], scales[e].float(), zeros[e].byte(), rows[e], k, group_size)
             for e in range(len(codes))
         )
         pairs = zip(experts, groups, strict=True)
         packed = form.stack([form.pack(form.regroup(each, features, own)) for each, own in pairs])
     return wrap_weight(QuantizedWeight, packed)
-
-
-def _row_scales(scales: Tensor) -> Tensor:
-    """1, or the power of two that brings a row's scales within `_LARGEST_SCALE`."""
-    largest = pad_to(scales.abs(), max(scales.shape[-1], 1)).amax(-1).float()
-    return (largest / _LARGEST_SCALE).clamp(min=1).log2().ceil().exp2()
 
 
 class Uint4Format(ScaledFormat):
@@ -109,17 +100,6 @@ class Uint4Format(ScaledFormat):
         return self.packed(parts, codes, words.flatten(scales.ndim - 1).mT)
 
     def unpack(self, w: PackedWeight) -> Unpacked:
-        return unpacked(w, unpack_k_blocks(w.codes), *self._scales_and_zeros(w))
-
-    def with_scales_in_range(self, w: PackedWeight) -> PackedWeight:
-        rows = _row_scales(self._scales_and_zeros(w)[0])
-        if (rows == 1).all():
-            return w
-        parts = self.unpack(w)
-        scales = parts.group_scales / rows[..., None]
-        return self.pack(parts._replace(group_scales=scales, row_scales=parts.row_scales * rows))
-
-    def _scales_and_zeros(self, w: PackedWeight) -> tuple[Tensor, Tensor]:
         words = w.group_scales.mT
         if self.name == UINT4:
             scales, zeros = words & ~ZERO_MASK, words & ZERO_MASK
@@ -127,7 +107,7 @@ class Uint4Format(ScaledFormat):
             scales, zeros = words[..., ::2], words[..., 1::2]
         if w.group_size is None:
             scales, zeros = scales[..., :1], zeros[..., :1]
-        return scales.view(torch.float32), zeros.byte()
+        return unpacked(w, unpack_k_blocks(w.codes), scales.view(torch.float32), zeros.byte())
 
 
 _16_BIT_SCALES, _FP32_SCALES = (

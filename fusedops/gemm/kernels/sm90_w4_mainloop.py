@@ -29,8 +29,9 @@ from fusedops.runtime.rings import buffer_of, keep_order, release, wait_until_fu
 from fusedops.runtime.wgmma import split_columns
 
 # In fp16 a scale is multiplied by 16 and a code divided by it, so that a subnormal scale loses no
-# more than the weight itself does.
+# more than the weight itself does. That is left out for a scale which would then overflow.
 _FP16_SHIFT = gl.constexpr(4)
+_LARGEST_SHIFTED_SCALE = gl.constexpr(2048.0)
 
 
 @gluon.constexpr_function
@@ -94,12 +95,17 @@ def load_factors(
             scales = words.to(gl.float32, bitcast=True)
             if spec.FORMAT == UINT4_FP32_SCALES:
                 zeros = load_scale_words(stages, step, ROW + 1, HALF, spec)
-        SHIFT: gl.constexpr = _FP16_SHIFT if gl.float16 == DTYPE else 0
+        # The float in whose last bits `unpack` puts a code.
+        units = gl.full_like(words, power_of_two(DTYPE.fp_mantissa_width, DTYPE))
+        if gl.float16 == DTYPE and spec.FORMAT != INT4:  # integer scales are from 1 to 16
+            is_shifted = gl.abs(scales) <= _LARGEST_SHIFTED_SCALE
+            SHIFTED: gl.constexpr = power_of_two(DTYPE.fp_mantissa_width - _FP16_SHIFT, DTYPE)
+            scales = gl.where(is_shifted, scales * (1 << _FP16_SHIFT), scales)
+            units = gl.where(is_shifted, SHIFTED, units)
         pairs = gl.inline_asm_elementwise(
-            f"cvt.rn.{pair_type(DTYPE)}.f32 $0, $1, $1;", "=r,r", [scales * (1 << SHIFT)],
-            gl.int32, True, 1,
+            f"cvt.rn.{pair_type(DTYPE)}.f32 $0, $1, $1;", "=r,r", [scales], gl.int32, True, 1
         )
-        factors = pairs, zeros * BOTH_HALVES + power_of_two(DTYPE.fp_mantissa_width - SHIFT, DTYPE)
+        factors = pairs, zeros * BOTH_HALVES + units, units
     return factors
 
 
@@ -124,13 +130,11 @@ def unpack(
             gl.int32, True, 1,
         )
     else:
-        # A code in the last bits of this float is added to it, so subtracting the zero is exact.
-        SHIFT: gl.constexpr = _FP16_SHIFT if gl.float16 == DTYPE else 0
-        UNITS: gl.constexpr = power_of_two(DTYPE.fp_mantissa_width - SHIFT, DTYPE)
+        # A code in the last bits of a float is added to it, so subtracting the zero is exact.
         result = gl.inline_asm_elementwise(
-            f"{{.reg .b32 t; lop3.b32 t, $1, 0x000F000F, {UNITS}, 0xea;"
+            "{.reg .b32 t; lop3.b32 t, $1, 0x000F000F, $4, 0xea;"
             f" sub.rn.{pair_type(DTYPE)} t, t, $3; mul.rn.{pair_type(DTYPE)} $0, t, $2;}}",
-            "=r,r,r,r", [part_nibbles(words, PART, spec), factors[0], factors[1]],
+            "=r,r,r,r,r", [part_nibbles(words, PART, spec), factors[0], factors[1], factors[2]],
             gl.int32, True, 1,
         )
     return result

@@ -21,11 +21,11 @@ def are_in_sibling_blocks(rows: tl.tensor, columns: tl.tensor, size: tl.tensor) 
 
 @triton.jit
 def _double_blocks(
-    inverse: tl.tensor, lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr,
+    inverse: tl.tensor, lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, size: tl.tensor,
     spec: Spec,
 ) -> tl.tensor:
     dtype: tl.constexpr = tl.float16 if spec.INVERT_IN_FP16 else tl.float32
-    corners = tl.where(are_in_sibling_blocks(rows, columns, SIZE), lower, 0.0).to(dtype)
+    corners = tl.where(are_in_sibling_blocks(rows, columns, size), lower, 0.0).to(dtype)
     left = tl.dot(inverse.to(dtype), corners, input_precision=spec.WIDE_PRECISION)
     return tl.dot(left.to(dtype), inverse.to(dtype), inverse, input_precision=spec.WIDE_PRECISION)
 
