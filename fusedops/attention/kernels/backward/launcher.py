@@ -41,12 +41,13 @@ def attention_backward(
     inputs, sink_terms = compute_delta(out, lse, grad_out, grad_lse, call.sinks)
     grad_sinks = sink_grad(call, sink_terms)
     if not needs_kv:
-        return AttentionGrads(query_grad(call, inputs), q.new_empty(0), q.new_empty(0), grad_sinks)
+        grad_q = query_grad(call, inputs, grad_lse, sink_terms)
+        return AttentionGrads(grad_q, q.new_empty(0), q.new_empty(0), grad_sinks)
 
     key_pass = _plan_key_pass(call, inputs)
     grad_k, grad_v = _packed_grads(key_pass) if call.page_table is None else _cache_grads(key_pass)
     if key_pass.dq_acc is None:
-        grad_q = query_grad(call, inputs)
+        grad_q = query_grad(call, inputs, grad_lse, sink_terms)
     else:
         grad_q = torch.mul(key_pass.dq_acc, call.softmax_scale, out=q.new_empty(q.shape))
     return AttentionGrads(grad_q, grad_k, grad_v, grad_sinks)

@@ -5,6 +5,7 @@ It runs when the dK/dV kernel doesn't add up dQ as well. delta.py defines dS.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -51,6 +52,7 @@ from fusedops.attention.kernels.common.varlen import (
 )
 from fusedops.attention.tiling import head_class
 from fusedops.runtime.launch import device_facts, gemm_options, launch
+from fusedops.runtime.precision import dot_precision
 
 
 class QueryTile(NamedTuple):
@@ -64,29 +66,56 @@ class QueryTile(NamedTuple):
 
 
 @triton.jit
+def score_grads(
+    tile: QueryTile, k: tl.tuple, v: tl.tuple, operands: Operands, params: ScoreParams,
+    n_block: tl.tensor, spec: Spec, MASKED: tl.constexpr,
+) -> tl.tuple:
+    """dS [BLOCK_M, BLOCK_N], and the softcap's derivative."""
+    q, do, lse, delta, v_scale = tile
+    qk = dot_transposed(q, k, spec.PRECISION)
+    dp = dot_transposed(do, v, spec.PRECISION)
+    keys = block_keys(n_block, spec)
+    scores, d_softcap = compute_scores(qk, operands, params, keys, spec, 1, MASKED)
+    p = recompute_p(scores, lse[:, None], params, spec, q[0].dtype)
+    return p * (dp * v_scale - delta[:, None]), d_softcap
+
+
+@triton.jit
+def refine_delta(
+    tile: QueryTile, exact_sums: tl.tensor, operands: Operands, kv: KvView, params: ScoreParams,
+    first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
+) -> QueryTile:
+    """Correct delta by as much as each row of dS misses its exact sum.
+
+    Delta then rounds as dP does, so that the errors cancel where one key has most of the weight.
+    """
+    q, do, lse, delta, v_scale = tile
+    sums = tl.zeros_like(delta)
+    for n_block in range(first_block, end_block):
+        k, v = load_kv(kv, load_page_ids(kv, n_block, spec), n_block, spec, tl.float32, True)
+        sums += tl.sum(score_grads(tile, k, v, operands, params, n_block, spec, True)[0], axis=1)
+    return QueryTile(q, do, lse, delta + (sums - exact_sums), v_scale)
+
+
+@triton.jit
 def accumulate_dq(
     dq: tl.tuple, tile: QueryTile, operands: Operands, kv: KvView, params: ScoreParams,
     first_block: tl.tensor, end_block: tl.tensor, spec: Spec, MASKED: tl.constexpr,
 ) -> tl.tuple:
-    q, do, lse, delta, v_scale = tile
-    dtype: tl.constexpr = q[0].dtype
+    dtype: tl.constexpr = tile.q[0].dtype
     page_ids = load_page_ids(kv, first_block, spec)
     for n_block in range(first_block, end_block):
         k, v = load_kv(kv, page_ids, n_block, spec, dtype, MASKED)
         page_ids = load_page_ids(kv, n_block + 1, spec)
-        qk = dot_transposed(q, k, spec.PRECISION)  # [BLOCK_M, BLOCK_N]
-        dp = dot_transposed(do, v, spec.PRECISION)  # [BLOCK_M, BLOCK_N]
-        keys = block_keys(n_block, spec)
-        scores, d_softcap = compute_scores(qk, operands, params, keys, spec, 1, MASKED)
-        p = recompute_p(scores, lse[:, None], params, spec, dtype)
-        ds = p * (dp * v_scale - delta[:, None]) * d_softcap
-        dq = dot_accumulate(dq, ds, k, spec.PRECISION)  # [BLOCK_M, D]
+        ds, d_softcap = score_grads(tile, k, v, operands, params, n_block, spec, MASKED)
+        dq = dot_accumulate(dq, ds * d_softcap, k, spec.PRECISION)  # [BLOCK_M, D]
     return dq
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def attention_query_grad_kernel(
-    grad_q: tl.tensor, inputs: RowInputs, operands: Operands, spec: Spec,
+    grad_q: tl.tensor, inputs: RowInputs, grad_lse: tl.tensor | None, sink_terms: tl.tensor | None,
+    operands: Operands, spec: Spec,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
     table_stride: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
 ) -> None:
@@ -109,6 +138,12 @@ def attention_query_grad_kernel(
     first, first_full, end_full, end = block_ranges(
         first_key, end_key, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
     )
+    if grad_lse is not None:
+        has_keys = tile.lse != float("inf")
+        exact_sums = tl.load(grad_lse + offs_m, has_keys, other=0.0)
+        if operands.sinks is not None:
+            exact_sums -= tl.load(sink_terms + offs_m, has_keys, other=0.0)
+        tile = refine_delta(tile, exact_sums, operands, kv, params, first, end, spec)
     dq = zero_tile(spec.BLOCK_M, spec.HEAD_DIM)
     if spec.SLIDING_WINDOW:
         dq = accumulate_dq(dq, tile, operands, kv, params, first, first_full, spec, MASKED=True)
@@ -117,15 +152,21 @@ def attention_query_grad_kernel(
     store_rows(grad_q, offs_m, rows.mask, scale_tile(dq, params.scale), spec.HEAD_DIM)
 
 
-def query_grad(call: AttentionCall, inputs: RowInputs) -> Tensor:
+def query_grad(
+    call: AttentionCall, inputs: RowInputs, grad_lse: Tensor, sink_terms: Tensor
+) -> Tensor:
     operands, sizes = operands_of(call)
     q, kv_heads = call.q, call.k.shape[-2]
     grad_q = q.new_empty(q.shape)
     config = query_grad_config(*head_class(call), device_facts(q))
     num_rows = len(q) * (q.shape[1] // kv_heads)
+    # With narrower operands, delta's rounding is not worth a second pass over the keys.
+    refines_delta = q.dtype == torch.float32 and dot_precision(q.dtype) == "ieee"
+    row_sums = (grad_lse.contiguous(), sink_terms) if refines_delta else (None, None)
     launch(
         attention_query_grad_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads,),
-        grad_q, inputs, operands, spec_for(call, config), *sizes, **gemm_options(config),
+        grad_q, inputs, *row_sums, operands, spec_for(call, config), *sizes,
+        **gemm_options(config),
     )
     return grad_q
