@@ -91,7 +91,8 @@ def refine_delta(
     """
     q, do, lse, delta, v_scale = tile
     sums = tl.zeros_like(delta)
-    for n_block in range(first_block, end_block):
+    # Pipelined, this loop would make wide heads spill.
+    for n_block in tl.range(first_block, end_block, num_stages=1):
         k, v = load_kv(kv, load_page_ids(kv, n_block, spec), n_block, spec, tl.float32, True)
         sums += tl.sum(score_grads(tile, k, v, operands, params, n_block, spec, True)[0], axis=1)
     return QueryTile(q, do, lse, delta + (sums - exact_sums), v_scale)
