@@ -52,17 +52,20 @@ def test_options(backend, dtype, option):
     check(packed_inputs(lengths, dtype=dtype, padding=2), **OPTIONS[option]())
 
 
+@pytest.mark.gpu  # the interpreter's BLAS rounds dP and its transpose differently
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_fp32_query_gradients_are_accurate_where_one_key_has_most_of_the_weight(kernels, has_sinks):
-    q, k, v, *starts = packed_inputs([(32, 2)], (2, 1), (16, 64))
+def test_fp32_dq_and_dk_are_accurate_where_one_key_has_most_of_the_weight(kernels, has_sinks):
+    q, k, v, *starts = packed_inputs([(16, 2)], (16, 1), (16, 64))
     q[..., 0], k[..., 0] = 5.0, ints([[4], [0]])  # the first key gets about 99%
-    options = {"causal": False, "sinks": randn(2) if has_sinks else None}
-    check_against_plain(
-        lambda q: packed_attention(q, k, v, *starts, **options),
-        lambda q: plain_packed(q, k.to(q.dtype), v.to(q.dtype), *starts, **options)[0],
-        q,
-        gradients=True,
-    )
+    sinks = randn(16) if has_sinks else None
+
+    def run(function):
+        def attend(q, k):
+            return as_tuple(function(q, k, v.to(q.dtype), *starts, causal=False, sinks=sinks))[0]
+
+        return attend
+
+    check_against_plain(run(packed_attention), run(plain_packed), q, k, gradients=True)
 
 
 def test_a_window_wide_enough_to_leave_unmasked_tiles(backend):

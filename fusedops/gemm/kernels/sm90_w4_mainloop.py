@@ -29,7 +29,7 @@ from fusedops.runtime.rings import buffer_of, keep_order, release, wait_until_fu
 from fusedops.runtime.wgmma import split_columns
 
 # In fp16 a scale is multiplied by 16 and a code divided by it, so that a subnormal scale loses no
-# more than the weight itself does. That is left out for a scale which would then overflow.
+# more than the weight itself does. A large scale is left as it is, since it could overflow.
 _FP16_SHIFT = gl.constexpr(4)
 _LARGEST_SHIFTED_SCALE = gl.constexpr(2048.0)
 

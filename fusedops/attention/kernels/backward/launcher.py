@@ -1,7 +1,8 @@
 """Attention backward's launches.
 
 By default one pass of five GEMMs gives dQ, dK and dV, and programs add into fp32 with atomics. In
-deterministic mode dQ has a kernel of its own, for seven GEMMs, and each result has one writer.
+deterministic mode dQ has a kernel of its own, for seven GEMMs, and each result has one writer. In
+fp32 it always has, and goes first because it refines delta, with two GEMMs more.
 """
 
 from typing import NamedTuple
@@ -39,18 +40,18 @@ def attention_backward(
 ) -> AttentionGrads:
     q = call.q
     inputs, sink_terms = compute_delta(out, lse, grad_out, grad_lse, call.sinks)
-    grad_sinks = sink_grad(call, sink_terms)
     if not needs_kv:
-        grad_q = query_grad(call, inputs, grad_lse, sink_terms)
-        return AttentionGrads(grad_q, q.new_empty(0), q.new_empty(0), grad_sinks)
+        grad_q, _ = query_grad(call, inputs, grad_lse, sink_terms)
+        return AttentionGrads(grad_q, q.new_empty(0), q.new_empty(0), sink_grad(call, sink_terms))
 
     key_pass = _plan_key_pass(call, inputs)
-    grad_k, grad_v = _packed_grads(key_pass) if call.page_table is None else _cache_grads(key_pass)
     if key_pass.dq_acc is None:
-        grad_q = query_grad(call, inputs, grad_lse, sink_terms)
-    else:
+        grad_q, inputs = query_grad(call, inputs, grad_lse, sink_terms)
+        key_pass = key_pass._replace(inputs=inputs)
+    grad_k, grad_v = _packed_grads(key_pass) if call.page_table is None else _cache_grads(key_pass)
+    if key_pass.dq_acc is not None:
         grad_q = torch.mul(key_pass.dq_acc, call.softmax_scale, out=q.new_empty(q.shape))
-    return AttentionGrads(grad_q, grad_k, grad_v, grad_sinks)
+    return AttentionGrads(grad_q, grad_k, grad_v, sink_grad(call, sink_terms))
 
 
 def sink_grad(call: AttentionCall, sink_terms: Tensor) -> Tensor:

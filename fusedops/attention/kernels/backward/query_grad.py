@@ -29,6 +29,7 @@ from fusedops.attention.kernels.common.kv_tiles import (
 )
 from fusedops.attention.kernels.common.operands import (
     Operands,
+    Rows,
     Sizes,
     Spec,
     apply_kv_scale,
@@ -53,6 +54,7 @@ from fusedops.attention.kernels.common.varlen import (
 from fusedops.attention.tiling import head_class
 from fusedops.runtime.launch import device_facts, gemm_options, launch
 from fusedops.runtime.precision import dot_precision
+from fusedops.runtime.tiles import load_vector
 
 
 class QueryTile(NamedTuple):
@@ -63,6 +65,15 @@ class QueryTile(NamedTuple):
     lse: tl.tensor  # [BLOCK_M]
     delta: tl.tensor  # [BLOCK_M]
     v_scale: tl.tensor
+
+
+class Refinement(NamedTuple):
+    """What the dQ kernel reads and writes to refine delta, each [Tq, Hq]."""
+
+    grad_lse: tl.tensor
+    delta: tl.tensor
+    sink_terms: tl.tensor
+    end: None = None  # see `runtime.launch.launch`
 
 
 @triton.jit
@@ -81,11 +92,17 @@ def score_grads(
 
 
 @triton.jit
+def sink_score_grads(tile: QueryTile, rows: Rows, operands: Operands) -> tl.tensor:
+    """dS [BLOCK_M] of a sink, which has no value and so no dP."""
+    return -tl.exp(load_vector(operands.sinks, rows.heads, rows.mask) - tile.lse) * tile.delta
+
+
+@triton.jit
 def refine_delta(
-    tile: QueryTile, exact_sums: tl.tensor, operands: Operands, kv: KvView, params: ScoreParams,
-    first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
+    tile: QueryTile, refinement: Refinement, rows: Rows, operands: Operands, kv: KvView,
+    params: ScoreParams, first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
 ) -> QueryTile:
-    """Correct delta by as much as each row of dS misses its exact sum.
+    """Correct delta by as much as each row of dS misses its exact sum, which is d_lse.
 
     Delta then rounds as dP does, so that the errors cancel where one key has most of the weight.
     """
@@ -95,7 +112,11 @@ def refine_delta(
     for n_block in tl.range(first_block, end_block, num_stages=1):
         k, v = load_kv(kv, load_page_ids(kv, n_block, spec), n_block, spec, tl.float32, True)
         sums += tl.sum(score_grads(tile, k, v, operands, params, n_block, spec, True)[0], axis=1)
-    return QueryTile(q, do, lse, delta + (sums - exact_sums), v_scale)
+    if operands.sinks is not None:
+        sums += sink_score_grads(tile, rows, operands)
+    has_keys = lse != float("inf")
+    delta += sums - tl.load(refinement.grad_lse + flat_rows(rows, spec), has_keys, other=0.0)
+    return QueryTile(q, do, lse, delta, v_scale)
 
 
 @triton.jit
@@ -115,8 +136,8 @@ def accumulate_dq(
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def attention_query_grad_kernel(
-    grad_q: tl.tensor, inputs: RowInputs, grad_lse: tl.tensor | None, sink_terms: tl.tensor | None,
-    operands: Operands, spec: Spec,
+    grad_q: tl.tensor, inputs: RowInputs, refinement: Refinement | None, operands: Operands,
+    spec: Spec,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
     table_stride: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
 ) -> None:
@@ -139,35 +160,39 @@ def attention_query_grad_kernel(
     first, first_full, end_full, end = block_ranges(
         first_key, end_key, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
     )
-    if grad_lse is not None:
-        has_keys = tile.lse != float("inf")
-        exact_sums = tl.load(grad_lse + offs_m, has_keys, other=0.0)
-        if operands.sinks is not None:
-            exact_sums -= tl.load(sink_terms + offs_m, has_keys, other=0.0)
-        tile = refine_delta(tile, exact_sums, operands, kv, params, first, end, spec)
+    if refinement is not None:
+        tile = refine_delta(tile, refinement, rows, operands, kv, params, first, end, spec)
     dq = zero_tile(spec.BLOCK_M, spec.HEAD_DIM)
     if spec.SLIDING_WINDOW:
         dq = accumulate_dq(dq, tile, operands, kv, params, first, first_full, spec, MASKED=True)
     dq = accumulate_dq(dq, tile, operands, kv, params, first_full, end_full, spec, MASKED=False)
     dq = accumulate_dq(dq, tile, operands, kv, params, end_full, end, spec, MASKED=True)
     store_rows(grad_q, offs_m, rows.mask, scale_tile(dq, params.scale), spec.HEAD_DIM)
+    if refinement is not None:
+        # Stored before the loops above, these make the widest heads spill.
+        tl.store(refinement.delta + offs_m, tile.delta, rows.mask)
+        if operands.sinks is not None:
+            terms = sink_score_grads(tile, rows, operands)
+            tl.store(refinement.sink_terms + offs_m, terms, rows.mask)
 
 
 def query_grad(
     call: AttentionCall, inputs: RowInputs, grad_lse: Tensor, sink_terms: Tensor
-) -> Tensor:
+) -> tuple[Tensor, RowInputs]:
+    """dQ, and the inputs for dK and dV. In fp32 it refines their delta, and `sink_terms` too."""
     operands, sizes = operands_of(call)
     q, kv_heads = call.q, call.k.shape[-2]
     grad_q = q.new_empty(q.shape)
     config = query_grad_config(*head_class(call), device_facts(q))
     num_rows = len(q) * (q.shape[1] // kv_heads)
     # With narrower operands, delta's rounding is not worth a second pass over the keys.
-    refines_delta = q.dtype == torch.float32 and dot_precision(q.dtype) == "ieee"
-    row_sums = (grad_lse.contiguous(), sink_terms) if refines_delta else (None, None)
+    refinement = None
+    if q.dtype == torch.float32 and dot_precision(q.dtype) == "ieee":
+        refinement = Refinement(grad_lse.contiguous(), torch.empty_like(sink_terms), sink_terms)
     launch(
         attention_query_grad_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads,),
-        grad_q, inputs, *row_sums, operands, spec_for(call, config), *sizes,
+        grad_q, inputs, refinement, operands, spec_for(call, config), *sizes,
         **gemm_options(config),
     )
-    return grad_q
+    return grad_q, inputs if refinement is None else inputs._replace(delta=refinement.delta)
