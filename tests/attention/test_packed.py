@@ -54,10 +54,12 @@ def test_options(backend, dtype, option):
 
 @pytest.mark.gpu  # the interpreter's BLAS rounds dP and its transpose differently
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_fp32_dq_and_dk_are_accurate_where_one_key_has_most_of_the_weight(kernels, has_sinks):
-    q, k, v, *starts = packed_inputs([(16, 2)], (16, 1), (16, 64))
+@pytest.mark.parametrize("seed", range(6))
+def test_fp32_dq_and_dk_are_accurate_where_one_key_has_most_of_the_weight(kernels, has_sinks, seed):
+    torch.manual_seed(seed)
+    q, k, v, *starts = packed_inputs([(32, 2)], (2, 1), (16, 64))
     q[..., 0], k[..., 0] = 5.0, ints([[4], [0]])  # the first key gets about 99%
-    sinks = randn(16) if has_sinks else None
+    sinks = randn(2) if has_sinks else None
 
     def run(function):
         def attend(q, k):
