@@ -24,12 +24,15 @@ Handler with_operation(Decoder& decoder, Bind bind) {
   if (name == "min" || name == "max") {
     bool is_max = name == "max", keeps_nan = decoder.take("NaN");
     bool is_of_magnitudes = decoder.take("xorsign") && decoder.take("abs");
-    return bind([=](T a, T b) {
+    auto of_two = [=](T a, T b) {
       if (keeps_nan && (std::isnan(a) || std::isnan(b))) return T(NAN);
       if (!is_of_magnitudes) return extreme(a, b, is_max);
       T magnitude = extreme(std::abs(a), std::abs(b), is_max);
       return std::signbit(a) == std::signbit(b) ? magnitude : -magnitude;
-    });
+    };
+    // Blackwell's takes a third input.
+    if (decoder.num_operands() != 4) return bind(of_two);
+    return bind([=](T a, T b, T c) { return of_two(of_two(a, b), c); });
   }
   static const std::map<std::string, T (*)(T)> UNARY{
       {"neg", [](T a) { return -a; }},
@@ -82,6 +85,27 @@ Handler decode_fp32_pair(Decoder& decoder) {
   });
 }
 
+// Blackwell's add, sub and fma, which widen every input but the last from 16 bits.
+Handler decode_mixed_precision(Decoder& decoder, bool is_bf16) {
+  auto widen = [=](Bits bits) -> float {
+    return is_bf16 ? BFloat::decode(bits) : Half::decode(bits);
+  };
+  auto narrow = [&](int operand) {
+    return decoder.source(operand, Type{is_bf16 ? Kind::BFloat : Kind::Float, 16, 1});
+  };
+  Slot target = decoder.target(0);
+  if (decoder.name() == "fma") {
+    auto fma = [=](Bits a, Bits b, Bits c) { return std::fma(widen(a), widen(b), as<float>(c)); };
+    return lanewise(fma, target, narrow(1), narrow(2), decoder.source(3, F32));
+  }
+  bool subtracts = decoder.name() == "sub";
+  if (!subtracts && decoder.name() != "add") fail("it has no mixed-precision form");
+  auto add = [=](Bits a, Bits c) {
+    return subtracts ? widen(a) - as<float>(c) : widen(a) + as<float>(c);
+  };
+  return lanewise(add, target, narrow(1), decoder.source(2, F32));
+}
+
 // The nearest odd float if `value` is none, so that rounding it further is one rounding in all.
 float round_to_odd(double value) {
   float nearest = value;
@@ -116,7 +140,11 @@ Handler decode_float_arithmetic(Decoder& decoder, Type type) {
   decoder.ignore({"approx", "full", "rn"});
   if (type.bits == 16) return decode_16_bit(decoder, type);
   std::string rounding = decoder.take_one_of({"rz", "rm", "rp"});
-  if (type == F32) return with_rounding(rounding, decode_fp32(decoder));
+  if (type == F32) {
+    std::string narrow = decoder.take_one_of({"f16", "bf16"});
+    if (narrow.empty()) return with_rounding(rounding, decode_fp32(decoder));
+    return with_rounding(rounding, decode_mixed_precision(decoder, narrow == "bf16"));
+  }
   if (type == Type{Kind::Float, 32, 2}) return with_rounding(rounding, decode_fp32_pair(decoder));
   if (type != F64) fail("it is not implemented for this type");
   decoder.ignore({"ftz"});  // only the approximate instructions have it
