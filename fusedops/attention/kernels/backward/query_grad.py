@@ -67,15 +67,6 @@ class QueryTile(NamedTuple):
     v_scale: tl.tensor
 
 
-class Refinement(NamedTuple):
-    """What the dQ kernel reads and writes to refine delta, each [Tq, Hq]."""
-
-    grad_lse: tl.tensor
-    delta: tl.tensor
-    sink_terms: tl.tensor
-    end: None = None  # see `runtime.launch.launch`
-
-
 @triton.jit
 def score_grads(
     tile: QueryTile, k: tl.tuple, v: tl.tuple, operands: Operands, params: ScoreParams,
@@ -99,7 +90,7 @@ def sink_score_grads(tile: QueryTile, rows: Rows, operands: Operands) -> tl.tens
 
 @triton.jit
 def refine_delta(
-    tile: QueryTile, refinement: Refinement, rows: Rows, operands: Operands, kv: KvView,
+    tile: QueryTile, grad_lse: tl.tensor, rows: Rows, operands: Operands, kv: KvView,
     params: ScoreParams, first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
 ) -> QueryTile:
     """Correct delta by as much as each row of dS misses its exact sum, which is d_lse.
@@ -115,7 +106,7 @@ def refine_delta(
     if operands.sinks is not None:
         sums += sink_score_grads(tile, rows, operands)
     has_keys = lse != float("inf")
-    delta += sums - tl.load(refinement.grad_lse + flat_rows(rows, spec), has_keys, other=0.0)
+    delta += sums - tl.load(grad_lse + flat_rows(rows, spec), has_keys, other=0.0)
     return QueryTile(q, do, lse, delta, v_scale)
 
 
@@ -136,8 +127,8 @@ def accumulate_dq(
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def attention_query_grad_kernel(
-    grad_q: tl.tensor, inputs: RowInputs, refinement: Refinement | None, operands: Operands,
-    spec: Spec,
+    grad_q: tl.tensor, inputs: RowInputs, grad_lse: tl.tensor | None,
+    refined_delta: tl.tensor | None, sink_terms: tl.tensor | None, operands: Operands, spec: Spec,
     batch: tl.tensor, num_tokens: tl.tensor, num_pages: tl.tensor, max_keys: tl.tensor,
     table_stride: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
 ) -> None:
@@ -160,20 +151,20 @@ def attention_query_grad_kernel(
     first, first_full, end_full, end = block_ranges(
         first_key, end_key, first_unmasked, end_unmasked, spec.BLOCK_N, spec.SLIDING_WINDOW
     )
-    if refinement is not None:
-        tile = refine_delta(tile, refinement, rows, operands, kv, params, first, end, spec)
+    if refined_delta is not None:
+        tile = refine_delta(tile, grad_lse, rows, operands, kv, params, first, end, spec)
     dq = zero_tile(spec.BLOCK_M, spec.HEAD_DIM)
     if spec.SLIDING_WINDOW:
         dq = accumulate_dq(dq, tile, operands, kv, params, first, first_full, spec, MASKED=True)
     dq = accumulate_dq(dq, tile, operands, kv, params, first_full, end_full, spec, MASKED=False)
     dq = accumulate_dq(dq, tile, operands, kv, params, end_full, end, spec, MASKED=True)
     store_rows(grad_q, offs_m, rows.mask, scale_tile(dq, params.scale), spec.HEAD_DIM)
-    if refinement is not None:
+    if refined_delta is not None:
         # Stored before the loops above, these make the widest heads spill.
-        tl.store(refinement.delta + offs_m, tile.delta, rows.mask)
+        tl.store(refined_delta + offs_m, tile.delta, rows.mask)
         if operands.sinks is not None:
             terms = sink_score_grads(tile, rows, operands)
-            tl.store(refinement.sink_terms + offs_m, terms, rows.mask)
+            tl.store(sink_terms + offs_m, terms, rows.mask)
 
 
 def query_grad(
@@ -186,13 +177,13 @@ def query_grad(
     config = query_grad_config(*head_class(call), device_facts(q))
     num_rows = len(q) * (q.shape[1] // kv_heads)
     # With narrower operands, delta's rounding is not worth a second pass over the keys.
-    refinement = None
-    if q.dtype == torch.float32 and dot_precision(q.dtype) == "ieee":
-        refinement = Refinement(grad_lse.contiguous(), torch.empty_like(sink_terms), sink_terms)
+    refines = q.dtype == torch.float32 and dot_precision(q.dtype) == "ieee"
+    delta = torch.empty_like(inputs.delta) if refines else inputs.delta
+    refinement = (grad_lse.contiguous(), delta, sink_terms) if refines else (None, None, None)
     launch(
         attention_query_grad_kernel,
         (count_tiles(num_rows, call.batch, config.block_m) * kv_heads,),
-        grad_q, inputs, refinement, operands, spec_for(call, config), *sizes,
+        grad_q, inputs, *refinement, operands, spec_for(call, config), *sizes,
         **gemm_options(config),
     )
-    return grad_q, inputs if refinement is None else inputs._replace(delta=refinement.delta)
+    return grad_q, inputs._replace(delta=delta)
