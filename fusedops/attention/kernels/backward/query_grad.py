@@ -72,7 +72,7 @@ def score_grads(
     tile: QueryTile, k: tl.tuple, v: tl.tuple, operands: Operands, params: ScoreParams,
     n_block: tl.tensor, spec: Spec, MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """dS [BLOCK_M, BLOCK_N], and the softcap's derivative."""
+    """The scores' gradient dS [BLOCK_M, BLOCK_N], and the softcap's derivative."""
     q, do, lse, delta, v_scale = tile
     qk = dot_transposed(q, k, spec.PRECISION)
     dp = dot_transposed(do, v, spec.PRECISION)
@@ -84,7 +84,7 @@ def score_grads(
 
 @triton.jit
 def sink_score_grads(tile: QueryTile, rows: Rows, operands: Operands) -> tl.tensor:
-    """dS [BLOCK_M] of a sink, which has no value and so no dP."""
+    """The gradient [BLOCK_M] of an attention sink's score. A sink has no value, so its dP is 0."""
     return -tl.exp(load_vector(operands.sinks, rows.heads, rows.mask) - tile.lse) * tile.delta
 
 
@@ -93,7 +93,7 @@ def refine_delta(
     tile: QueryTile, grad_lse: tl.tensor, rows: Rows, operands: Operands, kv: KvView,
     params: ScoreParams, first_block: tl.tensor, end_block: tl.tensor, spec: Spec,
 ) -> QueryTile:
-    """Correct delta by as much as each row of dS misses its exact sum, which is d_lse.
+    """Recompute the softmax backward's row term, delta, so that each row of dS sums to d_lse.
 
     Delta then rounds as dP does, so that the errors cancel where one key has most of the weight.
     """
@@ -160,7 +160,7 @@ def attention_query_grad_kernel(
     dq = accumulate_dq(dq, tile, operands, kv, params, end_full, end, spec, MASKED=True)
     store_rows(grad_q, offs_m, rows.mask, scale_tile(dq, params.scale), spec.HEAD_DIM)
     if refined_delta is not None:
-        # Stored before the loops above, these make the widest heads spill.
+        # These stores come last because, ahead of the loops, they make the widest heads spill.
         tl.store(refined_delta + offs_m, tile.delta, rows.mask)
         if operands.sinks is not None:
             terms = sink_score_grads(tile, rows, operands)
@@ -170,7 +170,10 @@ def attention_query_grad_kernel(
 def query_grad(
     call: AttentionCall, inputs: RowInputs, grad_lse: Tensor, sink_terms: Tensor
 ) -> tuple[Tensor, RowInputs]:
-    """dQ, and the inputs for dK and dV. In fp32 it refines their delta, and `sink_terms` too."""
+    """Launch the dQ kernel. Return dQ, and the row inputs for the dK/dV kernel.
+
+    In fp32 without TF32, those have a refined delta, and `sink_terms` is overwritten to match.
+    """
     operands, sizes = operands_of(call)
     q, kv_heads = call.q, call.k.shape[-2]
     grad_q = q.new_empty(q.shape)
